@@ -1,0 +1,25 @@
+PYTHON ?= python3
+
+.PHONY: demo test lint
+
+demo: .venv/.installed
+	.venv/bin/dccl demo
+
+test: .venv/.installed-dev
+	.venv/bin/pytest
+
+lint: .venv/.installed-dev
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+.venv/bin/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml | .venv/bin/pip
+	.venv/bin/pip install --editable .
+	touch $@
+
+.venv/.installed-dev: pyproject.toml | .venv/bin/pip
+	.venv/bin/pip install --editable '.[dev]'
+	touch $@ .venv/.installed

@@ -1,0 +1,1 @@
+"""The feature cache: datasets, views, backbones, the sketch, stores and building."""

@@ -1,0 +1,70 @@
+"""What a dataset holds: its listing, and the index that adds what each file's bytes say."""
+
+import hashlib
+import json
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+Decoding = Literal["viewer", "plain"]
+
+# The parts of an official split, by their number in `Listing.parts`.
+PARTS = ("train", "val", "test", "id_val", "id_test")
+
+FILE_FACTS = np.dtype(
+    [
+        ("hash", "u1", (16,)),  # XXH3-128 of the file's bytes
+        ("width", "<i4"),
+        ("height", "<i4"),
+        ("cut_short", "?"),
+        ("size", "<i8"),
+        ("modified_ns", "<i8"),
+    ]
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Listing:
+    """A dataset's images, one a row, sorted by domain, then class, then path."""
+
+    name: str
+    benchmark: str | None  # the catalogue's name for it, if it is a known one
+    source: Path  # the folder or CSV file that lists it again
+    root: Path  # `paths` are relative to this folder
+    decoding: Decoding
+    domains: tuple[str, ...]
+    classes: tuple[str, ...]
+    paths: list[str]
+    domain_ids: NDArray[np.int32]
+    labels: NDArray[np.int32]
+    parts: NDArray[np.int8] | None = None
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def domain_counts(self) -> dict[str, int]:
+        counts = np.bincount(self.domain_ids, minlength=len(self.domains))
+        return dict(zip(self.domains, counts.tolist(), strict=True))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Index(Listing):
+    """The readable images of a listing, with a row of `FILE_FACTS` for each."""
+
+    files: NDArray[np.void]
+    skipped: tuple[str, ...] = ()
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of the content, which moving or touching the files does not change."""
+        digest = hashlib.sha256(json.dumps([self.domains, self.classes]).encode())
+        digest.update(os.fsencode("\0".join(self.paths)))
+        for column in (self.domain_ids, self.labels, self.parts, self.files["hash"]):
+            if column is not None:
+                digest.update(column.tobytes())
+        return digest.hexdigest()

@@ -1,0 +1,1 @@
+"""Training from the cache: methods, the loop, sweeps and reports."""
