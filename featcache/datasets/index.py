@@ -51,6 +51,20 @@ class Listing:
         counts = np.bincount(self.domain_ids, minlength=len(self.domains))
         return dict(zip(self.domains, counts.tolist(), strict=True))
 
+    def class_counts(self) -> NDArray[np.int64]:
+        """The number of images of each class (a column) in each domain (a row)."""
+        counts = np.zeros((len(self.domains), len(self.classes)), np.int64)
+        np.add.at(counts, (self.domain_ids, self.labels), 1)
+        return counts
+
+    def gaps(self) -> dict[str, list[str]]:
+        """The classes that a domain has no image of, for each domain that lacks any."""
+        return {
+            domain: [self.classes[label] for label in np.flatnonzero(counts == 0)]
+            for domain, counts in zip(self.domains, self.class_counts(), strict=True)
+            if not counts.all()
+        }
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Index(Listing):

@@ -1,0 +1,50 @@
+"""`<domain>/<class>/<image>`. Folders inside a class folder count towards that class."""
+
+import shlex
+from pathlib import Path
+
+from featcache.datasets.layouts.found import Found, Row
+from featcache.datasets.walking import Tree, walk
+from featcache.datasets.wording import counted, some
+from featcache.errors import DatasetError
+
+_DEPTH = 2  # folders between the root and an image
+
+
+def read(root: Path) -> Found:
+    tree = walk(root)
+    _require_depth(root, tree)
+    found = Found(root, [], tree.warnings())
+    strays = []
+    for folder, images in tree.images.items():
+        if len(folder) < _DEPTH:
+            strays += images
+        else:
+            found.rows += (Row(path, folder[0], folder[1]) for path in images)
+    if strays:
+        found.warnings.append(
+            f"Left out {counted(len(strays), 'image')} in no class folder: {some(sorted(strays))}"
+        )
+    filled = {folder[:_DEPTH] for folder, images in tree.images.items() if images}
+    class_folders = {folder for folder in tree.images if len(folder) == _DEPTH}
+    if empty := sorted("/".join(folder) for folder in class_folders - filled):
+        found.warnings.append(f"Left out {counted(len(empty), 'empty folder')}: {some(empty)}")
+    return found
+
+
+def _require_depth(root: Path, tree: Tree) -> None:
+    filled = sorted(folder for folder, images in tree.images.items() if images)
+    expected = "Expected <domain>/<class>/<image>"
+    if not filled:
+        raise DatasetError(" ".join([f"{root} holds no images. {expected}.", *tree.warnings()]))
+    domains = {folder[0] for folder in filled if len(folder) == _DEPTH}
+    too_deep = [folder for folder in filled if len(folder) > _DEPTH and folder[0] not in domains]
+    if domains and not too_deep:
+        return
+    example = too_deep[0] if too_deep else max(filled, key=len)
+    guess = root.joinpath(*example).parents[_DEPTH - 1] if len(root.parts) > _DEPTH else root
+    raise DatasetError(
+        f"{expected} under {root}, but found images {counted(len(example), 'folder')} down, such "
+        f"as {min(tree.images[example])}. If the domains are the folders in {guess}, give "
+        f"--dataset {shlex.quote(str(guess))}. A CSV of path,domain,label fits any other layout."
+    )

@@ -1,0 +1,51 @@
+"""DomainNet's class folders, less the duplicates that its official lists leave out.
+
+The lists only choose the images. Labels follow the folders' sorted names, as in DomainBed.
+"""
+
+from pathlib import Path
+
+from featcache.datasets.catalogue import CATALOGUE
+from featcache.datasets.layouts import class_folders
+from featcache.datasets.layouts.found import Found
+from featcache.datasets.recognising import are_domains_of
+from featcache.datasets.walking import subfolders
+from featcache.datasets.wording import counted, some
+
+
+def read(root: Path) -> Found | None:
+    domains = [folder.name for folder in subfolders(root)]
+    if not are_domains_of(CATALOGUE["DomainNet"], domains):
+        return None
+    found = class_folders.read(root)
+    for domain in domains:
+        lists = [_find(f"{domain}_{split}.txt", root) for split in ("train", "test")]
+        present = [path for path in lists if path]
+        if len(present) == len(lists):
+            _keep_listed(found, domain, present)
+        elif present:
+            found.warnings.append(
+                f"{present[0]} is not used: it takes both {domain}_train.txt and "
+                f"{domain}_test.txt to tell the duplicates."
+            )
+    return found
+
+
+def _find(name: str, root: Path) -> Path | None:
+    homes = [root, root.parent] if root.name == "images" else [root]
+    places = (home / inner / name for home in homes for inner in ("", "splits", "txt"))
+    return next((place for place in places if place.is_file()), None)
+
+
+def _keep_listed(found: Found, domain: str, lists: list[Path]) -> None:
+    listed = {
+        line.rsplit(maxsplit=1)[0]
+        for path in lists
+        for line in path.read_text("utf-8-sig", "surrogateescape").splitlines()
+        if line.strip()
+    }
+    found.rows = [row for row in found.rows if row.domain != domain or row.path in listed]
+    if absent := sorted(listed.difference(row.path for row in found.rows)):
+        found.warnings.append(
+            f"The lists of {domain} name {counted(len(absent), 'absent image')}: {some(absent)}"
+        )

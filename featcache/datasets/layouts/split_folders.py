@@ -1,0 +1,37 @@
+"""`<domain>/<split>/<class>/<image>`: VLCS and OfficeHome as other toolkits ship them.
+
+The splits are pooled, since the protocol draws its own.
+"""
+
+from pathlib import Path
+
+from featcache.datasets.catalogue import CATALOGUE
+from featcache.datasets.layouts.found import Found, Row
+from featcache.datasets.recognising import are_domains_of
+from featcache.datasets.walking import subfolders, walk
+
+_SPLITS = {"train", "val", "crossval", "test", "full"}
+_HALVES_OF_FULL = {"train", "crossval"}
+
+
+def read(root: Path) -> Found | None:
+    domains = subfolders(root)
+    names = [domain.name for domain in domains]
+    known = next((known for known in CATALOGUE.values() if are_domains_of(known, names)), None)
+    if known is None:
+        return None
+    splits = {domain.name: {split.name for split in subfolders(domain)} for domain in domains}
+    # "train" alone is no sign: DomainNet has a class of that name.
+    split_domains = {name for name, inside in splits.items() if inside and inside <= _SPLITS}
+    tree = walk(root) if split_domains else None
+    if tree is None:
+        return None
+    numbered = {str(number): name for number, name in enumerate(known.class_names)}
+    rows: list[Row] = []
+    for folder, images in tree.images.items():
+        if len(folder) < 3 or folder[0] not in split_domains:
+            continue
+        domain, split, label = folder[:3]
+        if not (split in _HALVES_OF_FULL and "full" in splits[domain]):
+            rows += (Row(path, domain, numbered.get(label, label)) for path in images)
+    return Found(root, rows, tree.warnings()) if rows else None

@@ -1,0 +1,13 @@
+"""Counts and lists as they appear in messages."""
+
+from collections.abc import Collection
+from itertools import islice
+
+
+def some(names: Collection[str], limit: int = 8) -> str:
+    shown = ", ".join(islice(names, limit))
+    return shown if len(names) <= limit else f"{shown} and {len(names) - limit:,} more"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('s') else 's'}"
