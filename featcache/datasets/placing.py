@@ -1,0 +1,23 @@
+"""Folders that appear whole or not at all."""
+
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+@contextmanager
+def placed_whole(folder: Path, *, via: Path | None = None) -> Iterator[Path]:
+    """Yield a hidden folder to fill, beside `folder` or inside `via`; on success, rename it."""
+    partial = (via or folder.parent) / f".{folder.name}.{uuid.uuid4().hex}.partial"
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        try:
+            partial.rename(folder)
+        except OSError:
+            if not folder.is_dir():  # else another process was first, with the same content
+                raise
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
