@@ -13,7 +13,7 @@ class RemoteFile:
 
     address: str
     checksum: str | None = None  # "algorithm:hex"
-    size: int | None = None
+    size: int | None = None  # in bytes, for progress where the server does not say
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ _FORMATS = tuple(
     for name in ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF", "JPEG2000")
     if name in Image.OPEN
 )
+_READ_AT_ONCE = 1 << 24  # bytes
 _JPEG_FORMATS = ("JPEG", "MPO")
 _JPEG_END = b"\xff\xd9"
 _TURNS = {
@@ -78,8 +79,9 @@ def opened(path: Path) -> Iterator[BinaryIO]:
             raise ValueError("it is not a file")
         if status.st_size == 0:
             raise ValueError("the file is empty")
-        with path.open("rb") as file:
-            yield file
+        with path.open("rb", buffering=0) as file:
+            # One read spares the threads many turns at the interpreter's lock.
+            yield io.BytesIO(file.read()) if status.st_size < _READ_AT_ONCE else file
     except Exception as error:  # damaged files make Pillow raise nearly every kind
         raise UnreadableImageError(path, _reason(error)) from error
 

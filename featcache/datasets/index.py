@@ -3,8 +3,10 @@
 import hashlib
 import json
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
 from typing import Literal
 
@@ -50,6 +52,24 @@ class Listing:
     def domain_counts(self) -> dict[str, int]:
         counts = np.bincount(self.domain_ids, minlength=len(self.domains))
         return dict(zip(self.domains, counts.tolist(), strict=True))
+
+    def without(self, rows: Iterable[int]) -> "Listing":
+        """The listing less these rows. Domains and classes keep their numbers."""
+        keep = np.ones(len(self), bool)
+        keep[list(rows)] = False
+        return Listing(
+            name=self.name,
+            benchmark=self.benchmark,
+            source=self.source,
+            root=self.root,
+            decoding=self.decoding,
+            domains=self.domains,
+            classes=self.classes,
+            paths=list(compress(self.paths, keep)),
+            domain_ids=self.domain_ids[keep],
+            labels=self.labels[keep],
+            parts=None if self.parts is None else self.parts[keep],
+        )
 
     def class_counts(self) -> NDArray[np.int64]:
         """The number of images of each class (a column) in each domain (a row)."""

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterable, Iterator
-from dataclasses import fields
 from itertools import compress
 from pathlib import Path
 from typing import BinaryIO
@@ -28,7 +27,7 @@ def index_dataset(
     listing: Listing, *, skip_unreadable: bool = False, known: Iterable[Index] = ()
 ) -> Index:
     """Hash every image and make sure that it decodes, unless a `known` index vouches for it."""
-    files, unreadable = examine(listing, known=known)
+    files, unreadable = _examine(listing, known)
     faults = "".join(f"\n  {listing.paths[row]}: {reason}" for row, reason in unreadable.items())
     summary = f"{counted(len(unreadable), 'file')} in {listing.root} cannot be read"
     if unreadable and not skip_unreadable:
@@ -37,7 +36,11 @@ def index_dataset(
         )
     if unreadable:
         log.warning("%s, and will be left out:%s", summary, faults)
-    index = readable_part(listing, files, unreadable)
+    index = Index(
+        **vars(listing.without(unreadable)),
+        files=np.delete(files, list(unreadable)),
+        skipped=tuple(listing.paths[row] for row in unreadable),
+    )
     if emptied := [domain for domain, count in index.domain_counts().items() if not count]:
         raise DatasetError(f"No image of {some(emptied)} in {listing.root} can be read.")
     if cut_short := list(compress(index.paths, index.files["cut_short"])):
@@ -47,42 +50,6 @@ def index_dataset(
             some(cut_short, 100),
         )
     return index
-
-
-def examine(
-    listing: Listing, *, known: Iterable[Index] = (), in_full: bool = False
-) -> tuple[NDArray[np.void], dict[int, str]]:
-    """Each row's facts, and the reason for each row that cannot be read."""
-    files = np.zeros(len(listing), FILE_FACTS)
-    unread = np.ones(len(listing), bool)
-    for index in known:
-        if (index.root, index.decoding) == (listing.root, listing.decoding):
-            for row, facts in _untouched(index, listing, np.flatnonzero(unread).tolist()):
-                files[row], unread[row] = facts, False
-
-    unreadable = {}
-    for row, outcome in map_rows(
-        lambda row: _read_facts(listing, listing.paths[row], in_full=in_full),
-        np.flatnonzero(unread).tolist(),
-        f"{'Checking' if in_full else 'Indexing'} {listing.name}",
-    ):
-        if isinstance(outcome, str):
-            unreadable[row] = outcome
-        else:
-            files[row] = outcome
-    return files, unreadable
-
-
-def readable_part(listing: Listing, files: NDArray[np.void], unreadable: Iterable[int]) -> Index:
-    keep = np.ones(len(listing), bool)
-    keep[list(unreadable)] = False
-    columns = {field.name: getattr(listing, field.name) for field in fields(Listing)} | {
-        "paths": list(compress(listing.paths, keep)),
-        "domain_ids": listing.domain_ids[keep],
-        "labels": listing.labels[keep],
-        "parts": None if listing.parts is None else listing.parts[keep],
-    }
-    return Index(**columns, files=files[keep], skipped=tuple(compress(listing.paths, ~keep)))
 
 
 def changes(index: Index, listing: Listing) -> list[str]:
@@ -112,14 +79,36 @@ def changes(index: Index, listing: Listing) -> list[str]:
     return _lines("changed", changed) + _lines("relabelled", relabelled) + _lines("added", mended)
 
 
-def _read_facts(listing: Listing, relative: str, *, in_full: bool = False) -> Facts | str:
+def _examine(listing: Listing, known: Iterable[Index]) -> tuple[NDArray[np.void], dict[int, str]]:
+    """Each row's facts, and the reason for each row that cannot be read."""
+    files = np.zeros(len(listing), FILE_FACTS)
+    unread = np.ones(len(listing), bool)
+    for index in known:
+        if (index.root, index.decoding) == (listing.root, listing.decoding):
+            for row, facts in _untouched(index, listing, np.flatnonzero(unread).tolist()):
+                files[row], unread[row] = facts, False
+
+    unreadable = {}
+    for row, outcome in map_rows(
+        lambda row: _read_facts(listing, listing.paths[row]),
+        np.flatnonzero(unread).tolist(),
+        f"Indexing {listing.name}",
+    ):
+        if isinstance(outcome, str):
+            unreadable[row] = outcome
+        else:
+            files[row] = outcome
+    return files, unreadable
+
+
+def _read_facts(listing: Listing, relative: str) -> Facts | str:
     """A file's facts, or why it cannot be read."""
     path = listing.root / relative
     try:
         with opened(path) as file:
             status = path.stat()  # first, so that a write during the read shows as a change later
             # At an eighth of its size a JPEG is still read to its end, in a fraction of the time.
-            picture = decode(file, listing.decoding, at_least=2**16 if in_full else 1)
+            picture = decode(file, listing.decoding, at_least=1)
             digest = _digest(file)
     except UnreadableImageError as error:
         return error.reason

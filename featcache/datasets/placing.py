@@ -8,9 +8,9 @@ from pathlib import Path
 
 
 @contextmanager
-def placed_whole(folder: Path, *, via: Path | None = None) -> Iterator[Path]:
-    """Yield a hidden folder to fill, beside `folder` or inside `via`; on success, rename it."""
-    partial = (via or folder.parent) / f".{folder.name}.{uuid.uuid4().hex}.partial"
+def placed_whole(folder: Path) -> Iterator[Path]:
+    """Yield a hidden folder to fill, beside `folder`; on success, rename it."""
+    partial = folder.with_name(f".{folder.name}.{uuid.uuid4().hex}.partial")
     partial.mkdir(parents=True)
     try:
         yield partial
