@@ -1,5 +1,6 @@
 """A picture of a dataset: a few images of each class (a row) in each domain (a column)."""
 
+import logging
 import math
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from featcache.datasets.decoding import read_canvas
 from featcache.datasets.index import Listing
 from featcache.durable import replacing
 from featcache.errors import SettingsError
+
+log = logging.getLogger(__name__)
 
 MAX_DOMAINS = 24
 MAX_CLASSES = 400
@@ -31,6 +34,10 @@ def sheet_format(path: Path) -> str:
 def write_contact_sheet(listing: Listing, path: Path) -> None:
     """Draw the first `MAX_DOMAINS` domains and `MAX_CLASSES` classes. A gap is left grey."""
     domains, classes = listing.domains[:MAX_DOMAINS], listing.classes[:MAX_CLASSES]
+    if (domains, classes) != (listing.domains, listing.classes):
+        log.warning(
+            "The sheet shows the first %d domains and %d classes.", len(domains), len(classes)
+        )
     samples = min(4, math.ceil(_THUMBNAILS_A_ROW / len(domains)))
     lefts = _NAMES_WIDTH + (samples * _THUMBNAIL + _GUTTER) * np.arange(len(domains) + 1)
     tops = _NAMES_HEIGHT + (_THUMBNAIL + _GUTTER) * np.arange(len(classes) + 1)
@@ -54,6 +61,7 @@ def write_contact_sheet(listing: Listing, path: Path) -> None:
             sheet.save(partial, sheet_format(path))
     except OSError as error:
         raise SettingsError(f"Cannot write the contact sheet {path}: {error.strerror}.") from error
+    log.info("Wrote %s", path)
 
 
 def _caption(name: str, width: int, height: int) -> Image.Image:

@@ -53,6 +53,11 @@ class Listing:
         counts = np.bincount(self.domain_ids, minlength=len(self.domains))
         return dict(zip(self.domains, counts.tolist(), strict=True))
 
+    def part_counts(self) -> dict[str, int]:
+        """The number of images in each part of the official split, if there is one."""
+        counts = [] if self.parts is None else np.bincount(self.parts).tolist()
+        return {part: count for part, count in zip(PARTS, counts, strict=False) if count}
+
     def without(self, rows: Iterable[int]) -> "Listing":
         """The listing less these rows. Domains and classes keep their numbers."""
         keep = np.ones(len(self), bool)

@@ -1,7 +1,7 @@
 """Reading each file of a listing once, and telling later what has changed since."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import compress
 from pathlib import Path
 from typing import BinaryIO
@@ -28,14 +28,10 @@ def index_dataset(
 ) -> Index:
     """Hash every image and make sure that it decodes, unless a `known` index vouches for it."""
     files, unreadable = _examine(listing, known)
-    faults = "".join(f"\n  {listing.paths[row]}: {reason}" for row, reason in unreadable.items())
-    summary = f"{counted(len(unreadable), 'file')} in {listing.root} cannot be read"
-    if unreadable and not skip_unreadable:
-        raise DatasetError(
-            f"{summary}:{faults}\nMend or remove them, or leave them out with --skip-unreadable."
-        )
-    if unreadable:
-        log.warning("%s, and will be left out:%s", summary, faults)
+    if reasons := {listing.paths[row]: reason for row, reason in unreadable.items()}:
+        if not skip_unreadable:
+            raise unreadable_error(listing.root, reasons)
+        log.warning("Left out %s", _unreadable_files(listing.root, reasons))
     index = Index(
         **vars(listing.without(unreadable)),
         files=np.delete(files, list(unreadable)),
@@ -50,6 +46,13 @@ def index_dataset(
             some(cut_short, 100),
         )
     return index
+
+
+def unreadable_error(root: Path, reasons: Mapping[str, str]) -> DatasetError:
+    return DatasetError(
+        f"Found {_unreadable_files(root, reasons)}\n"
+        "Mend or remove them, or leave them out with --skip-unreadable."
+    )
 
 
 def changes(index: Index, listing: Listing) -> list[str]:
@@ -99,6 +102,11 @@ def _examine(listing: Listing, known: Iterable[Index]) -> tuple[NDArray[np.void]
         else:
             files[row] = outcome
     return files, unreadable
+
+
+def _unreadable_files(root: Path, reasons: Mapping[str, str]) -> str:
+    lines = "".join(f"\n  {path}: {reason}" for path, reason in reasons.items())
+    return f"{counted(len(reasons), 'unreadable file')} in {root}:{lines}"
 
 
 def _read_facts(listing: Listing, relative: str) -> Facts | str:

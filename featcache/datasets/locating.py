@@ -30,12 +30,12 @@ def find_dataset(name_or_path: str, data_dir: Path) -> Path | None:
     benchmark = benchmark_named(name_or_path)
     names = (*benchmark.folders, benchmark.name) if benchmark else (name_or_path,)
     try:
-        folders = subfolders(_absolute(data_dir))
+        folders = subfolders(absolute(data_dir))
         folders.sort(key=lambda folder: folder.name != name_or_path)
         named = [folder for name in names for folder in folders if bare(folder.name) == bare(name)]
-        typed = [_absolute(name_or_path)]
+        typed = [absolute(name_or_path)]
         if not name_or_path.startswith("."):
-            typed.append(_absolute(data_dir) / name_or_path)
+            typed.append(absolute(data_dir) / name_or_path)
         is_known = benchmark or bare(name_or_path) == bare(DIGITS)
         places = named + typed if is_known else typed + named
         return next((place for place in places if place.exists()), None)
@@ -77,7 +77,7 @@ def list_dataset(name_or_path: str, data_dir: Path, *, quiet: bool = False) -> L
     return listing
 
 
-def _absolute(path: str | Path) -> Path:
+def absolute(path: str | Path) -> Path:
     """Links are kept, since a link's name is the one that the user chose."""
     return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
 
@@ -100,7 +100,7 @@ def _unwrapped(source: Path) -> Path:
 
 
 def _make_or_refuse(name: str, data_dir: Path) -> Path:
-    home = _absolute(data_dir)
+    home = absolute(data_dir)
     if bare(name) == bare(DIGITS):
         from featcache.datasets.digits import make_digits  # scikit-learn is slow to import
 
@@ -114,6 +114,6 @@ def _make_or_refuse(name: str, data_dir: Path) -> Path:
             f"--dataset or --data-dir, or fetch it:\n  {command}"
         )
     raise DatasetError(
-        f"There is no dataset {name!r}: looked for {_absolute(name)}, and in {home}. Give a "
+        f"There is no dataset {name!r}: looked for {absolute(name)}, and in {home}. Give a "
         f"folder, a CSV, or one of {', '.join([*CATALOGUE, DIGITS])}."
     )

@@ -1,6 +1,7 @@
 """`<domain>/<class>/<image>`. Folders inside a class folder count towards that class."""
 
 import shlex
+from collections.abc import Collection
 from pathlib import Path
 
 from featcache.datasets.layouts.found import Found, Row
@@ -11,7 +12,8 @@ from featcache.errors import DatasetError
 _DEPTH = 2  # folders between the root and an image
 
 
-def read(root: Path) -> Found:
+def read(root: Path, imageless: Collection[str] = ()) -> Found:
+    """`imageless` names folders that are expected to hold no images."""
     tree = walk(root)
     _require_depth(root, tree)
     found = Found(root, [], tree.warnings())
@@ -25,11 +27,17 @@ def read(root: Path) -> Found:
         found.warnings.append(
             f"Left out {counted(len(strays), 'image')} in no class folder: {some(sorted(strays))}"
         )
-    filled = {folder[:_DEPTH] for folder, images in tree.images.items() if images}
-    class_folders = {folder for folder in tree.images if len(folder) == _DEPTH}
-    if empty := sorted("/".join(folder) for folder in class_folders - filled):
-        found.warnings.append(f"Left out {counted(len(empty), 'empty folder')}: {some(empty)}")
+    if empty := [name for name in _empty_folders(tree) if name not in imageless]:
+        found.warnings.append(
+            f"Left out {counted(len(empty), 'folder')} with no images: {some(empty)}"
+        )
     return found
+
+
+def _empty_folders(tree: Tree) -> list[str]:
+    filled = [folder for folder, images in tree.images.items() if images]
+    used = {folder[:depth] for folder in filled for depth in range(_DEPTH + 1)}
+    return sorted("/".join(folder) for folder in tree.images.keys() - used if len(folder) <= _DEPTH)
 
 
 def _require_depth(root: Path, tree: Tree) -> None:

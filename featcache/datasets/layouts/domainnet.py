@@ -12,12 +12,14 @@ from featcache.datasets.recognising import are_domains_of
 from featcache.datasets.walking import subfolders
 from featcache.datasets.wording import counted, some
 
+_LIST_FOLDERS = ("splits", "txt")
+
 
 def read(root: Path) -> Found | None:
     domains = [folder.name for folder in subfolders(root)]
     if not are_domains_of(CATALOGUE["DomainNet"], domains):
         return None
-    found = class_folders.read(root)
+    found = class_folders.read(root, imageless=_LIST_FOLDERS)
     for domain in domains:
         lists = [_find(f"{domain}_{split}.txt", root) for split in ("train", "test")]
         present = [path for path in lists if path]
@@ -33,7 +35,7 @@ def read(root: Path) -> Found | None:
 
 def _find(name: str, root: Path) -> Path | None:
     homes = [root, root.parent] if root.name == "images" else [root]
-    places = (home / inner / name for home in homes for inner in ("", "splits", "txt"))
+    places = (home / inner / name for home in homes for inner in ("", *_LIST_FOLDERS))
     return next((place for place in places if place.is_file()), None)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from featcache.datasets.catalogue import CATALOGUE
 from featcache.datasets.layouts.found import Found, Row
-from featcache.datasets.recognising import are_domains_of
+from featcache.datasets.recognising import are_domains_of, recognise
 from featcache.datasets.walking import subfolders, walk
 
 _SPLITS = {"train", "val", "crossval", "test", "full"}
@@ -21,17 +21,18 @@ def read(root: Path) -> Found | None:
     if known is None:
         return None
     splits = {domain.name: {split.name for split in subfolders(domain)} for domain in domains}
-    # "train" alone is no sign: DomainNet has a class of that name.
-    split_domains = {name for name, inside in splits.items() if inside and inside <= _SPLITS}
-    tree = walk(root) if split_domains else None
-    if tree is None:
+    # One such name is no sign: DomainNet has a class "train".
+    if not set().union(*splits.values()) <= _SPLITS:
         return None
+    tree = walk(root)
     numbered = {str(number): name for number, name in enumerate(known.class_names)}
     rows: list[Row] = []
     for folder, images in tree.images.items():
-        if len(folder) < 3 or folder[0] not in split_domains:
+        if len(folder) < 3:
             continue
         domain, split, label = folder[:3]
         if not (split in _HALVES_OF_FULL and "full" in splits[domain]):
             rows += (Row(path, domain, numbered.get(label, label)) for path in images)
-    return Found(root, rows, tree.warnings()) if rows else None
+    if rows and recognise({row.domain for row in rows}, {row.label for row in rows}):
+        return Found(root, rows, tree.warnings())
+    return None

@@ -28,14 +28,22 @@ def read(source: Path) -> Found | None:
         return None
     try:
         with source.open(encoding="utf-8-sig", newline="") as file:
-            rows = _once_each(source, _numbered_rows(source, file))
+            numbered = dict(_numbered_rows(source, file))
     except UnicodeDecodeError as error:
         raise DatasetError(
             f"{source} is not UTF-8 text. A dataset is a folder, or a table saved as 'CSV UTF-8'."
         ) from error
     except csv.Error as error:
         raise DatasetError(f"{source} is not a readable CSV: {error}.") from error
-    return _anchored(source, rows)
+    root = _root(source, [row.path for row in numbered.values()])
+    rows = _once_each(source, ((line, _relative(row, root)) for line, row in numbered.items()))
+    if rows and not any((root / row.path).exists() for row in rows):
+        raise DatasetError(
+            f"{source} lists {counted(len(rows), 'image')}, but none is in {root}: "
+            f"{some([row.path for row in rows], 3)}. Paths are absolute, or start from the "
+            "CSV's own folder."
+        )
+    return Found(root, rows)
 
 
 def _find_header(source: Path, file: TextIO) -> _Header:
@@ -98,19 +106,16 @@ def _once_each(source: Path, numbered: Iterator[tuple[int, Row]]) -> list[Row]:
     return [row for _, row in seen.values()]
 
 
-def _anchored(source: Path, rows: list[Row]) -> Found:
-    """Make every path relative, so that the dataset stays the same wherever it is moved."""
-    root = source.parent
-    if rows and all(posixpath.isabs(row.path) for row in rows):
-        root = Path(posixpath.commonpath([posixpath.dirname(row.path) for row in rows]))
-    rows = [
-        row._replace(path=os.path.relpath(row.path, root)) if posixpath.isabs(row.path) else row
-        for row in rows
-    ]
-    if rows and not any((root / row.path).exists() for row in rows):
-        raise DatasetError(
-            f"{source} lists {counted(len(rows), 'image')}, but none is in {root}: "
-            f"{some([row.path for row in rows], 3)}. Paths are absolute, or start from the "
-            "CSV's own folder."
-        )
-    return Found(root, rows)
+def _root(source: Path, paths: list[str]) -> Path:
+    if paths and all(map(posixpath.isabs, paths)):
+        return Path(posixpath.commonpath([posixpath.dirname(path) for path in paths]))
+    return source.parent
+
+
+def _relative(row: Row, root: Path) -> Row:
+    """No absolute path enters an index, so the dataset stays the same wherever it is moved."""
+    if not posixpath.isabs(row.path):
+        return row
+    # ".." leaves the folder that a link points to, not the one that holds the link.
+    start = root if Path(row.path).is_relative_to(root) else root.resolve()
+    return row._replace(path=os.path.relpath(row.path, start))

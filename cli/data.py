@@ -1,0 +1,210 @@
+"""`dccl data`: the catalogue of benchmarks, fetching one, and checking any dataset."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from cli.terminal import JsonFlag, print_json, print_table, say
+from featcache.datasets.catalogue import CATALOGUE, DIGITS, Benchmark, bare, benchmark_named
+from featcache.datasets.wording import counted, some
+from featcache.errors import DatasetError, SettingsError
+
+if TYPE_CHECKING:
+    from featcache.datasets.checking import Checkup
+    from featcache.datasets.index import Listing
+
+app = typer.Typer(help="List, download and check datasets.", no_args_is_help=True)
+
+DataDir = Annotated[Path, typer.Option(envvar="DCCL_DATA", help="The folder of datasets.")]
+
+_DATA_DIR = Path("data")
+_WIDEST_TABLE = 8  # domains
+_LINES_SHOWN = 20
+
+
+@app.command("list")
+def list_benchmarks(data_dir: DataDir = _DATA_DIR, as_json: JsonFlag = False) -> None:
+    """Show the known benchmarks, and which of them are present."""
+    from featcache.datasets.locating import find_dataset
+
+    places = {name: find_dataset(name, data_dir) for name in CATALOGUE}
+    if as_json:
+        print_json([_entry(known, places[name]) for name, known in CATALOGUE.items()])
+        return
+    print_table(
+        ["name", "found at", "licence", "domains", "classes", "images"],
+        [
+            [name, places[name] or "-", it.licence, it.domains, it.classes, f"{it.images:,}"]
+            for name, it in CATALOGUE.items()
+        ],
+        text_columns=3,
+    )
+    for name, known in CATALOGUE.items():
+        say(name, "bold")
+        say(f"  layout: {'; or '.join(known.layouts)}")
+        say(f"  source: {known.source}")
+        changed = [f"{setting} {value:g}" for setting, value in known.settings.items()]
+        say(f"  settings: {', '.join(changed) or 'the defaults'}")
+    say(
+        f"\n{DIGITS} is built in. Any folder of <domain>/<class>/<image>, or CSV of "
+        "path,domain,label, is a dataset too."
+    )
+
+
+@app.command()
+def download(
+    name: Annotated[str, typer.Argument(help=f"One of {', '.join(CATALOGUE)}.")],
+    data_dir: DataDir = _DATA_DIR,
+    url: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="Fetch this tar, zip or parquet file in place of the usual source. "
+            "Repeat it for several; end one in #sha256=HEX to have it checked."
+        ),
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Fetch a benchmark. After an interruption, the same command goes on where it stopped."""
+    from featcache.datasets import downloads
+    from featcache.datasets.locating import find_dataset, list_dataset
+
+    if benchmark := benchmark_named(name):
+        listing, fetched = downloads.download(benchmark, data_dir, url or ())
+    elif bare(name) == bare(DIGITS):
+        fetched = find_dataset(DIGITS, data_dir) is None
+        listing = list_dataset(DIGITS, data_dir)
+    else:
+        raise DatasetError(f"No benchmark is named {name!r}. Choose from {', '.join(CATALOGUE)}.")
+    if as_json:
+        print_json(_summary(listing) | {"fetched": fetched})
+    else:
+        state = "now" if fetched else "already"
+        say(f"{listing.name} is {state} in {listing.source}: {_size(listing)}.")
+
+
+@app.command()
+def check(
+    named: Annotated[
+        str | None, typer.Argument(metavar="[DATASET]", help="The same as --dataset.")
+    ] = None,
+    dataset: Annotated[str | None, typer.Option(help="A name, a folder or a CSV.")] = None,
+    data_dir: DataDir = _DATA_DIR,
+    skip_unreadable: Annotated[
+        bool, typer.Option("--skip-unreadable", help="Succeed even if some files cannot be read.")
+    ] = False,
+    contact_sheet: Annotated[
+        Path | None, typer.Option(help="Draw samples of each domain and class to this .png.")
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Decode every image; report counts, gaps, unreadable files and leaks between domains."""
+    from featcache.datasets.checking import check_dataset
+    from featcache.datasets.contact_sheet import sheet_format, write_contact_sheet
+    from featcache.datasets.indexing import unreadable_error
+    from featcache.datasets.locating import list_dataset
+
+    name = dataset or named
+    if not name or (dataset and named):
+        raise SettingsError("Name one dataset to check: dccl data check --dataset NAME_OR_FOLDER")
+    if contact_sheet:
+        sheet_format(contact_sheet)  # refuse now, not after the decoding
+    checkup = check_dataset(list_dataset(name, data_dir))
+    if as_json:
+        print_json(_summary(checkup.readable) | _findings(checkup))
+    else:
+        _print_counts(checkup.readable)
+        _print_findings(checkup)
+    if contact_sheet:
+        write_contact_sheet(checkup.readable, contact_sheet)
+    if checkup.unreadable and not skip_unreadable:
+        raise unreadable_error(checkup.readable.root, checkup.unreadable)
+
+
+def _entry(benchmark: Benchmark, place: Path | None) -> dict[str, object]:
+    return {
+        "name": benchmark.name,
+        "present": place is not None,
+        "path": place,
+        "images": benchmark.images,
+        "domains": benchmark.domains,
+        "classes": benchmark.classes,
+        "counts": benchmark.counts,
+        "folders": benchmark.folders,
+        "layouts": benchmark.layouts,
+        "metric": benchmark.metric,
+        "settings": benchmark.settings,
+        "licence": benchmark.licence,
+        "source": str(benchmark.source),
+    }
+
+
+def _summary(listing: "Listing") -> dict[str, object]:
+    from featcache.datasets.recognising import edition
+
+    return {
+        "name": listing.name,
+        "benchmark": listing.benchmark,
+        "edition": edition(listing),
+        "path": listing.source,
+        "images": len(listing),
+        "domains": listing.domain_counts(),
+        "classes": listing.classes,
+        "splits": listing.part_counts(),
+    }
+
+
+def _findings(checkup: "Checkup") -> dict[str, object]:
+    listing = checkup.readable
+    return {
+        "counts": dict(zip(listing.domains, listing.class_counts().tolist(), strict=True)),
+        "gaps": listing.gaps(),
+        "unreadable": list(checkup.unreadable),
+        "reasons": checkup.unreadable,
+        "cut_short": checkup.cut_short,
+        "leaks": checkup.leaks,
+    }
+
+
+def _size(listing: "Listing") -> str:
+    domains, classes = len(listing.domains), len(listing.classes)
+    return f"{counted(len(listing), 'image')} of {classes} classes in {domains} domains"
+
+
+def _print_counts(listing: "Listing") -> None:
+    say(f"{listing.name}: {_size(listing)}", "bold")
+    counts = listing.class_counts()
+    if len(listing.domains) <= _WIDEST_TABLE:
+        rows = [*zip(listing.classes, counts.T, strict=True), ("in all", counts.sum(axis=1))]
+        print_table(
+            ["class", *listing.domains, "in all"],
+            [[name, *(f"{count:,}" for count in (*row, row.sum()))] for name, row in rows],
+        )
+    else:
+        print_table(
+            ["domain", "classes", "images"],
+            [
+                [domain, (row > 0).sum(), f"{row.sum():,}"]
+                for domain, row in zip(listing.domains, counts, strict=True)
+            ],
+        )
+    if parts := listing.part_counts():
+        say(f"Official split: {', '.join(f'{part} {count:,}' for part, count in parts.items())}")
+
+
+def _print_findings(checkup: "Checkup") -> None:
+    gaps = checkup.readable.gaps()
+    leaks = [" = ".join(paths) for paths in checkup.leaks]
+    faults = [f"{path}: {reason}" for path, reason in checkup.unreadable.items()]
+    _print_finding("Domains that lack a class", [f"{d}: {some(c)}" for d, c in gaps.items()])
+    _print_finding("Unreadable files", faults)
+    _print_finding("Cut short, and decoded as far as the data goes", checkup.cut_short)
+    _print_finding("Identical images in several domains, a leak into the test domain", leaks)
+
+
+def _print_finding(title: str, lines: list[str]) -> None:
+    say(f"{title}: {len(lines) or 'none'}", "yellow" if lines else "")
+    for line in lines[:_LINES_SHOWN]:
+        say(f"  {line}")
+    if len(lines) > _LINES_SHOWN:
+        say(f"  and {len(lines) - _LINES_SHOWN:,} more, which --json lists")
