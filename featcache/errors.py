@@ -1,8 +1,13 @@
 """Failures that a user can mend. Each message names the cause and the remedy."""
 
+from collections.abc import Sequence
+from pathlib import Path
+
 
 class DcclError(Exception):
     """An expected failure; the command prints it without a traceback."""
+
+    exit_code = 1
 
 
 class SettingsError(DcclError):
@@ -15,3 +20,16 @@ class DatasetError(DcclError):
 
 class CacheError(DcclError):
     """A cache is absent, unfinished, damaged, stale or made for something else."""
+
+
+def damaged(folder: Path, problems: Sequence[str], build_command: str) -> CacheError:
+    return CacheError(
+        f"The cache {folder} is damaged:\n{first_few(problems)}\n"
+        f"Building it again keeps the sound shards and mends the rest:\n  {build_command}"
+    )
+
+
+def first_few(lines: Sequence[str], limit: int = 10) -> str:
+    """An indented list for a message."""
+    rest = [f"and {len(lines) - limit:,} more"] if len(lines) > limit else []
+    return "\n".join(f"  {line}" for line in [*lines[:limit], *rest])

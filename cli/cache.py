@@ -1,0 +1,78 @@
+"""`dccl cache`: stage one."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.filesize import decimal
+
+from cli.options import given, with_options
+from cli.terminal import JsonFlag, print_json, print_table, say, tell
+from featcache.settings import BuildSettings, SharedSettings
+
+app = typer.Typer(help="Stage one: build and look after feature caches.", no_args_is_help=True)
+
+CachePath = Annotated[Path, typer.Argument(help="The cache's folder.", show_default=False)]
+
+
+@app.command()
+@with_options(BuildSettings)
+def build(as_json: JsonFlag = False, **flags: Any) -> None:
+    """Run the frozen network over a dataset once. Run again, it finishes or mends the cache."""
+    settings = BuildSettings(**given(flags))
+    from featcache.cache.building import build_cache
+
+    result = build_cache(settings)
+    counts = {"shards_built": result.shards_built, "shards_reused": result.shards_reused}
+    if as_json:
+        print_json(result.manifest.summary(result.path) | counts)
+    else:
+        say(
+            f"{result.path}: {decimal(result.manifest.size)}, "
+            f"{result.shards_built:,} shards built and {result.shards_reused:,} reused."
+        )
+
+
+@app.command("list")
+@with_options(SharedSettings, only=["cache_dir"])
+def list_caches(as_json: JsonFlag = False, **flags: Any) -> None:
+    """Show the caches in the cache folder."""
+    from featcache.cache.library import summaries
+
+    cache_dir = SharedSettings(**given(flags)).cache_dir
+    caches = summaries(cache_dir)
+    if as_json:
+        print_json(caches)
+        return
+    if rows := [_row(cache) for cache in caches if "error" not in cache]:
+        print_table(["cache", "jitter", "pixels", "images", "size"], rows, text_columns=3)
+    for cache in caches:
+        if "error" in cache:
+            tell(cache["error"], "yellow")
+    if not caches:
+        say(f"There is no cache in {cache_dir}. `dccl cache build --dataset NAME` makes one.")
+
+
+@app.command()
+def info(path: CachePath, as_json: JsonFlag = False) -> None:
+    """Show what a cache holds."""
+    from featcache.cache.manifest import read_manifest
+
+    summary = read_manifest(path).summary(path)
+    if as_json:
+        print_json(summary)
+        return
+    shown = summary | {
+        "images": f"{summary['images']:,}",
+        "domains": ", ".join(f"{name} ({count:,})" for name, count in summary["domains"].items()),
+        "classes": ", ".join(summary["classes"]),
+        "skipped": ", ".join(summary["skipped"]) or "none",
+        "bytes": decimal(summary["bytes"]),
+    }
+    print_table(["", ""], shown.items(), text_columns=2)
+
+
+def _row(cache: dict[str, Any]) -> list[str]:
+    size = decimal(cache["bytes"]) if cache["finished"] else "unfinished"
+    pixels = "yes" if cache["pixels"] else "no"
+    return [cache["path"], cache["augment"], pixels, f"{cache['images']:,}", size]

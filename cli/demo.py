@@ -1,0 +1,39 @@
+"""`dccl demo`: both stages, on a dataset that needs no download."""
+
+import dataclasses
+import shlex
+from typing import Any
+
+from cli.options import given, with_options
+from cli.terminal import JsonFlag, print_json, say, tell
+from cli.train import show_results
+from trainer.demo import demo_settings
+from trainer.settings import TrainSettings
+
+
+@with_options(TrainSettings, only=["data_dir", "cache_dir", "out", "weights", "device"])
+def demo(as_json: JsonFlag = False, **flags: Any) -> None:
+    """Run both stages on the built-in Digits, with the handwritten ones held out."""
+    build, training = demo_settings(**given(flags))
+    from featcache.cache.building import build_cache
+    from trainer.training import train
+
+    tell("Stage one: a frozen ResNet-18 looks at every image once.", "bold")
+    cache = build_cache(build).path
+    tell("\nStage two: DCCL learns from rendered digits, anchored to that cache.", "bold")
+    results = train(dataclasses.replace(training, cache=cache))
+    if as_json:
+        print_json(results)
+        return
+    show_results(results)
+
+    cache_path, out = shlex.quote(str(cache)), shlex.quote(str(training.out))
+    again = (
+        f"--cache {cache_path} --out {out} --test-domain handwritten --steps {training.steps} "
+        f"--eval-every {training.eval_every} --batch-size {training.batch_size} --lr {training.lr}"
+    )
+    say("\nThe model never saw a handwritten digit. Next, try:", "bold")
+    say(f"  dccl cache info {cache_path}")
+    say(f"  dccl train --algorithm swad {again}")
+    say(f"  dccl report {out}")
+    say("  dccl cache build --dataset YOUR_FOLDER    # of <domain>/<class>/<image>")

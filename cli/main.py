@@ -1,0 +1,70 @@
+"""The entry point. Commands import what is heavy only when they run, so that help is instant."""
+
+import logging
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Annotated
+
+import typer
+
+from cli import cache, data, demo, train
+from cli.terminal import MessageHandler, progress_bar, say, tell
+from featcache.errors import DcclError
+from featcache.progress import shown_by
+
+app = typer.Typer(
+    help="Train image classifiers that hold up in unseen domains, from a cache of features.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(demo.demo)
+app.command()(train.train)
+app.add_typer(cache.app, name="cache")
+app.add_typer(data.app, name="data")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        say(f"dccl {version('dccl')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    try:
+        with _messages_on_screen(), shown_by(progress_bar):
+            app(arguments, prog_name="dccl")
+    except DcclError as error:
+        tell(f"Error: {error}", "red")
+        sys.exit(error.exit_code)
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        tell(f"Error: {place}{error.strerror or error}", "red")
+        sys.exit(1)
+
+
+@contextmanager
+def _messages_on_screen() -> Iterator[None]:
+    handler = MessageHandler()
+    loggers = [logging.getLogger(package) for package in ("featcache", "trainer")]
+    for logger in loggers:
+        logger.setLevel(logging.INFO)
+        logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        for logger in loggers:
+            logger.removeHandler(handler)

@@ -1,0 +1,1 @@
+"""Anchors through one interface, from two sources: a cache, or a live frozen network."""

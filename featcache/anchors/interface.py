@@ -1,0 +1,56 @@
+"""What training asks of anchors, wherever they come from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from featcache.backbones.description import Shapes
+from featcache.sketch import sketch
+from featcache.stores.table import Rows
+from featcache.views.parameters import Seeds, Views
+
+
+@dataclass(frozen=True)
+class Anchors:
+    """What the frozen network gave for a batch of views."""
+
+    embedding: Tensor  # float32 (B, D)
+    taps: Sequence[Tensor]  # whole maps (B, positions, C), or sketches (B, C, 1 + M)
+    sketch_seeds: Tensor | None = None  # None for whole maps
+
+    def squared_differences(self, maps: Sequence[Tensor]) -> list[Tensor]:
+        """For each tap, (C,): the mean over batch and positions of (map - frozen map) squared.
+
+        Exact for whole maps, and an unbiased estimate for sketches. Given fewer maps than there
+        are taps, they are the last ones.
+        """
+        first = len(self.taps) - len(maps)
+        return [self._squared_difference(tap, one) for tap, one in enumerate(maps, first)]
+
+    def _squared_difference(self, tap: int, maps: Tensor) -> Tensor:
+        frozen = self.taps[tap]
+        if self.sketch_seeds is None:
+            return (maps.float() - frozen).square().mean(dim=(0, 1))
+        tuned = sketch(maps, self.sketch_seeds, tap, probes=frozen.shape[2] - 1)
+        return (tuned - frozen).square().sum(dim=2).mean(dim=0)
+
+
+@dataclass(frozen=True)
+class Fetched:
+    """The views to render, and whatever their source has already read for them."""
+
+    views: Views
+    stored: dict[str, Tensor]
+
+
+class AnchorSource(Protocol):
+    @property
+    def shapes(self) -> Shapes: ...
+
+    def fetch(self, rows: Rows, seeds: Seeds) -> Fetched:
+        """Pick a view of each row by its seed. Host work only, safe in any thread."""
+
+    def anchors(self, fetched: Fetched, images: Tensor) -> Anchors:
+        """The anchors of `images`, which are those views rendered, on their device."""

@@ -1,0 +1,1 @@
+"""Pre-trained networks: their weights, their taps and their frozen batch norms."""

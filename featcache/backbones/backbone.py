@@ -1,0 +1,91 @@
+"""A pre-trained network that gives its embedding and the maps at its taps."""
+
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+
+from featcache.backbones.description import Shapes, full_name
+from featcache.backbones.folding import fold_batch_norms
+from featcache.backbones.taps import tap_names, unsupported
+from featcache.backbones.weights import pretrained_network, weights_hash
+from featcache.errors import SettingsError
+
+
+class Features(NamedTuple):
+    embedding: Tensor  # float32 (B, D): what a classifier gets
+    maps: list[Tensor]  # (B, positions, C) for each tap
+
+
+class _Tap:
+    """A forward hook that keeps its module's output until it is taken."""
+
+    output: Any = None
+
+    def __call__(self, module: nn.Module, inputs: object, output: Tensor) -> None:
+        self.output = output
+
+    def take(self) -> Tensor:
+        output: Tensor = self.output
+        self.output = None
+        return output.flatten(2).mT if output.ndim == 4 else output
+
+
+class Backbone(nn.Module):
+    """Takes images in [0, 1]. Never leaves evaluation mode: frozen statistics, no dropout."""
+
+    mean: Tensor
+    deviation: Tensor
+
+    def __init__(self, name: str, network: Any, image_size: int) -> None:
+        super().__init__()
+        self.name = name
+        self.image_size = image_size
+        self.network = network
+        self.pretrained_hash = weights_hash(network)
+        self.normalization = {key: list(network.pretrained_cfg[key]) for key in ("mean", "std")}
+        for buffer, values in zip(("mean", "deviation"), self.normalization.values(), strict=True):
+            self.register_buffer(buffer, torch.tensor(values).view(1, 3, 1, 1), persistent=False)
+        self._taps = {tap: _Tap() for tap in tap_names(network, name)}
+        for tap, hook in self._taps.items():
+            network.get_submodule(tap).register_forward_hook(hook)
+        self.eval()
+        self.shapes = self._measure()
+
+    def forward(self, images: Tensor) -> Features:
+        images = ((images - self.mean) / self.deviation).contiguous(
+            memory_format=torch.channels_last
+        )
+        embedding = self.network(images).float()
+        return Features(embedding, [tap.take() for tap in self._taps.values()])
+
+    def train(self, mode: bool = True) -> Self:
+        return super().train(False)
+
+    @torch.no_grad()
+    def _measure(self) -> Shapes:
+        size = self.image_size
+        try:
+            embedding, maps = self(torch.linspace(0, 1, 3 * size**2).view(1, 3, size, size))
+        except AttributeError as error:  # a tap that never ran, or gave no single tensor
+            raise unsupported(self.name) from error
+        except (RuntimeError, AssertionError) as error:
+            raise SettingsError(f"{self.name} cannot take --image-size {size}: {error}") from error
+        pooled = maps[-1].mean(dim=1)
+        return Shapes(
+            {name: tap.shape[2] for name, tap in zip(self._taps, maps, strict=True)},
+            embedding.shape[1],
+            pooled.shape == embedding.shape and torch.allclose(pooled, embedding, 1e-3, 1e-5),
+        )
+
+
+def load_backbone(
+    name: str, image_size: int, weights: Path | None = None, *, folded: bool = True
+) -> Backbone:
+    """A timm model with its pre-trained weights, or those of a file, on the CPU."""
+    network = pretrained_network(name, weights, image_size)
+    if folded:
+        fold_batch_norms(network)
+    network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return Backbone(full_name(name), network, image_size)

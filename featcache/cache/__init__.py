@@ -1,0 +1,1 @@
+"""A cache on disk: its manifest and tables; building, finding and reading it."""

@@ -1,0 +1,149 @@
+"""Stage one. The same build again keeps every sound shard and makes the rest."""
+
+import dataclasses
+import errno
+import logging
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+from rich.filesize import decimal
+
+from featcache.cache.identity import PIXELS, POOLED
+from featcache.cache.library import readable_manifests
+from featcache.cache.manifest import Manifest, write_manifest
+from featcache.cache.planning import BuildPlan, plan_build
+from featcache.cache.reuse import ShardId, candidates, gather_sound_shards
+from featcache.cache.scheduling import run_tasks
+from featcache.cache.tasks import ShardTask
+from featcache.durable import discard_partials, write_whole
+from featcache.errors import CacheError
+from featcache.settings import BuildSettings
+from featcache.stores.shards import ShardRecord
+
+log = logging.getLogger(__name__)
+
+LOCK = ".lock"
+_TO_SHRINK = "--no-pixels, fewer --views, fewer --probes or a smaller --image-size"
+
+
+@dataclass(frozen=True)
+class BuildResult:
+    path: Path
+    manifest: Manifest
+    shards_built: int
+    shards_reused: int
+
+
+def build_cache(settings: BuildSettings) -> BuildResult:
+    """Build, finish or mend the cache that `settings` describe."""
+    return carry_out(plan_build(settings))
+
+
+def carry_out(plan: BuildPlan) -> BuildResult:
+    identity = plan.manifest.identity
+    log.info(
+        f"Caching {len(plan.index):,} images of {plan.index.name} with {identity.backbone} at "
+        f"{identity.image_size} px, {identity.views} views each: {decimal(plan.size)} "
+        f"{'with' if plan.manifest.has_pixels else 'without'} pixels, in {plan.folder}"
+    )
+    _refuse_unless_it_fits(plan)
+    try:
+        with _locked(plan.folder):
+            return _build(plan)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise CacheError(
+            f"There is no more room for {plan.folder}: {error.strerror}. The finished shards are "
+            f"kept: make room and run the same command again, or use {_TO_SHRINK}."
+        ) from error
+
+
+def _build(plan: BuildPlan) -> BuildResult:
+    discard_partials(plan.folder)
+    # A finished cache stays open to its readers while it is mended or given pixels.
+    before = readable_manifests(plan.folder.parent).get(plan.folder)
+    if before is None or not before.finished:
+        write_manifest(plan.folder, plan.manifest)
+        _write_files(plan)
+
+    reused = gather_sound_shards(plan)
+    built = run_tasks(list(_tasks(plan, reused)), plan.settings)
+    records = reused | built
+    shards = {
+        name: [records[name, shard] for shard in range(table.shard_count)]
+        for name, table in plan.manifest.tables.items()
+    }
+    manifest = dataclasses.replace(plan.manifest, shards=shards)
+    _write_files(plan)
+    if manifest != before:
+        write_manifest(plan.folder, manifest)
+    return BuildResult(plan.folder, manifest, len(built), len(reused))
+
+
+def _write_files(plan: BuildPlan) -> None:
+    for name, content in plan.files.items():
+        path = plan.folder / name
+        if not path.is_file() or path.read_bytes() != content:
+            write_whole(path, content)
+
+
+def _tasks(plan: BuildPlan, sound: dict[ShardId, ShardRecord]) -> Iterator[ShardTask]:
+    tables, index, weights = plan.manifest.tables, plan.index, plan.manifest.origin.weights_file
+    for shard in range(tables[POOLED].shard_count):
+        missing = {name: table for name, table in tables.items() if (name, shard) not in sound}
+        if not missing:
+            continue
+        span = tables[POOLED].span(shard)
+        rows = slice(span.start, span.stop)
+        pixels = sound.get((PIXELS, shard))
+        yield ShardTask(
+            folder=plan.folder.resolve(),
+            format=plan.manifest.format,
+            identity=plan.manifest.identity,
+            weights_file=Path(weights) if weights else None,
+            device=plan.settings.device,
+            shard=shard,
+            missing=missing,
+            stored_pixels=(tables[PIXELS], pixels) if pixels else None,
+            root=index.root,
+            decoding=index.decoding,
+            paths=index.paths[rows],
+            hashes=index.files["hash"][rows],
+            views=plan.views[:, rows],
+        )
+
+
+def _refuse_unless_it_fits(plan: BuildPlan) -> None:
+    tables = plan.manifest.tables
+    needed = sum(
+        len(tables[name].span(shard)) * tables[name].row_bytes
+        for (name, shard), paths in candidates(plan).items()
+        if not paths
+    )
+    existing = next(folder for folder in plan.folder.resolve().parents if folder.exists())
+    free = shutil.disk_usage(existing).free
+    if needed > free:
+        raise CacheError(
+            f"This cache needs {decimal(needed)} more, and the disk of {existing} has "
+            f"{decimal(free)} free. Choose another --cache-dir, or shrink it with {_TO_SHRINK}."
+        )
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / LOCK)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        log.info("Another process is building this cache. Waiting for it.")
+        lock.acquire(poll_interval=0.5)
+    try:
+        yield
+    finally:
+        lock.release()

@@ -1,0 +1,130 @@
+"""From build settings to the cache that they describe, before anything is written."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from featcache.backbones.backbone import load_backbone
+from featcache.cache.identity import SHARD_ROWS, Identity, plan_tables
+from featcache.cache.index_file import encode_index, encode_views
+from featcache.cache.library import known_indexes, readable_manifests
+from featcache.cache.manifest import INDEX, VIEWS, Manifest, Origin, file_record
+from featcache.datasets.catalogue import settings_for
+from featcache.datasets.decoding import canvas_size
+from featcache.datasets.index import Index
+from featcache.datasets.indexing import index_dataset
+from featcache.datasets.locating import list_dataset
+from featcache.runtime import Runtime
+from featcache.settings import DEFAULT_BACKBONE, DEFAULT_IMAGE_SIZE, BuildSettings
+from featcache.stores import STORES
+from featcache.views.parameters import VIEW, Views, draw_views, stored_seeds
+
+DEFAULT_VIEWS = 4
+DEFAULT_PROBES = 3
+DEFAULT_PIXELS_UP_TO = 20 * 10**9
+_VIEWS_DRAWN_AT_ONCE = 64 * SHARD_ROWS
+
+
+@dataclass(frozen=True)
+class BuildPlan:
+    settings: BuildSettings
+    folder: Path
+    manifest: Manifest  # unfinished
+    index: Index
+    views: Views  # (K, images)
+    files: dict[str, bytes]  # every file that is no shard
+
+    @property
+    def size(self) -> int:
+        """The finished cache's bytes, less the stores' few a row."""
+        tables = self.manifest.tables.values()
+        return self.manifest.size + sum(table.rows * table.row_bytes for table in tables)
+
+
+def plan_build(settings: BuildSettings) -> BuildPlan:
+    assert settings.dataset is not None
+    runtime = Runtime.choose(settings.device, settings.precision)
+    listing = list_dataset(settings.dataset, settings.data_dir)
+    image_size = settings.image_size or DEFAULT_IMAGE_SIZE
+    backbone = load_backbone(settings.backbone or DEFAULT_BACKBONE, image_size, settings.weights)
+    index = index_dataset(
+        listing,
+        skip_unreadable=settings.skip_unreadable,
+        known=known_indexes(settings.cache_dir, listing),
+    )
+    paper = settings_for(index.benchmark)
+    probes = paper.get("probes", DEFAULT_PROBES) if settings.probes is None else settings.probes
+    identity = Identity(
+        images=index.fingerprint,
+        decoding=index.decoding,
+        canvas_size=canvas_size(image_size),
+        backbone=backbone.name,
+        weights=backbone.pretrained_hash,
+        normalization=backbone.normalization,
+        taps=list(backbone.shapes.taps),
+        image_size=image_size,
+        precision=runtime.precision,
+        augment=settings.augment or "aggressive",
+        view_seed=settings.view_seed,
+        views=settings.views or int(paper.get("views", DEFAULT_VIEWS)),
+        probes=int(probes),
+    )
+    folder, had_pixels = _place(settings, index.name, identity)
+    pixels = settings.pixels
+    if pixels is None:
+        pixels = len(index) * 3 * identity.canvas_size**2 < DEFAULT_PIXELS_UP_TO
+
+    views = stored_views(index, identity)
+    tables = plan_tables(identity, backbone.shapes, views, pixels=pixels or had_pixels)
+    store = STORES[settings.format]
+    files = {INDEX: encode_index(index), VIEWS: encode_views(views)}
+    files |= {store.header_name(table): store.header(table) for table in tables.values()}
+    weights_file = str(settings.weights.resolve()) if settings.weights else None
+    manifest = Manifest(
+        identity=identity,
+        format=settings.format,
+        origin=Origin(index.name, index.benchmark, str(index.source), str(index.root), weights_file),
+        domains=index.domain_counts(),
+        classes=list(index.classes),
+        skipped=list(index.skipped),
+        shapes=backbone.shapes,
+        tables=tables,
+        files={name: file_record(content) for name, content in files.items()},
+        shards={},
+    )
+    return BuildPlan(settings, folder, manifest, index, views, files)
+
+
+def stored_views(index: Index, identity: Identity) -> Views:
+    views = np.empty((identity.views, len(index)), VIEW)
+    for number in range(identity.views):
+        for rows in _pieces(len(index)):
+            seeds = stored_seeds(identity.view_seed, index.paths[rows], number)
+            views[number, rows] = draw_views(
+                seeds, index.files[rows], identity.canvas_size, identity.augment
+            )
+    return views
+
+
+def _pieces(count: int) -> Iterator[slice]:
+    for start in range(0, count, _VIEWS_DRAWN_AT_ONCE):
+        yield slice(start, start + _VIEWS_DRAWN_AT_ONCE)
+
+
+def _place(settings: BuildSettings, dataset: str, identity: Identity) -> tuple[Path, bool]:
+    """The cache's folder, under whatever name it has by now, and whether it holds pixels."""
+    for folder, manifest in readable_manifests(settings.cache_dir).items():
+        if (manifest.identity, manifest.format) == (identity, settings.format):
+            return folder, manifest.has_pixels and manifest.finished
+    words = [
+        re.sub(r"\W+", "_", dataset)[:40],
+        identity.backbone.partition(".")[0],
+        f"{identity.image_size}px",
+        f"k{identity.views}",
+        settings.format,
+        identity.hash[:10],
+    ]
+    return settings.cache_dir / "-".join(words), False

@@ -1,0 +1,148 @@
+"""One Dask task: the missing shards of one span of images. It may run twice without harm."""
+
+import functools
+import os
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from featcache.backbones.backbone import Backbone, load_backbone
+from featcache.cache import identity as names
+from featcache.cache.computing import Outputs, frozen_outputs
+from featcache.cache.identity import Identity
+from featcache.datasets.decoding import read_canvas
+from featcache.datasets.index import Decoding
+from featcache.errors import CacheError, DatasetError
+from featcache.prefetch import prefetched
+from featcache.progress import Advance
+from featcache.runtime import Runtime
+from featcache.stores import STORES
+from featcache.stores.reader import TableReader
+from featcache.stores.shards import ShardRecord, write_shard
+from featcache.stores.table import Table
+from featcache.views.parameters import Views, plain_views
+
+# Input pixels in a forward pass: what keeps a CPU's caches warm, and a GPU busy.
+_BATCH_PIXELS = {"cpu": 8 * 224**2, "cuda": 128 * 224**2}
+_DECODING_THREADS = min(16, os.cpu_count() or 1)
+
+# A worker may run several tasks at once: they decode and write side by side, but share a network.
+_network_lock = threading.Lock()
+
+
+@dataclass(frozen=True)
+class ShardTask:
+    folder: Path
+    format: str
+    identity: Identity
+    weights_file: Path | None
+    device: str
+    shard: int
+    missing: dict[str, Table]
+    stored_pixels: tuple[Table, ShardRecord] | None
+    root: Path
+    decoding: Decoding
+    paths: list[str]
+    hashes: NDArray[np.uint8]
+    views: Views  # (K, images)
+
+    @property
+    def passes(self) -> list[tuple[Views, str, str]]:
+        """The views still to compute, each with the names of its two tables."""
+        plain = plain_views(len(self.paths), self.identity.canvas_size)
+        every = [(plain, names.POOLED, names.PLAIN_EMBEDDINGS)]
+        every += [
+            (views, names.sketches_name(number), names.embeddings_name(number))
+            for number, views in enumerate(self.views)
+        ]
+        return [one for one in every if self.missing.keys() & one[1:]]
+
+    @property
+    def work(self) -> int:
+        """In views of one image; storing pixels alone counts as one."""
+        return len(self.paths) * max(1, len(self.passes))
+
+
+def run_task(task: ShardTask, advance: Advance = lambda _: None) -> dict[str, ShardRecord]:
+    """Write the task's shards. Only their records travel back, never features."""
+    records = {}
+
+    def write(name: str, values: NDArray[np.generic]) -> None:
+        if table := task.missing.get(name):
+            records[name] = write_shard(task.folder, STORES[task.format], table, task.shard, values)
+
+    canvases = _canvases(task)
+    write(names.PIXELS, canvases)
+    for views, sketches_name, embeddings_name in task.passes:
+        is_plain = sketches_name == names.POOLED
+        probes = 0 if is_plain else task.identity.probes
+        sketches, embeddings = _outputs(task, canvases, views, probes, advance)
+        write(sketches_name, sketches[:, :, 0] if is_plain else sketches)
+        write(embeddings_name, embeddings)
+    if not task.passes:
+        advance(task.work)
+    return records
+
+
+def _canvases(task: ShardTask) -> NDArray[np.uint8]:
+    if task.stored_pixels:
+        table, record = task.stored_pixels
+        reader = TableReader(
+            task.folder, STORES[task.format], table, {task.shard: record}, "dccl cache build"
+        )
+        return reader.read(table.span(task.shard))
+
+    def decode(place: int) -> NDArray[np.uint8]:
+        path = task.root / task.paths[place]
+        if xxhash.xxh3_128_digest(path.read_bytes()) != task.hashes[place].tobytes():
+            raise DatasetError(f"{path} changed during the build. Run the same command again.")
+        return read_canvas(path, task.identity.canvas_size, task.decoding)
+
+    return np.stack(list(prefetched(decode, range(len(task.paths)), _DECODING_THREADS)))
+
+
+def _outputs(
+    task: ShardTask, canvases: NDArray[np.uint8], views: Views, probes: int, advance: Advance
+) -> Outputs:
+    identity = task.identity
+    runtime = Runtime.choose(task.device, identity.precision)
+    size = batch_size(runtime, identity.image_size)
+    pieces = []
+    with _network_lock:
+        backbone = frozen_network(
+            identity.backbone, identity.image_size, task.weights_file, identity.weights, runtime
+        )
+        for start in range(0, len(views), size):
+            count = min(size, len(views) - start)
+            # Kernels round differently at other batch sizes. A short batch is filled up, so that
+            # an image's anchors do not depend on how many others there are.
+            rows = start + np.arange(size) % count
+            outputs = frozen_outputs(backbone, runtime, canvases[rows], views[rows], probes)
+            pieces.append([values[:count] for values in outputs])
+            advance(count)
+    return Outputs(*map(np.concatenate, zip(*pieces, strict=True)))
+
+
+def batch_size(runtime: Runtime, image_size: int) -> int:
+    """A power of two, so that a shard is whole batches."""
+    fitting = max(1, _BATCH_PIXELS[runtime.device.type] // image_size**2)
+    return min(names.SHARD_ROWS // 2, 1 << (fitting.bit_length() - 1))
+
+
+@functools.lru_cache(maxsize=1)
+def frozen_network(
+    name: str, image_size: int, weights_file: Path | None, weights_hash: str, runtime: Runtime
+) -> Backbone:
+    """Loaded once in each worker."""
+    runtime.tune_process()
+    backbone = load_backbone(name, image_size, weights_file)
+    if backbone.pretrained_hash != weights_hash:
+        raise CacheError(
+            f"A worker found other weights for {name} than the build began with. "
+            "Name one file that every machine sees with --weights."
+        )
+    return backbone.to(runtime.device)

@@ -1,0 +1,93 @@
+"""Where a network runs, and in which number format."""
+
+import ctypes
+import platform
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from featcache.errors import SettingsError
+
+_HALF_FORMATS = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+@dataclass(frozen=True)
+class Runtime:
+    device: torch.device
+    precision: str
+
+    @classmethod
+    def choose(cls, device: str = "auto", precision: str = "auto") -> "Runtime":
+        chosen = _device(device)
+        return cls(chosen, _native_precision(chosen) if precision == "auto" else precision)
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.device.type == "cuda"
+
+    @property
+    def hardware(self) -> str:
+        if self.is_cuda:
+            return torch.cuda.get_device_name(self.device)
+        name = _cpu_fact("model name") or platform.machine()
+        return f"{name}, {torch.get_num_threads()} threads"
+
+    def autocast(self) -> torch.autocast:
+        half = _HALF_FORMATS.get(self.precision)
+        return torch.autocast(self.device.type, half, enabled=half is not None)
+
+    def tune_process(self) -> None:
+        """Set this process up for many passes of one shape."""
+        if self.is_cuda:
+            torch.cuda.set_device(self.device)
+            torch.backends.cudnn.benchmark = True
+        elif platform.libc_ver()[0] == "glibc":
+            # glibc hands large blocks back to the kernel when freed, so every step would fault
+            # all of its activations in anew.
+            libc = ctypes.CDLL(None)
+            libc.mallopt(_M_MMAP_MAX, 0)
+            libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def staged(array: NDArray[Any], device: torch.device) -> Tensor:
+    """A host tensor that can reach `device` without the host waiting."""
+    tensor = torch.from_numpy(np.ascontiguousarray(array))
+    return tensor.pin_memory() if device.type == "cuda" else tensor
+
+
+def upload(array: NDArray[Any], device: torch.device) -> Tensor:
+    return staged(array, device).to(device, non_blocking=True)
+
+
+def _device(name: str) -> torch.device:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name):
+        raise SettingsError(f"--device must be auto, cpu, cuda or cuda:N, not {name!r}.")
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    number = int(name.partition(":")[2] or 0)
+    if number >= torch.cuda.device_count():
+        raise SettingsError(
+            f"--device {name} is not there: torch sees {torch.cuda.device_count()} CUDA devices. "
+            "Use --device auto."
+        )
+    return torch.device("cuda", number)
+
+
+def _native_precision(device: torch.device) -> str:
+    if device.type == "cuda":
+        return "bf16" if torch.cuda.get_device_capability(device) >= (8, 0) else "fp16"
+    # torch also reports bf16 on processors that only emulate it, slower than fp32.
+    return "bf16" if {"avx512_bf16", "amx_bf16"} & set(_cpu_fact("flags").split()) else "fp32"
+
+
+def _cpu_fact(name: str) -> str:
+    source = Path("/proc/cpuinfo")
+    match = re.search(rf"^{name}\s*: (.*)$", source.read_text() if source.exists() else "", re.M)
+    return match[1] if match else ""

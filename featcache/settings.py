@@ -1,0 +1,197 @@
+"""Settings, each defined once: its type, default, range and help. Flags and files derive from it."""
+
+import dataclasses
+import difflib
+import math
+import os
+import typing
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from featcache.errors import SettingsError
+
+AUGMENTS = ("standard", "aggressive")
+PRECISIONS = ("auto", "fp32", "bf16", "fp16")
+DEFAULT_BACKBONE = "resnet50"
+DEFAULT_IMAGE_SIZE = 224
+MAX_VIEWS = 256
+
+
+@dataclass(frozen=True)
+class Rule:
+    help: str
+    panel: str | None = None
+    minimum: float | None = None
+    above: float | None = None
+    maximum: float | None = None
+    choices: tuple[str, ...] = ()
+    variable: str | None = None  # the environment variable that overrides the default
+    shown_default: str | None = None
+
+
+def setting(default: Any, help: str, **limits: Any) -> Any:
+    rule = Rule(help, **limits)
+
+    def current_default() -> Any:
+        return (rule.variable and os.environ.get(rule.variable)) or default
+
+    return dataclasses.field(
+        default_factory=current_default, metadata={"rule": rule, "default": default}
+    )
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """A hint to follow a complaint about `word`, or nothing."""
+    matches = difflib.get_close_matches(word.lower(), list(known), n=1)
+    return f" Did you mean {matches[0]}?" if matches else ""
+
+
+def value_type(field: dataclasses.Field[Any]) -> type:
+    """A setting's type, less the None that stands for 'not given'."""
+    return typing.cast(type, (typing.get_args(field.type) or (field.type,))[0])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Checks every field against its rule when made."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if value is not None or field.metadata["default"] is not None:
+                object.__setattr__(self, field.name, _checked(field, value))
+
+    @classmethod
+    def from_mapping(cls, values: Mapping[str, Any]) -> Self:
+        known = [field.name for field in dataclasses.fields(cls)]
+        for name in values:
+            if name not in known:
+                raise SettingsError(f"There is no setting {name!r}.{nearest(name, known)}")
+        return cls(**values)
+
+    def as_mapping(self) -> dict[str, Any]:
+        """The settings that have a value, fit for JSON and for `from_mapping`."""
+        return {
+            name: str(value) if isinstance(value, Path) else value
+            for name, value in dataclasses.asdict(self).items()
+            if value is not None
+        }
+
+
+_TYPE_NAMES = {
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    str: "text",
+    Path: "a path",
+}
+
+
+def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
+    rule: Rule = field.metadata["rule"]
+    kind = value_type(field)
+
+    def refuse(expected: str, hint: str = "") -> typing.NoReturn:
+        raise SettingsError(f"{flag(field.name)} must be {expected}, not {value!r}.{hint}")
+
+    if kind is Path and isinstance(value, str | Path):
+        return Path(value).expanduser()
+    if kind is str and isinstance(value, Path):
+        value = str(value)
+    if kind is float and type(value) is int:
+        value = float(value)
+    if not isinstance(value, kind) or isinstance(value, bool) != (kind is bool):
+        refuse(_TYPE_NAMES[kind])
+    if isinstance(value, str) and rule.choices:
+        if value.lower() not in rule.choices:
+            refuse(f"one of {', '.join(rule.choices)}", nearest(value, rule.choices))
+        return value.lower()
+    if isinstance(value, int | float):
+        if not math.isfinite(value):
+            refuse("finite")
+        if rule.minimum is not None and value < rule.minimum:
+            refuse(f"at least {rule.minimum}")
+        if rule.above is not None and value <= rule.above:
+            refuse(f"above {rule.above}")
+        if rule.maximum is not None and value > rule.maximum:
+            refuse(f"at most {rule.maximum}")
+    return value
+
+
+@dataclass(frozen=True, kw_only=True)
+class SharedSettings(Settings):
+    """What both stages take. None means 'not given': a cache or a default then decides."""
+
+    dataset: str | None = setting(
+        None, "A known name, a folder of <domain>/<class>/<image>, or a CSV file.", panel="Data"
+    )
+    data_dir: Path = setting("data", "Where named datasets lie.", panel="Data", variable="DCCL_DATA")
+    skip_unreadable: bool = setting(False, "Leave out files that are no image.", panel="Data")
+    cache_dir: Path = setting("caches", "Where caches lie.", panel="Data", variable="DCCL_CACHE")
+    backbone: str | None = setting(
+        None, "A timm model name.", panel="Network", shown_default=DEFAULT_BACKBONE
+    )
+    weights: Path | None = setting(
+        None, "A file of pre-trained weights, in place of a download.", panel="Network"
+    )
+    image_size: int | None = setting(
+        None,
+        "The side of the network's input, in pixels.",
+        panel="Network",
+        minimum=16,
+        maximum=1024,
+        shown_default=str(DEFAULT_IMAGE_SIZE),
+    )
+    augment: str | None = setting(
+        None, "The colour jitter; DCCL's own is aggressive.", panel="Network", choices=AUGMENTS
+    )
+    device: str = setting("auto", "auto, cpu, cuda or cuda:N.", panel="Machine")
+    precision: str = setting(
+        "auto", "The number format inside the network.", panel="Machine", choices=PRECISIONS
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuildSettings(SharedSettings):
+    """The flags of `dccl cache build`, with _ for -."""
+
+    views: int | None = setting(
+        None,
+        "Augmented views stored for each image (K).",
+        panel="Cache",
+        minimum=1,
+        maximum=MAX_VIEWS,
+        shown_default="4; DomainNet 2",
+    )
+    probes: int | None = setting(
+        None,
+        "Random probes in each sketch (M).",
+        panel="Cache",
+        minimum=0,
+        maximum=32,
+        shown_default="3; DomainNet 1",
+    )
+    view_seed: int = setting(0, "The seed of the stored views.", panel="Cache", minimum=0)
+    format: str = setting("zarr", "The store.", panel="Cache", choices=("zarr", "hdf5"))
+    pixels: bool | None = setting(
+        None, "Store decoded images too.", panel="Cache", shown_default="if under 20 GB"
+    )
+    workers: int | None = setting(
+        None, "Build on a local Dask cluster of this size.", panel="Machine", minimum=1, maximum=256
+    )
+    scheduler: str | None = setting(
+        None, "Build on a running Dask cluster: its address or scheduler file.", panel="Machine"
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.dataset is None:
+            raise SettingsError("Name the images to cache with --dataset NAME_OR_FOLDER.")
+        if self.workers and self.scheduler:
+            raise SettingsError("--workers starts a cluster and --scheduler joins one. Give one.")

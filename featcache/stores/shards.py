@@ -1,0 +1,82 @@
+"""Shard files that vouch for themselves.
+
+After the format's own bytes comes a trailer: a checksum for each row, then a seal over the whole
+file. Both are keyed by the table and the place in it, so they also expose a sound shard of
+another build or another place, which the formats' own checksums pass. A killed build needs no
+records to tell which shards it finished.
+"""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from featcache.durable import replacing
+from featcache.stores.table import Store, Table
+
+_SEAL_BYTES = 16
+_ROW_CHECKSUM = np.dtype("<u8")
+_READ_BYTES = 2**20
+
+
+@dataclass(frozen=True)
+class ShardRecord:
+    """What a manifest says of a shard. The checksum is its seal."""
+
+    rows: int
+    bytes: int
+    checksum: str
+
+
+def write_shard(
+    folder: Path, store: Store, table: Table, shard: int, values: NDArray[Any]
+) -> ShardRecord:
+    span = table.span(shard)
+    if values.shape != (len(span), *table.row_shape) or values.dtype != table.dtype:
+        raise ValueError(f"{values.dtype} {values.shape} is not shard {shard} of {table}")
+    values = np.ascontiguousarray(values)
+    checksums = np.array(row_checksums(table, list(span), values), _ROW_CHECKSUM)
+    seal = _new_seal(table, shard)
+    with replacing(folder / store.shard_name(table, shard)) as partial, partial.open("wb") as file:
+        for piece in (store.encode(table, values), checksums.tobytes()):
+            seal.update(piece)
+            file.write(piece)
+        file.write(seal.digest())
+        return ShardRecord(len(span), file.tell(), seal.hexdigest())
+
+
+def inspect_shard(path: Path, table: Table, shard: int) -> ShardRecord | None:
+    """Read a whole file; its record if it is that shard of that table, else None."""
+    seal = _new_seal(table, shard)
+    try:
+        with path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            for left in range(size - _SEAL_BYTES, 0, -_READ_BYTES):
+                seal.update(file.read(min(left, _READ_BYTES)))
+            is_sound = file.read() == seal.digest()
+    except OSError:
+        return None
+    return ShardRecord(len(table.span(shard)), size, seal.hexdigest()) if is_sound else None
+
+
+def read_trailer(path: Path, rows: int) -> tuple[NDArray[np.uint64], str]:
+    """The rows' checksums and the seal, as the file states them."""
+    with path.open("rb") as file:
+        file.seek(-rows * _ROW_CHECKSUM.itemsize - _SEAL_BYTES, os.SEEK_END)
+        trailer = file.read()
+    return np.frombuffer(trailer, _ROW_CHECKSUM, rows), trailer[-_SEAL_BYTES:].hex()
+
+
+def row_checksums(table: Table, rows: list[int], values: NDArray[Any]) -> list[int]:
+    base = int(table.key[:15], 16)
+    return [
+        xxhash.xxh3_64_intdigest(value, base + row) for row, value in zip(rows, values, strict=True)
+    ]
+
+
+def _new_seal(table: Table, shard: int) -> xxhash.xxh3_128:
+    return xxhash.xxh3_128(f"{table.key}/{shard}/".encode())

@@ -1,0 +1,1 @@
+"""Augmented views: drawn as parameters on the host, rendered as batches on the device."""

@@ -1,0 +1,171 @@
+"""What the runs of one command share: the images, the cache, the networks and the objective."""
+
+import copy
+import logging
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from featcache.anchors.cached import CachedAnchors
+from featcache.anchors.interface import AnchorSource
+from featcache.anchors.live import LiveAnchors
+from featcache.backbones.backbone import Backbone, load_backbone
+from featcache.cache.choosing import CacheRequest, fitting_cache, named_cache
+from featcache.cache.freshness import check_weights
+from featcache.cache.identity import digest
+from featcache.cache.library import known_indexes
+from featcache.cache.reading import Cache
+from featcache.datasets.decoding import canvas_size
+from featcache.datasets.index import Index, Listing
+from featcache.datasets.indexing import index_dataset
+from featcache.datasets.locating import list_dataset
+from featcache.errors import CacheError
+from featcache.pixels import ReadCanvases, cache_pixels, source_pixels
+from featcache.runtime import Runtime
+from featcache.settings import DEFAULT_BACKBONE, DEFAULT_IMAGE_SIZE
+from trainer.objective import Objective, resolve_objective
+from trainer.runs.folder import Record, RunFolder
+from trainer.settings import TrainSettings
+from trainer.splits import choose_protocol, held_out_domains
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Experiment:
+    settings: TrainSettings
+    objective: Objective
+    runtime: Runtime
+    index: Index
+    cache: Cache | None
+    protocol: str
+    test_domains: list[str]
+
+    @property
+    def image_size(self) -> int:
+        if self.cache:
+            return self.cache.identity.image_size
+        return self.settings.image_size or DEFAULT_IMAGE_SIZE
+
+    @property
+    def anchor_kind(self) -> str:
+        if not self.objective.needs.anchors:
+            return "none"
+        return "cache" if self.cache else "online"
+
+    @cached_property
+    def pixels(self) -> ReadCanvases:
+        if self.cache:
+            return cache_pixels(self.cache)
+        return source_pixels(self.index, canvas_size(self.image_size))
+
+    @cached_property
+    def pretrained(self) -> Backbone:
+        """The network that runs tune a copy of."""
+        settings = self.settings
+        if self.cache and not settings.anchor_backbone:
+            return _network_of(self.cache, settings.weights)
+        name = settings.backbone or DEFAULT_BACKBONE
+        return load_backbone(name, self.image_size, settings.weights)
+
+    @cached_property
+    def frozen(self) -> Backbone:
+        """The network that the anchors are of."""
+        settings = self.settings
+        if not settings.anchor_backbone:
+            return self.pretrained
+        if self.cache:
+            return _network_of(self.cache, settings.anchor_weights)
+        return load_backbone(settings.anchor_backbone, self.image_size, settings.anchor_weights)
+
+    def anchor_source(self) -> AnchorSource | None:
+        if not self.objective.needs.anchors:
+            return None
+        if self.cache:
+            return CachedAnchors(self.cache, self.runtime.device)
+        augment = self.objective.recipe.augment
+        return LiveAnchors(copy.deepcopy(self.frozen), self.index, augment, self.runtime)
+
+    def describe(self, test_domain: str) -> Record:
+        """All that decides a run's result, and no more: its folder is named by the hash of this."""
+        recipe, cache = self.objective.recipe, self.cache
+        reads_cache = self.anchor_kind == "cache" or recipe.probe_init
+        if cache and not recipe.anchor_backbone:
+            backbone, weights = cache.identity.backbone, cache.identity.weights
+        else:
+            backbone, weights = self.pretrained.name, self.pretrained.pretrained_hash
+        return {
+            "images_hash": self.index.fingerprint,
+            "decoding": self.index.decoding,
+            "protocol": self.protocol,
+            "test_domain": test_domain,
+            "backbone": backbone,
+            "weights_hash": weights,
+            "image_size": self.image_size,
+            "precision": self.runtime.precision,
+            "anchors": self.anchor_kind,
+            "anchor_weights_hash": self.frozen.pretrained_hash if recipe.anchor_backbone else None,
+            "cache_identity": cache.identity.hash if cache and reads_cache else None,
+            "recipe": self.objective.in_effect,
+        }
+
+    def folder(self, test_domain: str) -> RunFolder:
+        recipe = self.objective.recipe
+        terms_off = [f"no_{name}" for name, on in self.objective.departures.items() if on is False]
+        words = [self.index.name, recipe.algorithm, *terms_off, test_domain, f"seed{recipe.seed}"]
+        readable = "-".join(re.sub(r"[^\w-]+", "_", word).strip("-")[:24] for word in words)
+        return RunFolder(self.settings.out / f"{readable}-{digest(self.describe(test_domain))[:10]}")
+
+
+def prepare(settings: TrainSettings) -> Experiment:
+    """Check the settings and find the data. Writes nothing."""
+    runtime = Runtime.choose(settings.device, settings.precision)
+    request = cache_request(settings)
+    cache = None
+    listing: Listing
+    if settings.takes_cache:
+        cache = named_cache(settings.cache, request) if settings.cache else fitting_cache(request)
+        listing = cache.index
+    else:
+        assert settings.dataset is not None
+        listing = list_dataset(settings.dataset, settings.data_dir)
+    protocol = choose_protocol(listing, settings.protocol)
+    test_domains = held_out_domains(listing, protocol, settings.test_domain)
+    index = cache.index if cache else _indexed(listing, settings)
+    objective = resolve_objective(settings, index.benchmark)
+    return Experiment(settings, objective, runtime, index, cache, protocol, test_domains)
+
+
+def cache_request(settings: TrainSettings) -> CacheRequest:
+    """What a cache must be to serve these settings."""
+    objective = resolve_objective(settings)
+    is_other = settings.anchor_backbone is not None
+    return CacheRequest(
+        dataset=settings.dataset,
+        data_dir=settings.data_dir,
+        cache_dir=settings.cache_dir,
+        backbone=settings.anchor_backbone if is_other else settings.backbone,
+        weights=settings.anchor_weights if is_other else settings.weights,
+        image_size=settings.image_size,
+        augment=objective.recipe.augment if objective.needs.anchors else None,
+    )
+
+
+def _indexed(listing: Listing, settings: TrainSettings) -> Index:
+    known = known_indexes(settings.cache_dir, listing)
+    return index_dataset(listing, skip_unreadable=settings.skip_unreadable, known=known)
+
+
+def _network_of(cache: Cache, weights: Path | None) -> Backbone:
+    if weights is None and (file := cache.manifest.origin.weights_file):
+        weights = Path(file)
+        if not weights.is_file():
+            raise CacheError(
+                f"The cache {cache.path} was made with the weights in {weights}, which is gone. "
+                "Name that file's new place with --weights."
+            )
+        log.info(f"Starting from the cache's weights, {weights}")
+    backbone = load_backbone(cache.identity.backbone, cache.identity.image_size, weights)
+    check_weights(cache, backbone)
+    return backbone

@@ -1,0 +1,75 @@
+"""A backbone, a method and their optimizer: one step of learning, with no wait for a GPU."""
+
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from featcache.backbones.backbone import Backbone, Features
+from featcache.runtime import Runtime
+from trainer.methods.base import Batch, Method
+
+
+class Learner:
+    def __init__(
+        self, backbone: Backbone, method: Method, runtime: Runtime, *, compiled: bool = False
+    ) -> None:
+        self.backbone = backbone.to(runtime.device)
+        self.method = method.to(runtime.device)
+        self.runtime = runtime
+        self._modules = nn.ModuleDict({"backbone": backbone, "method": method})
+        self._forward = torch.compile(backbone, dynamic=False) if compiled else backbone
+        self._optimizer = torch.optim.Adam(self._groups(), lr=method.recipe.lr, fused=True)
+        self._scaler = torch.GradScaler(runtime.device.type, enabled=runtime.precision == "fp16")
+
+    def predicting_parameters(self) -> Iterable[nn.Parameter]:
+        return itertools.chain(self.backbone.parameters(), self.method.classifier.parameters())
+
+    def encode(self, images: Tensor) -> Features:
+        with self.runtime.autocast():
+            features: Features = self._forward(images)
+        return features
+
+    def step(self, batch: Batch) -> dict[str, Tensor]:
+        """The unweighted loss terms, still on the device."""
+        terms: dict[str, Tensor] = self.method(self.encode, batch)
+        weighted = [self.method.weights.get(name, 1) * term for name, term in terms.items()]
+        self._scaler.scale(torch.stack(weighted).sum()).backward()
+        self._scaler.step(self._optimizer)
+        self._scaler.update()
+        self._optimizer.zero_grad()
+        return {name: term.detach() for name, term in terms.items()}
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "modules": self._modules.state_dict(),
+            "adam": {
+                name: self._optimizer.state[parameter]
+                for name, parameter in self._modules.named_parameters()
+                if parameter in self._optimizer.state
+            },
+            "scaler": self._scaler.state_dict(),
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._modules.load_state_dict(state["modules"])
+        for name, moments in state["adam"].items():
+            parameter = self._modules.get_parameter(name)
+            # Fused Adam walks memory in order, so moments need their parameter's layout.
+            self._optimizer.state[parameter] = {
+                key: value.clone() if key == "step" else torch.empty_like(parameter).copy_(value)
+                for key, value in moments.items()
+            }
+        if state["scaler"]:
+            self._scaler.load_state_dict(state["scaler"])
+
+    def _groups(self) -> list[dict[str, Any]]:
+        by_factor: dict[float, list[nn.Parameter]] = {1: list(self.backbone.parameters())}
+        factors = self.method.rate_factors
+        for name, parameter in self.method.named_parameters():
+            factor = next((factors[start] for start in factors if name.startswith(start)), 1)
+            by_factor.setdefault(factor, []).append(parameter)
+        rate = self.method.recipe.lr
+        return [{"params": group, "lr": factor * rate} for factor, group in by_factor.items()]

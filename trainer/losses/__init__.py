@@ -1,0 +1,1 @@
+"""One loss a file. All take and give float32."""

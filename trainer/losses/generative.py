@@ -1,0 +1,32 @@
+"""The generative loss as the DCCL paper prints it (equation 5): a small VAE on each stage.
+
+The paper leaves the decoder, the prior and the scaling open. Here they are a linear map at each
+position, a unit normal, and means over elements.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from featcache.anchors.interface import Anchors
+from trainer.losses.transformation import Variances
+
+
+class GenerativeLoss(nn.Module):
+    def __init__(self, widths: Sequence[int]) -> None:
+        super().__init__()
+        self.variances = Variances(widths)
+        # Tuned and frozen maps start out equal, so the decoders start as the identity.
+        self.decoders = nn.ParameterList(torch.eye(width) for width in widths)
+
+    def forward(self, maps: Sequence[Tensor], anchors: Anchors) -> Tensor:
+        """`maps` (B, positions, C) are the tuned network's last taps."""
+        decoded, divergences = [], []
+        for mean, variance, decoder in zip(maps, self.variances(), self.decoders, strict=True):
+            mean = mean.float()
+            noise = torch.randn(mean.shape, device=mean.device)
+            decoded.append((mean + variance.sqrt() * noise) @ decoder.T)
+            divergences.append((mean.square().mean() + (variance - 1 - variance.log()).mean()) / 2)
+        errors = [squares.mean() for squares in anchors.squared_differences(decoded)]
+        return torch.stack(errors + divergences).sum()

@@ -1,0 +1,1 @@
+"""Methods: each a small module from a batch to named loss terms."""

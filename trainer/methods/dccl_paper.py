@@ -1,0 +1,46 @@
+"""DCCL as its paper prints it (equations 4 to 6): CE + lambda InfoNCE + beta generative loss."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from trainer.losses.generative import GenerativeLoss
+from trainer.losses.info_nce import info_nce, random_classmates
+from trainer.methods.base import Batch, Encode, Method, Needs, Sizes
+from trainer.methods.dccl import SKETCH_REUSE_LIMIT
+from trainer.methods.heads import projection_head
+from trainer.recipe import Recipe
+
+_STAGES = 4
+
+
+class DcclPaper(Method):
+    options = ("paper_lambda", "paper_beta", "temperature")
+    augment = "aggressive"
+
+    def __init__(self, recipe: Recipe, sizes: Sizes) -> None:
+        super().__init__(recipe, sizes)
+        self.head = projection_head(sizes.backbone.width, layers=2)
+        self.generative = GenerativeLoss(list(sizes.backbone.taps.values())[-_STAGES:])
+        self.weights = {"contrast": recipe.paper_lambda, "gen": recipe.paper_beta}
+        self.rate_factors = {"classifier": 10, "generative.variances": 10, "head": 0.1}
+
+    @classmethod
+    def needs(cls, recipe: Recipe) -> Needs:
+        return Needs(anchors=True, reuse_limit=SKETCH_REUSE_LIMIT)
+
+    def forward(self, encode: Encode, batch: Batch) -> dict[str, Tensor]:
+        assert batch.anchored
+        anchors = batch.anchored.anchors
+        fresh, anchored = encode(batch.fresh[0]), encode(batch.anchored.images)
+
+        embeddings = torch.cat([anchored.embedding, fresh.embedding, anchors.embedding])
+        queries, other_views, frozen = self.head(embeddings).chunk(3)
+        takes_classmate = torch.rand(len(queries), 1, device=queries.device) < 0.5
+        classmates = other_views.index_select(0, random_classmates(batch.labels))
+        positives = torch.where(takes_classmate, classmates, frozen)
+        return {
+            "ce": F.cross_entropy(self.classifier(fresh.embedding), batch.labels),
+            "contrast": info_nce(queries, positives, self.recipe.temperature),
+            "gen": self.generative(anchored.maps[-_STAGES:], anchors),
+        }

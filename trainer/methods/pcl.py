@@ -1,0 +1,42 @@
+"""PCL (Yao et al., CVPR 2022): contrast between samples and the classifier's own rows."""
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from trainer.losses.proxy import positive_alignment, proxy_contrast
+from trainer.methods.base import Batch, Encode, Method, Sizes
+from trainer.recipe import Recipe
+
+_HIDDEN = 512
+
+
+class Pcl(Method):
+    options = ("pcl_width", "pcl_alignment")
+    classifier: nn.Sequential
+
+    def __init__(self, recipe: Recipe, sizes: Sizes) -> None:
+        super().__init__(recipe, sizes)
+        width = recipe.pcl_width
+        encoder = nn.Sequential(
+            nn.Linear(sizes.backbone.width, _HIDDEN),
+            nn.BatchNorm1d(_HIDDEN),
+            nn.ReLU(),
+            nn.Dropout(0.25),
+            nn.Linear(_HIDDEN, width),
+        )
+        self.classifier = nn.Sequential(encoder, nn.Linear(width, sizes.classes, bias=False))
+        self.sample_projection = nn.Linear(width, width, bias=False)
+        self.proxy_projection = nn.Linear(width, width, bias=False)
+
+    def forward(self, encode: Encode, batch: Batch) -> dict[str, Tensor]:
+        encoder, classes = self.classifier
+        encoded = encoder(encode(batch.fresh[0]).embedding)
+        samples = F.normalize(self.sample_projection(encoded), dim=1)
+        proxies = F.normalize(self.proxy_projection(classes.weight), dim=1)
+        terms = {
+            "ce": F.cross_entropy(classes(encoded), batch.labels),
+            "pcl": proxy_contrast(samples, proxies, batch.labels),
+        }
+        if self.recipe.pcl_alignment:
+            terms["alignment"] = positive_alignment(samples, batch.labels)
+        return terms

@@ -1,0 +1,37 @@
+"""A classifier's start: logistic regression on the cached embeddings of its training images."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from featcache.cache.reading import Cache
+from featcache.errors import SettingsError
+from featcache.stores.table import Rows
+
+_IMAGES_AT_MOST = 60_000
+_ITERATIONS = 100
+_WEIGHT_DECAY = 1e-3
+
+
+def start_from_probe(classifier: nn.Module, cache: Cache, groups: list[Rows]) -> None:
+    if not isinstance(classifier, nn.Linear):
+        raise SettingsError("--probe-init needs a method whose classifier is one linear layer.")
+    # Groups are shuffled, so their first rows are a fair sample.
+    rows = np.sort(np.concatenate([group[: _IMAGES_AT_MOST // len(groups)] for group in groups]))
+    device = classifier.weight.device
+    embeddings = torch.from_numpy(cache.embeddings(rows).astype(np.float32)).to(device)
+    labels = torch.from_numpy(cache.index.labels[rows].astype(np.int64)).to(device)
+    optimizer = torch.optim.LBFGS(
+        classifier.parameters(), max_iter=_ITERATIONS, line_search_fn="strong_wolfe"
+    )
+
+    def loss() -> Tensor:
+        optimizer.zero_grad()
+        value = F.cross_entropy(classifier(embeddings), labels)
+        value = value + _WEIGHT_DECAY * classifier.weight.square().sum()
+        value.backward()
+        return value.detach()
+
+    optimizer.step(loss)
+    optimizer.zero_grad()

@@ -1,0 +1,42 @@
+"""The numbers of one method on one dataset, with every default filled in."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """The defaults are the paper's for VLCS; a known benchmark brings its own differences.
+
+    `TrainSettings` describes each field.
+    """
+
+    algorithm: str = "dccl"
+    steps: int = 5000
+    batch_size: int = 32
+    eval_every: int = 100
+    seed: int = 0
+    lr: float = 5e-5
+    label_ratio: float = 1.0
+    augment: str = "standard"
+    tolerance: float = 0.3
+    probe_init: bool = False
+    track_test: bool = False
+
+    cdc: bool = True
+    pma: bool = True
+    gt: bool = True
+    w_cdc: float = 1.0
+    w_pma: float = 1.0
+    w_gt: float = 0.05
+    temperature: float = 0.1
+    pma_temperature: float = 0.2
+    head_layers: int = 1
+    positives: str = "any"
+    gt_view: str = "same"
+    anchor_backbone: str | None = None
+
+    paper_lambda: float = 1.0
+    paper_beta: float = 0.05
+
+    pcl_width: int = 512
+    pcl_alignment: bool = False

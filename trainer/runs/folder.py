@@ -1,0 +1,104 @@
+"""A run's folder. Reading one needs no torch."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from featcache.durable import discard_partials, write_whole
+from featcache.errors import DcclError
+
+FORMAT_VERSION = 1
+
+Record = dict[str, Any]
+
+
+class RunError(DcclError):
+    """A run cannot start or go on, or its folder cannot be read."""
+
+
+class RunBusyError(RunError):
+    """Another process is training in the folder."""
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.path / "checkpoint.safetensors"
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model.safetensors"
+
+    @property
+    def is_finished(self) -> bool:
+        return (self.path / "result.json").is_file()
+
+    def read_settings(self) -> Record:
+        return self._read("settings.json")
+
+    def read_result(self) -> Record:
+        return self._read("result.json")
+
+    def read_metrics(self) -> list[Record]:
+        path = self.path / "metrics.jsonl"
+        try:
+            return [json.loads(line) for line in path.read_bytes().splitlines()]
+        except FileNotFoundError:
+            return []
+        except ValueError as error:
+            raise RunError(f"{path} is damaged: {error}") from error
+
+    def write_settings(self, settings: Record) -> None:
+        self._write("settings.json", settings)
+
+    def write_result(self, result: Record) -> None:
+        self._write("result.json", result)
+
+    def write_metrics(self, lines: list[Record]) -> None:
+        text = "".join(json.dumps(line) + "\n" for line in lines)
+        write_whole(self.path / "metrics.jsonl", text.encode())
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system drops the lock with its process, so a killed run leaves none."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            held = FileLock(self.path / ".lock").acquire(timeout=1)
+        except Timeout:
+            raise RunBusyError(
+                f"Another process is training in {self.path}. Wait for it, or stop it first."
+            ) from None
+        with held:
+            discard_partials(self.path)
+            yield
+
+    def _write(self, name: str, record: Record) -> None:
+        text = json.dumps({"format_version": FORMAT_VERSION, **record}, indent=2)
+        write_whole(self.path / name, f"{text}\n".encode())
+
+    def _read(self, name: str) -> Record:
+        path = self.path / name
+        try:
+            record: Record = json.loads(path.read_bytes())
+            refuse_newer(record["format_version"], path)
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise RunError(
+                f"{path} cannot be read ({error}). Remove it to train that run again."
+            ) from error
+        return record
+
+
+def refuse_newer(version: int, path: Path) -> None:
+    if version > FORMAT_VERSION:
+        raise RunError(
+            f"{path} has format version {version}, newer than the {FORMAT_VERSION} that this dccl "
+            "reads. Upgrade dccl."
+        )

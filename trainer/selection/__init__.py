@@ -1,0 +1,1 @@
+"""Which weights a run ends with, chosen on source validation alone."""

@@ -1,0 +1,143 @@
+"""The flags of `dccl train`, which are also the keys of its TOML files."""
+
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from featcache.errors import SettingsError
+from featcache.settings import SharedSettings, setting
+from trainer.recipe import Recipe
+
+
+def _recipe(name: str, help: str, panel: str, *, by_dataset: bool = False, **limits: Any) -> Any:
+    """A setting that `Recipe` has the default for."""
+    default = str(getattr(Recipe, name)).lower() + (", or the benchmark's" if by_dataset else "")
+    return setting(None, help, panel=panel, shown_default=default, **limits)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainSettings(SharedSettings):
+    """The flags of `dccl train`, with _ for -. None takes the cache's, the paper's or a default."""
+
+    use_cache: bool = setting(False, "Train from the one cache that fits.", panel="Data")
+    cache: Path | None = setting(None, "Train from this cache.", panel="Data")
+    out: Path = setting("runs", "Where run folders go.", panel="Data")
+
+    test_domain: str | None = setting(
+        None, "The held-out domain.", panel="Protocol", shown_default="each in turn"
+    )
+    protocol: str | None = setting(
+        None,
+        "Leave a domain out, or use a WILDS set's official split.",
+        panel="Protocol",
+        choices=("leave-one-out", "official"),
+        shown_default="official where there is one",
+    )
+    steps: int | None = _recipe("steps", "Steps at most.", "Protocol", by_dataset=True, minimum=1)
+    batch_size: int | None = _recipe(
+        "batch_size", "Images from each source domain in a step.", "Protocol", minimum=1
+    )
+    eval_every: int | None = _recipe(
+        "eval_every", "Steps between validations.", "Protocol", by_dataset=True, minimum=1
+    )
+    seed: int | None = _recipe(
+        "seed", "Of the split, the batches and the heads.", "Protocol", minimum=0, maximum=2**32 - 1
+    )
+    lr: float | None = _recipe("lr", "Adam's learning rate.", "Protocol", above=0)
+    label_ratio: float | None = _recipe(
+        "label_ratio", "The share of training images to keep.", "Protocol", above=0, maximum=1
+    )
+    tolerance: float | None = _recipe(
+        "tolerance", "How far above its floor SWAD's valley ends.", "Protocol", minimum=0
+    )
+    track_test: bool | None = _recipe(
+        "track_test", "Log held-out accuracy too, as an oracle curve.", "Protocol"
+    )
+
+    algorithm: str | None = _recipe(
+        "algorithm",
+        "dccl, dccl-paper, swad, erm, miro, pcl, self-contrast, or your own FILE.py.",
+        "Method",
+    )
+    cdc: bool | None = _recipe("cdc", "Cross-domain contrast.", "Method")
+    pma: bool | None = _recipe("pma", "Pre-trained model anchoring.", "Method")
+    gt: bool | None = _recipe("gt", "Generative transformation.", "Method")
+    w_cdc: float | None = _recipe("w_cdc", "CDC's weight.", "Method", above=0)
+    w_pma: float | None = _recipe("w_pma", "PMA's weight.", "Method", by_dataset=True, above=0)
+    w_gt: float | None = _recipe("w_gt", "GT's weight.", "Method", by_dataset=True, above=0)
+    temperature: float | None = _recipe("temperature", "CDC's temperature.", "Method", above=0)
+    pma_temperature: float | None = _recipe(
+        "pma_temperature", "PMA's temperature.", "Method", by_dataset=True, above=0
+    )
+    head_layers: int | None = _recipe(
+        "head_layers", "Layers of each projection head.", "Method", minimum=1, maximum=2
+    )
+    positives: str | None = _recipe(
+        "positives",
+        "Where CDC's positives come from.",
+        "Method",
+        choices=("any", "same-domain", "other-domains"),
+    )
+    gt_view: str | None = _recipe(
+        "gt_view",
+        "The tuned view that GT compares; the authors' program takes the other.",
+        "Method",
+        choices=("same", "other"),
+    )
+    anchor_backbone: str | None = setting(
+        None, "Take PMA's anchors from another timm model; GT is then off.", panel="Method"
+    )
+    anchor_weights: Path | None = setting(None, "That model's weights.", panel="Method")
+    paper_lambda: float | None = _recipe(
+        "paper_lambda", "dccl-paper: the contrastive weight.", "Method", above=0
+    )
+    paper_beta: float | None = _recipe(
+        "paper_beta", "dccl-paper: the generative weight.", "Method", above=0
+    )
+    pcl_width: int | None = _recipe(
+        "pcl_width", "pcl: the encoder's output.", "Method", by_dataset=True, minimum=1
+    )
+    pcl_alignment: bool | None = _recipe(
+        "pcl_alignment", "pcl: add the positive-alignment loss.", "Method"
+    )
+    probe_init: bool | None = _recipe(
+        "probe_init", "Start the classifier from a linear probe on the cache.", "Method"
+    )
+
+    compile: bool = setting(False, "Pass the backbone through torch.compile.", panel="Machine")
+    loader_threads: int = setting(
+        4, "Threads that read batches ahead.", panel="Machine", minimum=1, maximum=64
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.dataset is None and not self.takes_cache:
+            raise SettingsError("Name the images with --dataset, or train with --use-cache.")
+        if self.anchor_weights and not self.anchor_backbone:
+            raise SettingsError("--anchor-weights has no effect without --anchor-backbone.")
+        if self.anchor_backbone and self.gt:
+            raise SettingsError("--gt cannot go with --anchor-backbone: their maps differ.")
+        if self.probe_init and (self.anchor_backbone or not self.takes_cache):
+            raise SettingsError(
+                "--probe-init reads the tuned backbone's cached embeddings: it needs --use-cache, "
+                "and no --anchor-backbone."
+            )
+
+    @property
+    def takes_cache(self) -> bool:
+        return self.use_cache or self.cache is not None
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise SettingsError(f"{path} cannot be read: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise SettingsError(f"{path} is not UTF-8, as TOML must be. Save it as UTF-8.") from error
+    except tomllib.TOMLDecodeError as error:
+        raise SettingsError(
+            f"{path} is not valid TOML: {error}. Text goes in straight quotes, and a Windows path "
+            "in single ones."
+        ) from error
