@@ -1,14 +1,16 @@
 """`dccl data`: the catalogue of benchmarks, fetching one, and checking any dataset."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from cli.options import given, with_options
 from cli.terminal import JsonFlag, print_json, print_table, say
 from featcache.datasets.catalogue import CATALOGUE, DIGITS, Benchmark, bare, benchmark_named
 from featcache.datasets.wording import counted, some
 from featcache.errors import DatasetError, SettingsError
+from featcache.settings import SharedSettings
 
 if TYPE_CHECKING:
     from featcache.datasets.checking import Checkup
@@ -16,18 +18,17 @@ if TYPE_CHECKING:
 
 app = typer.Typer(help="List, download and check datasets.", no_args_is_help=True)
 
-DataDir = Annotated[Path, typer.Option(envvar="DCCL_DATA", help="The folder of datasets.")]
-
-_DATA_DIR = Path("data")
 _WIDEST_TABLE = 8  # domains
 _LINES_SHOWN = 20
 
 
 @app.command("list")
-def list_benchmarks(data_dir: DataDir = _DATA_DIR, as_json: JsonFlag = False) -> None:
+@with_options(SharedSettings, only=["data_dir"])
+def list_benchmarks(as_json: JsonFlag = False, **flags: Any) -> None:
     """Show the known benchmarks, and which of them are present."""
     from featcache.datasets.locating import find_dataset
 
+    data_dir = SharedSettings(**given(flags)).data_dir
     places = {name: find_dataset(name, data_dir) for name in CATALOGUE}
     if as_json:
         print_json([_entry(known, places[name]) for name, known in CATALOGUE.items()])
@@ -53,9 +54,9 @@ def list_benchmarks(data_dir: DataDir = _DATA_DIR, as_json: JsonFlag = False) ->
 
 
 @app.command()
+@with_options(SharedSettings, only=["data_dir"])
 def download(
     name: Annotated[str, typer.Argument(help=f"One of {', '.join(CATALOGUE)}.")],
-    data_dir: DataDir = _DATA_DIR,
     url: Annotated[
         list[str] | None,
         typer.Option(
@@ -64,11 +65,13 @@ def download(
         ),
     ] = None,
     as_json: JsonFlag = False,
+    **flags: Any,
 ) -> None:
     """Fetch a benchmark. After an interruption, the same command goes on where it stopped."""
     from featcache.datasets import downloads
     from featcache.datasets.locating import find_dataset, list_dataset
 
+    data_dir = SharedSettings(**given(flags)).data_dir
     if benchmark := benchmark_named(name):
         listing, fetched = downloads.download(benchmark, data_dir, url or ())
     elif bare(name) == bare(DIGITS):
@@ -84,19 +87,16 @@ def download(
 
 
 @app.command()
+@with_options(SharedSettings, only=["dataset", "data_dir", "skip_unreadable"])
 def check(
     named: Annotated[
-        str | None, typer.Argument(metavar="[DATASET]", help="The same as --dataset.")
+        str | None, typer.Argument(metavar="DATASET", help="The same as --dataset.")
     ] = None,
-    dataset: Annotated[str | None, typer.Option(help="A name, a folder or a CSV.")] = None,
-    data_dir: DataDir = _DATA_DIR,
-    skip_unreadable: Annotated[
-        bool, typer.Option("--skip-unreadable", help="Succeed even if some files cannot be read.")
-    ] = False,
     contact_sheet: Annotated[
         Path | None, typer.Option(help="Draw samples of each domain and class to this .png.")
     ] = None,
     as_json: JsonFlag = False,
+    **flags: Any,
 ) -> None:
     """Decode every image; report counts, gaps, unreadable files and leaks between domains."""
     from featcache.datasets.checking import check_dataset
@@ -104,12 +104,13 @@ def check(
     from featcache.datasets.indexing import unreadable_error
     from featcache.datasets.locating import list_dataset
 
-    name = dataset or named
-    if not name or (dataset and named):
+    settings = SharedSettings(**given(flags))
+    name = settings.dataset or named
+    if not name or (settings.dataset and named):
         raise SettingsError("Name one dataset to check: dccl data check --dataset NAME_OR_FOLDER")
     if contact_sheet:
         sheet_format(contact_sheet)  # refuse now, not after the decoding
-    checkup = check_dataset(list_dataset(name, data_dir))
+    checkup = check_dataset(list_dataset(name, settings.data_dir))
     if as_json:
         print_json(_summary(checkup.readable) | _findings(checkup))
     else:
@@ -117,7 +118,7 @@ def check(
         _print_findings(checkup)
     if contact_sheet:
         write_contact_sheet(checkup.readable, contact_sheet)
-    if checkup.unreadable and not skip_unreadable:
+    if checkup.unreadable and not settings.skip_unreadable:
         raise unreadable_error(checkup.readable.root, checkup.unreadable)
 
 

@@ -28,8 +28,7 @@ def glyph(digit: int, random: np.random.RandomState) -> Image.Image:
     draw = _typeset if random.rand() < 0.3 else _plot
     draw(ImageDraw.Draw(sheet), digit, random)
     slant = random.uniform(-0.2, 0.3)
-    shear = (1, slant, -slant * SIDE, 0, 1, 0)
-    sheet = sheet.transform(sheet.size, Image.Transform.AFFINE, shear, Image.Resampling.BILINEAR)
+    sheet = sheet.transform(sheet.size, Image.Transform.AFFINE, (1, slant, -slant * SIDE, 0, 1, 0))
 
     ink = sheet.crop(sheet.getbbox())
     height = round(SIDE * random.uniform(0.7, 0.96))

@@ -59,7 +59,7 @@ def _one_spelling(kind: str, uses: set[tuple[str, str]], warnings: list[str]) ->
     """
     groups: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
     for domain, name in sorted(uses):
-        groups[_tidy(name).casefold()][_tidy(name)].add(domain)
+        groups[unicodedata.normalize("NFKC", _tidy(name)).casefold()][_tidy(name)].add(domain)
     chosen: dict[str, str] = {}
     for group in groups.values():
         spellings = " and ".join(map(repr, group))
