@@ -16,6 +16,9 @@ from featcache.errors import SettingsError
 
 _HALF_FORMATS = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+# Input pixels in a forward pass: what keeps a CPU's caches warm, and a GPU busy.
+_BATCH_PIXELS = {"cpu": 8 * 224**2, "cuda": 128 * 224**2}
+_LARGEST_BATCH = 128
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,11 @@ class Runtime:
     def autocast(self) -> torch.autocast:
         half = _HALF_FORMATS.get(self.precision)
         return torch.autocast(self.device.type, half, enabled=half is not None)
+
+    def inference_batch(self, image_size: int) -> int:
+        """Images in a pass without gradients: a power of two, so that a shard is whole batches."""
+        fitting = max(1, _BATCH_PIXELS[self.device.type] // image_size**2)
+        return min(_LARGEST_BATCH, 1 << (fitting.bit_length() - 1))
 
     def tune_process(self) -> None:
         """Set this process up for many passes of one shape."""

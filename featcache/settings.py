@@ -131,7 +131,9 @@ class SharedSettings(Settings):
     dataset: str | None = setting(
         None, "A known name, a folder of <domain>/<class>/<image>, or a CSV file.", panel="Data"
     )
-    data_dir: Path = setting("data", "Where named datasets lie.", panel="Data", variable="DCCL_DATA")
+    data_dir: Path = setting(
+        "data", "Where named datasets lie.", panel="Data", variable="DCCL_DATA"
+    )
     skip_unreadable: bool = setting(False, "Leave out files that are no image.", panel="Data")
     cache_dir: Path = setting("caches", "Where caches lie.", panel="Data", variable="DCCL_CACHE")
     backbone: str | None = setting(

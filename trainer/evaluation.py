@@ -9,7 +9,6 @@ from torch import nn
 from torch.nn import functional as F
 
 from featcache.backbones.backbone import Backbone
-from featcache.cache.tasks import batch_size
 from featcache.datasets.index import Index
 from featcache.pixels import ReadCanvases
 from featcache.prefetch import prefetched
@@ -60,7 +59,7 @@ class Evaluator:
     @torch.no_grad()
     def _predict(self, rows: Rows) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
         device, image_size = self.runtime.device, self.backbone.image_size
-        size = batch_size(self.runtime, image_size)
+        size = self.runtime.inference_batch(image_size)
         pieces = np.split(rows, range(size, len(rows), size))
         ahead = prefetched(lambda piece: staged(self.pixels(piece), device), pieces, self.threads)
         losses, predictions = [], []

@@ -115,7 +115,9 @@ class Experiment:
         terms_off = [f"no_{name}" for name, on in self.objective.departures.items() if on is False]
         words = [self.index.name, recipe.algorithm, *terms_off, test_domain, f"seed{recipe.seed}"]
         readable = "-".join(re.sub(r"[^\w-]+", "_", word).strip("-")[:24] for word in words)
-        return RunFolder(self.settings.out / f"{readable}-{digest(self.describe(test_domain))[:10]}")
+        return RunFolder(
+            self.settings.out / f"{readable}-{digest(self.describe(test_domain))[:10]}"
+        )
 
 
 def prepare(settings: TrainSettings) -> Experiment:

@@ -64,7 +64,11 @@ def check_anchors(cache: Cache, backbone: Backbone, runtime: Runtime, rows: Rows
     numbers = np.arange(len(rows)) % cache.identity.views
     exact = dataclasses.replace(runtime, precision="fp32")
     fresh = frozen_outputs(
-        backbone, exact, cache_pixels(cache)(rows), cache.views[numbers, rows], cache.identity.probes
+        backbone,
+        exact,
+        cache_pixels(cache)(rows),
+        cache.views[numbers, rows],
+        cache.identity.probes,
     ).sketches.astype(np.float32)
     distances = np.linalg.norm(cache.sketches(rows, numbers) - fresh, axis=(1, 2))
     errors = distances / np.maximum(np.linalg.norm(fresh, axis=(1, 2)), 1e-12)

@@ -122,7 +122,9 @@ class Manifest:
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     body = {"format_version": FORMAT_VERSION, **dataclasses.asdict(manifest)}
-    write_whole(folder / MANIFEST, json.dumps({**body, "checksum": digest(body)}, indent=1).encode())
+    write_whole(
+        folder / MANIFEST, json.dumps({**body, "checksum": digest(body)}, indent=1).encode()
+    )
 
 
 def read_manifest(folder: Path) -> Manifest:

@@ -86,7 +86,9 @@ def plan_build(settings: BuildSettings) -> BuildPlan:
     manifest = Manifest(
         identity=identity,
         format=settings.format,
-        origin=Origin(index.name, index.benchmark, str(index.source), str(index.root), weights_file),
+        origin=Origin(
+            index.name, index.benchmark, str(index.source), str(index.root), weights_file
+        ),
         domains=index.domain_counts(),
         classes=list(index.classes),
         skipped=list(index.skipped),

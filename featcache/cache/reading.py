@@ -102,7 +102,9 @@ class Cache:
         if found := list(problems):
             raise damaged(self.path, found, self.build_command)
 
-    def _read_by_view(self, table_name: Callable[[int], str], rows: ArrayLike, views: ArrayLike) -> NDArray[Any]:
+    def _read_by_view(
+        self, table_name: Callable[[int], str], rows: ArrayLike, views: ArrayLike
+    ) -> NDArray[Any]:
         rows, views = np.broadcast_arrays(rows, views)
         if not ((views >= 0) & (views < self.identity.views)).all():
             raise IndexError(f"This cache's views run from 0 to {self.identity.views - 1}.")

@@ -26,8 +26,6 @@ from featcache.stores.shards import ShardRecord, write_shard
 from featcache.stores.table import Table
 from featcache.views.parameters import Views, plain_views
 
-# Input pixels in a forward pass: what keeps a CPU's caches warm, and a GPU busy.
-_BATCH_PIXELS = {"cpu": 8 * 224**2, "cuda": 128 * 224**2}
 _DECODING_THREADS = min(16, os.cpu_count() or 1)
 
 # A worker may run several tasks at once: they decode and write side by side, but share a network.
@@ -110,7 +108,7 @@ def _outputs(
 ) -> Outputs:
     identity = task.identity
     runtime = Runtime.choose(task.device, identity.precision)
-    size = batch_size(runtime, identity.image_size)
+    size = runtime.inference_batch(identity.image_size)
     pieces = []
     with _network_lock:
         backbone = frozen_network(
@@ -125,12 +123,6 @@ def _outputs(
             pieces.append([values[:count] for values in outputs])
             advance(count)
     return Outputs(*map(np.concatenate, zip(*pieces, strict=True)))
-
-
-def batch_size(runtime: Runtime, image_size: int) -> int:
-    """A power of two, so that a shard is whole batches."""
-    fitting = max(1, _BATCH_PIXELS[runtime.device.type] // image_size**2)
-    return min(names.SHARD_ROWS // 2, 1 << (fitting.bit_length() - 1))
 
 
 @functools.lru_cache(maxsize=1)

@@ -60,7 +60,9 @@ class TableReader:
             if inspect_shard(self._folder / self._name(shard), self.table, shard)
             != self._records[shard]
         ]
-        return damaged(self._folder, problems or [f"{self.table.name}: {symptom}"], self._build_command)
+        return damaged(
+            self._folder, problems or [f"{self.table.name}: {symptom}"], self._build_command
+        )
 
     def _name(self, shard: int) -> str:
         return self._store.shard_name(self.table, shard)
