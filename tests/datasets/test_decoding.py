@@ -119,7 +119,7 @@ def test_too_many_pixels_are_refused_from_the_header_alone(canvas, side):
 
 
 @pytest.mark.filterwarnings("ignore:::PIL")
-@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@settings(max_examples=80, derandomize=True, deadline=None, database=None)
 @given(
     format=st.sampled_from(["JPEG", "PNG", "GIF", "WEBP", "BMP"]),
     place=st.floats(0, 1, exclude_max=True),

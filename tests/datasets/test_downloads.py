@@ -301,3 +301,12 @@ def test_two_downloads_do_not_share_a_file(server, data_dir, vlcs):
     lock = miniatures.put(data_dir, ".downloads/VLCS.lock", b"")
     with filelock.FileLock(lock), pytest.raises(DatasetError, match="Another process"):
         download(served(server, VLCS, tarred(vlcs)), data_dir)
+
+
+def test_the_command_downloads_into_the_data_folder(dccl, server, tmp_path, vlcs):
+    url = f"{server.url}/vlcs.tar.gz"
+    assert "404" in dccl("data", "download", "vlcs", url=url, fails=True).err
+    server.files["/vlcs.tar.gz"] = tarred(vlcs)
+    report = dccl("data", "download", "vlcs", "--json", url=url).json
+    assert (report["path"], report["fetched"]) == (str(tmp_path / "data/VLCS"), True)
+    assert "VLCS is already in" in dccl("data", "download", "VLCS", url=url).out
