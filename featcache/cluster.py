@@ -2,18 +2,39 @@
 
 import logging
 import os
+import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import dask
-import torch
-from distributed import Client, Nanny, Scheduler, Security, SpecCluster
+from dask.system import CPU_COUNT
+from distributed import Client, Nanny, Scheduler, Security, SpecCluster, Worker
 
+from featcache.credentials import Contact, Credentials, service_file
 from featcache.errors import DcclError
 
 LOOPBACK = "127.0.0.1"
+
+_CONNECT_SECONDS = 10
+_TUNING = {
+    # Dask's HTTP pages ask for no credentials, so none are served.
+    "distributed.scheduler.http.routes": [],
+    "distributed.worker.http.routes": [],
+    # Tasks are long: none should wait behind another, nor be given up when a few workers die.
+    "distributed.scheduler.worker-saturation": 1.0,
+    "distributed.scheduler.allowed-failures": 10,
+    # What Dask spends on watching itself is taken from the tasks.
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.tick.interval": "500ms",
+    "distributed.admin.system-monitor.interval": "5s",
+    "distributed.admin.system-monitor.gil.enabled": False,
+}
+
+
+class ClusterError(DcclError):
+    """A cluster cannot be started or reached."""
 
 
 @contextmanager
@@ -23,66 +44,138 @@ def cluster_client(scheduler: str | None, workers: int | None, device: str) -> I
         with connect(scheduler) as client:
             yield client
     else:
-        with local_cluster(workers, device) as cluster, Client(cluster) as client:
+        with (
+            local_cluster(workers, device) as cluster,
+            Client(cluster, set_as_default=False) as client,
+        ):
             yield client
 
 
 def connect(scheduler: str) -> Client:
-    """`scheduler` is an address, or the file that a scheduler wrote."""
-    is_file = Path(scheduler).is_file()
+    """`scheduler` is an address, or the file that a scheduler or `dccl serve` wrote."""
+    address, credentials = _contact(scheduler)
+    security = _security(credentials) if credentials else Security()
+    if address.startswith("tls://") and not security.tls_client_cert:
+        raise ClusterError(
+            f"{address} admits only clients with its credentials, and there are none for it here. "
+            "Give --scheduler the file that `dccl serve` named; only its owner can read it."
+        )
     try:
-        return Client(**{"scheduler_file" if is_file else "address": scheduler}, timeout=10)
+        return Client(address, security=security, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError, RuntimeError) as error:
-        raise DcclError(f"No Dask scheduler answers at {scheduler}: {error}") from error
+        raise ClusterError(
+            f"No Dask scheduler admitted this client at {address} ({error}). Check that it is "
+            "running. A `dccl serve` refuses clients without its credentials: give --scheduler "
+            "the file that it named."
+        ) from error
 
 
 @contextmanager
-def local_cluster(workers: int | None, device: str) -> Iterator[SpecCluster]:
-    """A worker a GPU where there are GPUs. Whoever reaches a scheduler can run code on it, so
-    this one listens on loopback alone, and only to holders of its TLS credentials."""
-    gpus = _gpus(device)
-    count = min(workers or len(gpus), len(gpus)) if gpus else workers or 1
-    threads = str(max(1, torch.get_num_threads() // count))
-    security = Security.temporary()
-    # Without `dashboard_address`, Dask's HTTP servers listen on every interface.
+def local_cluster(
+    workers: int | None,
+    device: str,
+    *,
+    credentials: Credentials | None = None,
+    host: str = LOOPBACK,
+    port: int = 0,
+) -> Iterator[SpecCluster]:
+    """A worker a GPU unless `workers` says otherwise. Whoever reaches a scheduler can run code
+    on it, so this one admits only holders of its credentials. `host` is the scheduler's."""
+    devices = _devices(device)
+    count = workers or len(devices)
+    security = _security(credentials or Credentials.new())
     private = {
-        "host": LOOPBACK,
+        "host": host,
         "protocol": "tls",
         "security": security,
         "dashboard": False,
+        # Without this, Dask's HTTP servers listen on every interface.
         "dashboard_address": f"{LOOPBACK}:0",
     }
 
     def worker(number: int) -> dict[str, Any]:
-        environment = {"CUDA_VISIBLE_DEVICES": gpus[number]} if gpus else {}
-        options = {"nthreads": 1, "memory_limit": 0, "env": environment}
-        return {"cls": Nanny, "options": private | options | {"silence_logs": logging.ERROR}}
+        options = {
+            "worker_class": _ShelteredWorker,
+            "nthreads": 1,
+            "memory_limit": 0,
+            "env": devices[number % len(devices)],
+            "silence_logs": logging.CRITICAL,
+        }
+        return {"cls": Nanny, "options": private | options}
 
-    before = dict(os.environ)
-    shares = {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads, "OPENBLAS_NUM_THREADS": "1"}
+    with (
+        _sharing_cores(count),
+        dask.config.set(_TUNING),
+        SpecCluster(
+            scheduler={"cls": Scheduler, "options": private | {"port": port}},
+            workers={number: worker(number) for number in range(count)},
+            security=security,
+            silence_logs=logging.CRITICAL,
+        ) as cluster,
+    ):
+        yield cluster
+
+
+class _ShelteredWorker(Worker):
+    """Ctrl-C reaches every process of a terminal. The one that owns the cluster answers it."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        super().__init__(*arguments, **options)
+
+
+@contextmanager
+def _sharing_cores(workers: int) -> Iterator[None]:
+    """Divide the cores among the workers, unless the user's own variables say how."""
+    share = max(1, CPU_COUNT // workers)
+    threads = os.environ.get("OMP_NUM_THREADS", str(share))
+    variables = {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads, "OPENBLAS_NUM_THREADS": 1}
+    unset = [name for name in [*variables, "PYTHONHASHSEED"] if name not in os.environ]
     try:
-        with (
-            dask.config.set({"distributed.nanny.pre-spawn-environ": shares}),
-            SpecCluster(
-                scheduler={"cls": Scheduler, "options": private | {"port": 0}},
-                workers={number: worker(number) for number in range(count)},
-                security=security,
-                silence_logs=logging.ERROR,
-            ) as cluster,
-        ):
-            yield cluster
+        with dask.config.set({"distributed.nanny.pre-spawn-environ": variables}):
+            yield
     finally:
         # A nanny sets its worker's variables in this process too.
-        os.environ.clear()
-        os.environ.update(before)
+        for name in unset:
+            os.environ.pop(name, None)
 
 
-def _gpus(device: str) -> list[str]:
-    """The GPUs to use, as CUDA_VISIBLE_DEVICES names them."""
+def _devices(device: str) -> list[dict[str, str]]:
+    """For each device, the variables that confine a worker to it."""
     if device == "cpu":
-        return []
-    numbers = [str(number) for number in range(torch.cuda.device_count())]
+        return [{"CUDA_VISIBLE_DEVICES": ""}]
+    import torch  # slow to import, and the workers import this module
+
+    from featcache.runtime import Runtime
+
+    if not Runtime.choose(device, "fp32").is_cuda or ":" in device:
+        return [{}]  # the tasks name that GPU by its number here, so it must keep it
+    count = torch.cuda.device_count()
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    names = visible.split(",")[: len(numbers)] if visible else numbers
-    _, _, chosen = device.partition(":")
-    return [names[int(chosen)]] if chosen else names
+    names = visible.split(",")[:count] if visible else map(str, range(count))
+    return [{"CUDA_VISIBLE_DEVICES": name} for name in names]
+
+
+def _contact(scheduler: str) -> Contact:
+    path = Path(scheduler).expanduser()
+    if "://" not in scheduler and (path.exists() or ":" not in scheduler):
+        return Contact.read(path)
+    if service_file().is_file():
+        own = Contact.read(service_file())
+        if _place(own.address) == _place(scheduler):
+            return own
+    return Contact(scheduler, None)
+
+
+def _place(address: str) -> str:
+    return address.rpartition("://")[2].replace("localhost", LOOPBACK)
+
+
+def _security(credentials: Credentials) -> Security:
+    parts = {"cert": credentials.certificate, "key": credentials.key}
+    roles = ("client", "scheduler", "worker")
+    return Security(
+        require_encryption=True,
+        tls_ca_file=credentials.certificate,
+        **{f"tls_{role}_{part}": text for role in roles for part, text in parts.items()},
+    )
