@@ -1,4 +1,4 @@
-"""Settings, each defined once: its type, default, range and help. Flags and files derive from it."""
+"""Settings, each defined once: type, default, range and help. Flags and files derive from it."""
 
 import dataclasses
 import difflib

@@ -1,1 +1,23 @@
-"""Training from the cache: methods, the loop, sweeps and reports."""
+"""Stage two: methods, the loop, sweeps and reports.
+
+The names in `__all__` are the public API, and keep working from release to release. All else in
+this package may change. They load on first use, as torch takes seconds to import.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from trainer.methods.base import Batch, Encode, Method, Needs
+    from trainer.settings import TrainSettings
+    from trainer.training import train
+
+__all__ = ["Batch", "Encode", "Method", "Needs", "TrainSettings", "train"]
+
+_HOMES = {"TrainSettings": "settings", "train": "training"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES.get(name, 'methods.base')}"), name)

@@ -16,6 +16,7 @@ from featcache.cache.freshness import check_weights
 from featcache.cache.identity import digest
 from featcache.cache.library import known_indexes
 from featcache.cache.reading import Cache
+from featcache.datasets.catalogue import CATALOGUE
 from featcache.datasets.decoding import canvas_size
 from featcache.datasets.index import Index, Listing
 from featcache.datasets.indexing import index_dataset
@@ -53,6 +54,10 @@ class Experiment:
         if not self.objective.needs.anchors:
             return "none"
         return "cache" if self.cache else "online"
+
+    @property
+    def metric(self) -> str:
+        return CATALOGUE[self.index.benchmark].metric if self.index.benchmark else "accuracy"
 
     @cached_property
     def pixels(self) -> ReadCanvases:
@@ -108,6 +113,28 @@ class Experiment:
             "anchor_weights_hash": self.frozen.pretrained_hash if recipe.anchor_backbone else None,
             "cache_identity": cache.identity.hash if cache and reads_cache else None,
             "recipe": self.objective.in_effect,
+        }
+
+    def heading(self, test_domain: str) -> Record:
+        """What a run's `settings.json` and `result.json` both say."""
+        objective, index, cache = self.objective, self.index, self.cache
+        weights_file: Path | str | None = self.settings.weights
+        if cache and not self.settings.anchor_backbone:
+            weights_file = weights_file or cache.manifest.origin.weights_file
+        return {
+            "algorithm": objective.recipe.algorithm,
+            "dataset": index.name,
+            "benchmark": index.benchmark,
+            "images": len(index),
+            "domains": index.domains,
+            "seed": objective.recipe.seed,
+            "steps": objective.recipe.steps,
+            "selection": objective.method.selection,
+            "metric": self.metric,
+            **self.describe(test_domain),
+            "departures": objective.departures,
+            "weights_file": str(weights_file) if weights_file else None,
+            "cache": _cache_facts(cache) if cache else None,
         }
 
     def folder(self, test_domain: str) -> RunFolder:
@@ -171,3 +198,8 @@ def _network_of(cache: Cache, weights: Path | None) -> Backbone:
     backbone = load_backbone(cache.identity.backbone, cache.identity.image_size, weights)
     check_weights(cache, backbone)
     return backbone
+
+
+def _cache_facts(cache: Cache) -> Record:
+    summary = cache.manifest.summary(cache.path)
+    return {name: summary[name] for name in ("path", "identity", "views", "probes", "precision")}

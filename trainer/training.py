@@ -12,8 +12,6 @@ from importlib.metadata import version
 import torch
 from torch import nn
 
-from featcache.cache.reading import Cache
-from featcache.datasets.catalogue import CATALOGUE
 from trainer.batches import Batches
 from trainer.evaluation import Evaluator
 from trainer.experiment import Experiment, prepare
@@ -93,7 +91,7 @@ def _run(experiment: Experiment, test_domain: str, split: Split, folder: RunFold
     evaluator = Evaluator(
         learner.backbone, classifier, index, experiment.pixels, experiment.runtime, batches.threads
     )
-    metric = CATALOGUE[index.benchmark].metric if index.benchmark else "accuracy"
+    metric = experiment.metric
 
     def validate(*, with_oracle: bool = recipe.track_test) -> Record:
         scores = evaluator.mean_over(split.validation)
@@ -103,7 +101,7 @@ def _run(experiment: Experiment, test_domain: str, split: Split, folder: RunFold
         return line
 
     loop = Loop(learner, _selector(learner), batches, validate, f"val_{metric}", folder)
-    heading = _heading(experiment, test_domain, metric)
+    heading = experiment.heading(test_domain)
     with folder.locked():
         if folder.is_finished:  # by another process, just now
             return
@@ -151,30 +149,6 @@ def _refresh_norms(learner: Learner, batches: Batches) -> None:
     torch.optim.swa_utils.update_bn(embeddings, learner.method.classifier)
 
 
-def _heading(experiment: Experiment, test_domain: str, metric: str) -> Record:
-    """What `settings.json` and `result.json` both say."""
-    objective, index = experiment.objective, experiment.index
-    return {
-        "algorithm": objective.recipe.algorithm,
-        "dataset": index.name,
-        "benchmark": index.benchmark,
-        "images": len(index),
-        "domains": index.domains,
-        "seed": objective.recipe.seed,
-        "steps": objective.recipe.steps,
-        "selection": objective.method.selection,
-        "metric": metric,
-        **experiment.describe(test_domain),
-        "departures": objective.departures,
-        "cache": _cache_facts(experiment.cache) if experiment.cache else None,
-    }
-
-
-def _cache_facts(cache: Cache) -> Record:
-    summary = cache.manifest.summary(cache.path)
-    return {name: summary[name] for name in ("path", "identity", "views", "probes", "precision")}
-
-
 def _machine(experiment: Experiment) -> Record:
     versions = {name: version(name) for name in ("dccl", "torch", "timm", "numpy", "pillow")}
     return {
@@ -195,5 +169,6 @@ def _explaining_memory(experiment: Experiment) -> Iterator[None]:
             raise
         raise RunError(
             f"The run ran out of memory on {experiment.runtime.hardware}. Lower --batch-size from "
-            f"{experiment.objective.recipe.batch_size}, or use a smaller --image-size or --backbone."
+            f"{experiment.objective.recipe.batch_size}, or --image-size, or take a smaller "
+            "--backbone."
         ) from error
