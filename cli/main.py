@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from cli import cache, data, demo, train
+from cli import cache, data, demo, report, train
 from cli.terminal import MessageHandler, progress_bar, say, tell
 from featcache.errors import DcclError
 from featcache.progress import shown_by
@@ -22,6 +22,7 @@ app = typer.Typer(
 )
 app.command()(demo.demo)
 app.command()(train.train)
+app.command()(report.report)
 app.add_typer(cache.app, name="cache")
 app.add_typer(data.app, name="data")
 

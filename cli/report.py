@@ -1,0 +1,42 @@
+"""`dccl report`: tables and curves from a folder of runs."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cli.terminal import JsonFlag, tell
+from featcache.errors import SettingsError
+
+
+def report(
+    directory: Annotated[
+        Path, typer.Argument(metavar="DIR", help="A folder with runs at any depth.")
+    ] = Path("runs"),
+    asked_format: Annotated[
+        str | None,
+        typer.Option(
+            "--format",
+            help="table, markdown, csv, latex, html or json.",
+            show_default="by the suffix of --out, else table",
+        ),
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="Write to this file.", dir_okay=False, metavar="FILE")
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Tabulate runs: methods by held-out domain, over seeds. As HTML, with their curves."""
+    from trainer.reports.formats.registry import FORMATS, choose_format
+    from trainer.reports.report import build_report
+
+    name = choose_format(asked_format, out)
+    if as_json and asked_format and name != "json" and not out:
+        raise SettingsError("--json and --format both want standard output. Add --out FILE.")
+    built = build_report(directory)
+    if out:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        out.write_text(FORMATS[name](built), encoding="utf-8")
+        tell(f"Wrote {out}")
+    if as_json or not out:
+        typer.echo(FORMATS["json" if as_json else name](built).encode(), nl=False)

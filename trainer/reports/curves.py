@@ -1,0 +1,60 @@
+"""What the runs logged as they trained, averaged over seeds."""
+
+import math
+import statistics
+from dataclasses import dataclass
+
+from trainer.reports.finding import LeftOut
+from trainer.reports.run import Run, State
+from trainer.reports.table import Row
+from trainer.runs.folder import Record, RunError, RunFolder
+
+
+@dataclass(frozen=True)
+class Quantity:
+    name: str
+    is_term: bool = False  # of the training loss
+
+
+Curve = dict[int, float]  # by step
+Curves = dict[Quantity, dict[str, Curve]]  # then by held-out domain
+
+
+def curves_of(row: Row, unreadable: list[LeftOut]) -> Curves:
+    """A run whose log cannot be read is added to `unreadable`; its result still counts."""
+    logs: dict[Quantity, dict[str, list[Curve]]] = {}
+    for run in row.runs:
+        if run.state is not State.FINISHED:
+            continue
+        try:
+            for quantity, curve in _logged(run).items():
+                logs.setdefault(quantity, {}).setdefault(run.test_domain, []).append(curve)
+        except (RunError, OSError, ValueError, KeyError, TypeError, AttributeError):
+            reason = "metrics.jsonl is absent or damaged, so this run is in no curve"
+            unreadable.append(LeftOut(run.path, reason))
+    return {
+        quantity: {domain: mean for domain, seeds in domains.items() if (mean := _mean(seeds))}
+        for quantity, domains in logs.items()
+    }
+
+
+def _logged(run: Run) -> dict[Quantity, Curve]:
+    curves: dict[Quantity, Curve] = {}
+    for line in RunFolder(run.path).read_metrics():
+        for quantity, value in _values(line).items():
+            if math.isfinite(value):
+                curves.setdefault(quantity, {})[int(line["step"])] = value
+    if not curves:
+        raise ValueError("an empty log")
+    return curves
+
+
+def _values(line: Record) -> dict[Quantity, float]:
+    scores = {Quantity(name): line[name] for name in line if name.startswith(("val_", "oracle_"))}
+    return scores | {Quantity(name, is_term=True): loss for name, loss in line["losses"].items()}
+
+
+def _mean(seeds: list[Curve]) -> Curve:
+    """Up to where the first seed stopped: past it, the mean would jump."""
+    steps = sorted(set(seeds[0]).intersection(*seeds))
+    return {step: statistics.fmean(curve[step] for curve in seeds) for step in steps}

@@ -1,0 +1,75 @@
+"""A line for each figure, so that all tables fit under one header."""
+
+import csv
+import io
+import logging
+from collections.abc import Iterator
+
+from trainer.reports.report import Report
+from trainer.reports.sheet import left_out, percent, published_note, visible
+from trainer.reports.table import Column, Row, Table
+
+log = logging.getLogger(__name__)
+
+_HEADER = (
+    *("dataset", "protocol", "method", "column", "source"),
+    *("percent", "standard_error", "seeds", "note", "settings"),
+)
+
+
+def render(report: Report) -> str:
+    file = io.StringIO()
+    writer = csv.DictWriter(file, _HEADER, lineterminator="\n")
+    writer.writeheader()
+    for table in report.tables:
+        for line in _lines(table):
+            writer.writerow({name: _inert(cell) for name, cell in line.items()})
+    for heading, items in left_out(report).items():
+        for item in items:
+            log.warning(f"{heading}: {item}")
+    return file.getvalue()
+
+
+def _lines(table: Table) -> Iterator[dict[str, str]]:
+    for row in table.rows:
+        for column in table.columns:
+            place = {
+                "dataset": table.dataset,
+                "protocol": table.protocol,
+                "method": row.label,
+                "column": column.title,
+            }
+            yield place | _measured(row, column) | {"settings": ", ".join(table.shared)}
+            if column in row.published:
+                figure = f"{row.published[column]:.1f}"
+                yield place | {
+                    "source": "published",
+                    "percent": figure,
+                    "note": published_note(row),
+                }
+
+
+def _measured(row: Row, column: Column) -> dict[str, str]:
+    # A summary depends on every domain.
+    notes = [
+        f"{gap.test_domain} seed {gap.seed} {gap.state}"
+        for gap in row.gaps
+        if not column.is_domain or gap.test_domain == column.title
+    ]
+    notes += [
+        f"{domain}: {point}"
+        for domain, point in (row.chosen or {}).items()
+        if not column.is_domain or domain == column.title
+    ]
+    line = {"source": "measured", "seeds": "0", "note": "; ".join(notes)}
+    if estimate := row.cells.get(column):
+        line |= {"percent": percent(estimate.mean), "seeds": str(len(estimate.by_seed))}
+        if estimate.standard_error is not None:
+            line["standard_error"] = percent(estimate.standard_error)
+    return line
+
+
+def _inert(cell: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula."""
+    cell = visible(cell)
+    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell

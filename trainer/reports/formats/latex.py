@@ -1,0 +1,53 @@
+"""LaTeX tables to \\input into a document that loads booktabs."""
+
+from trainer.reports.formats.text import aligned
+from trainer.reports.report import Report
+from trainer.reports.sheet import Sheet, left_out, sheet_of
+
+_ESCAPES = str.maketrans(
+    {character: f"\\{character}" for character in "&%$#_{}"}
+    | {character: f"{{{character}}}" for character in "[]*"}  # or a line break would take them
+    | {
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+        "±": r"$\pm$",
+    }
+)
+
+
+def render(report: Report) -> str:
+    lines = [r"% Needs \usepackage{booktabs}."]
+    for table in report.tables:
+        lines += _table(sheet_of(table))
+    for heading, items in left_out(report).items():
+        lines += [f"% {heading}: {item}" for item in items]
+    return "\n".join(lines) + "\n"
+
+
+def _table(sheet: Sheet) -> list[str]:
+    rows = [sheet.header, *([line.label, *line.cells] for line in sheet.lines)]
+    escaped = aligned([[_escaped(cell) for cell in row] for row in rows])
+    header, *body = (rf"    {' & '.join(row)} \\" for row in escaped)
+    notes = [*sheet.notes, *(f"Missing from {item}." for item in sheet.missing)]
+    return [
+        r"\begin{table}",
+        r"  \centering\small",
+        rf"  \caption{{{_escaped(f'{sheet.title}. {sheet.caption}')}}}",
+        rf"  \begin{{tabular}}{{l{'r' * (len(sheet.header) - 1)}}}",
+        r"    \toprule",
+        header,
+        r"    \midrule",
+        *body,
+        r"    \bottomrule",
+        r"  \end{tabular}",
+        *(rf"  \par\smallskip{{\footnotesize\raggedright {_escaped(it)}\par}}" for it in notes),
+        r"\end{table}",
+    ]
+
+
+def _escaped(text: str) -> str:
+    return text.translate(_ESCAPES)

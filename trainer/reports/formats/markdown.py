@@ -1,0 +1,44 @@
+"""GitHub's Markdown."""
+
+import re
+
+from trainer.reports.formats.text import aligned
+from trainer.reports.report import Report
+from trainer.reports.sheet import Sheet, left_out, sheet_of
+
+# An underscore inside a word is no emphasis, and names are full of them.
+_MARKUP = re.compile(r"[\\`*\[\]<>|~&$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.")
+_LIST_MARKER = re.compile(r"^ *(\d*)([-+.)])")
+
+
+def render(report: Report) -> str:
+    blocks = [block for table in report.tables for block in _blocks(sheet_of(table))]
+    for heading, items in left_out(report).items():
+        blocks += [f"## {heading}", _listed(items)]
+    return "\n\n".join(blocks) + "\n"
+
+
+def _blocks(sheet: Sheet) -> list[str]:
+    rows = [sheet.header, *([line.label, *line.cells] for line in sheet.lines)]
+    header, *body = aligned([[_escaped(cell) for cell in row] for row in rows])
+    dashes = ["-" * max(len(title) - 1, 1) for title in header]
+    rule = [f":{dashes[0]}", *(f"{line}:" for line in dashes[1:])]
+    return [
+        f"## {_escaped(sheet.title)}",
+        _escaped(sheet.caption),
+        "\n".join(f"| {' | '.join(row)} |" for row in [header, rule, *body]),
+        *map(_paragraph, sheet.notes),
+        *(["Missing:", _listed(sheet.missing)] if sheet.missing else []),
+    ]
+
+
+def _listed(items: list[str]) -> str:
+    return "\n".join(f"- {_paragraph(item)}" for item in items)
+
+
+def _paragraph(text: str) -> str:
+    return _LIST_MARKER.sub(r"\1\\\2", _escaped(text))
+
+
+def _escaped(text: str) -> str:
+    return _MARKUP.sub(r"\\\g<0>", text)

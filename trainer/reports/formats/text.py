@@ -1,0 +1,46 @@
+"""Aligned plain text, for a terminal, a pipe or a file."""
+
+import textwrap
+
+from rich.cells import cell_len
+
+from trainer.reports.report import Report
+from trainer.reports.sheet import Sheet, left_out, sheet_of
+
+_PROSE_WIDTH = 80
+
+
+def render(report: Report) -> str:
+    blocks = [block for table in report.tables for block in _blocks(sheet_of(table))]
+    blocks += [_listed(heading, items) for heading, items in left_out(report).items()]
+    return "\n\n".join(blocks) + "\n"
+
+
+def aligned(rows: list[list[str]]) -> list[list[str]]:
+    """Cells padded to their column: the first set left, and the figures right."""
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+
+    def padded(number: int, cell: str) -> str:
+        space = " " * (widths[number] - cell_len(cell))
+        return space + cell if number else cell + space
+
+    return [[padded(*pair) for pair in enumerate(row)] for row in rows]
+
+
+def _blocks(sheet: Sheet) -> list[str]:
+    rows = aligned([sheet.header, *([line.label, *line.cells] for line in sheet.lines)])
+    header, *body = ("  ".join(row).rstrip() for row in rows)
+    return [
+        f"{sheet.title}\n{_wrapped(sheet.caption)}",
+        "\n".join([header, "-" * cell_len(header), *body]),
+        *map(_wrapped, sheet.notes),
+        *([_listed("Missing", sheet.missing)] if sheet.missing else []),
+    ]
+
+
+def _wrapped(prose: str) -> str:
+    return textwrap.fill(prose, _PROSE_WIDTH, break_long_words=False, break_on_hyphens=False)
+
+
+def _listed(heading: str, items: list[str]) -> str:
+    return "\n  ".join([f"{heading}:", *items])

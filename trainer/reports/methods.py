@@ -1,0 +1,63 @@
+"""What the paper's tables call each method, and the order that they come in."""
+
+from trainer.reports.run import Run
+
+TERMS = ("cdc", "pma", "gt")
+
+_YOUR_OWN = None
+_NAMES = {
+    "erm": "ERM",
+    "swad": "SWAD",
+    "pcl": "PCL",
+    "miro": "MIRO",
+    "self-contrast": "Self-contrast",
+    _YOUR_OWN: "",
+    "dccl": "DCCL",
+    "dccl-paper": "DCCL as printed",
+}
+_ABLATION = {
+    (): "DCCL with no term",
+    ("cdc",): "CDC only",
+    ("pma",): "PMA only",
+    ("gt",): "GT only",
+    ("pma", "gt"): "PMA + GT",
+    ("cdc", "pma"): "CDC + PMA",
+    ("cdc", "gt"): "CDC + GT",
+    TERMS: "DCCL",
+}
+
+
+def method_name(run: Run) -> str:
+    algorithm: str = run.setup["algorithm"]
+    return _ABLATION[_terms(run)] if algorithm == "dccl" else _NAMES.get(algorithm, algorithm)
+
+
+def place(run: Run) -> tuple[object, ...]:
+    """Rows that compare come together; among them baselines lead, and variants their method."""
+    setup = run.setup
+    algorithm = setup["algorithm"]
+    recipe = run.departures | search_point(run)
+    return (
+        setup["backbone"],
+        setup["image_size"],
+        setup.get("label_ratio", 1.0),
+        list(_NAMES).index(algorithm if algorithm in _NAMES else _YOUR_OWN),
+        algorithm,
+        list(_ABLATION).index(_terms(run)),
+        not any(name in run.departures for name in ("augment", "positives")),
+        [
+            (name, value if isinstance(value, int | float) else 0, str(value))
+            for name, value in sorted(recipe.items(), reverse=True)
+        ],
+        setup["anchors"],
+        run.setup_key(),
+    )
+
+
+def search_point(run: Run) -> dict[str, float]:
+    """Its place in the paper's grid of lambda and beta, if its method has them."""
+    return {name: run.setup[name] for name in ("paper_lambda", "paper_beta") if name in run.setup}
+
+
+def _terms(run: Run) -> tuple[str, ...]:
+    return tuple(term for term in TERMS if run.setup.get(term))
