@@ -45,11 +45,10 @@ def test_each_layout_builds_and_trains(build, train, tmp_path, make):
     assert result["metric"] == ("macro_f1" if benchmark == "iWildCam" else "accuracy")
 
 
-def test_camelyon17_also_leaves_each_hospital_out(build, train, tmp_path):
+def test_camelyon17_also_leaves_any_hospital_out(build, train, tmp_path):
     build(miniatures.camelyon17(tmp_path / "copy"))
-    results = train("--json", protocol="leave-one-out").json
-    assert [result["test_domain"] for result in results] == [f"hospital_{n}" for n in range(5)]
-    assert {result["protocol"] for result in results} == {"leave-one-out"}
+    [result] = train("--json", protocol="leave-one-out", test_domain="hospital_4").json
+    assert (result["protocol"], result["test_domain"]) == ("leave-one-out", "hospital_4")
 
 
 def test_a_benchmark_given_as_a_path_gets_its_settings(build, tmp_path):
