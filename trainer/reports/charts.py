@@ -1,64 +1,83 @@
-"""The geometry of small line charts that share their axes, in SVG's coordinates."""
+"""The geometry of line charts that share their axes, in SVG's coordinates."""
 
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Self
 
 from trainer.reports.curves import Curve
 
-WIDTH, HEIGHT = 260, 160
-LEFT, RIGHT, TOP, BOTTOM = 38, 246, 8, 138
-
-_INTERVALS = 5
+_INTERVALS = 6  # between ticks, at most
+_LEFT, _RIGHT, _TOP, _BOTTOM = 38, 16, 8, 22  # margins
 
 
 @dataclass(frozen=True)
 class Axis:
-    ticks: list[float]
-    start: float  # the coordinates of the first tick and of the last
+    low: float
+    high: float
+    start: float  # the coordinates of those two
     end: float
 
-    @classmethod
-    def around(cls, values: Collection[float], start: float, end: float, finest: float) -> Self:
-        """Ticks at round numbers that enclose the values, `finest` or more apart."""
-        low, high = min(values), max(values)
-        rough = max((high - low) / _INTERVALS, finest)
-        unit = 10.0 ** math.floor(math.log10(rough))
-        step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
-        first = math.floor(low / step)
-        last = max(math.ceil(high / step), first + 1)
-        return cls([number * step for number in range(first, last + 1)], start, end)
-
     def at(self, value: float) -> float:
-        share = (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0])
+        share = (value - self.low) / (self.high - self.low)
         return round(self.start + share * (self.end - self.start), 1)
 
     @property
-    def marks(self) -> list[tuple[float, str]]:
-        return [(self.at(tick), f"{tick:g}") for tick in self.ticks]
+    def ticks(self) -> list[tuple[float, str]]:
+        """The coordinate and text of each round number within the axis."""
+        rough = (self.high - self.low) / _INTERVALS
+        unit = 10.0 ** math.floor(math.log10(rough))
+        step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
+        numbers = range(math.ceil(self.low / step), math.floor(self.high / step) + 1)
+        return [(self.at(number * step), f"{number * step:g}") for number in numbers]
+
+
+@dataclass(frozen=True)
+class Trace:
+    number: int  # of its row
+    points: list[tuple[float, float]]
+    is_covered: bool  # by a later one, as ERM is by SWAD: they differ only in selection
 
 
 @dataclass(frozen=True)
 class Chart:
-    """One quantity: a panel for each held-out domain, and in it a line for each row."""
+    """One quantity: a panel for each held-out domain, and in it a trace for each row."""
 
     title: str
+    size: tuple[int, int]  # of a panel
     x: Axis
     y: Axis
-    panels: dict[str, dict[int, list[tuple[float, float]]]]  # points, by domain and row number
+    panels: dict[str, list[Trace]]
 
 
-def chart(title: str, panels: dict[str, dict[int, Curve]], scale: float = 1) -> Chart:
+def draw(
+    title: str, panels: dict[str, dict[int, Curve]], size: tuple[int, int], scale: float
+) -> Chart:
+    width, height = size
     curves = [curve for lines in panels.values() for curve in lines.values()]
-    x = Axis.around([0, *map(max, curves)], LEFT, RIGHT, finest=1)
-    values = [scale * value for curve in curves for value in curve.values()]
-    y = Axis.around(values, BOTTOM, TOP, finest=1e-3 * (max(map(abs, values)) or 1))
-    points = {
-        domain: {
-            number: [(x.at(step), y.at(scale * value)) for step, value in curve.items()]
+    x = Axis(0, max(_INTERVALS, *map(max, curves)), _LEFT, width - _RIGHT)
+    low, high = _span([scale * value for curve in curves for value in curve.values()])
+    y = Axis(low, high, height - _BOTTOM, _TOP)
+
+    def traces(lines: dict[int, Curve]) -> list[Trace]:
+        return [
+            Trace(
+                number,
+                [(x.at(step), y.at(scale * value)) for step, value in curve.items()],
+                any(later > number and _begin_alike(curve, lines[later]) for later in lines),
+            )
             for number, curve in lines.items()
-        }
-        for domain, lines in panels.items()
-    }
-    return Chart(title, x, y, points)
+        ]
+
+    return Chart(title, size, x, y, {domain: traces(lines) for domain, lines in panels.items()})
+
+
+def _span(values: Collection[float]) -> tuple[float, float]:
+    """With some room, which a flat line needs too."""
+    low, high = min(values), max(values)
+    room = max(0.04 * (high - low), 0.001 * abs(high)) or 1
+    return low - room, high + room
+
+
+def _begin_alike(one: Curve, other: Curve) -> bool:
+    """SWAD may stop early, so lengths can differ."""
+    return all(a == b for a, b in zip(one.items(), other.items(), strict=False))

@@ -1,11 +1,11 @@
 """Words for rows: what all share goes to the caption, and what sets one apart to its label."""
 
-import os
+import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 
 from featcache.datasets.wording import counted
-from trainer.reports.methods import TERMS, method_name, search_point
+from trainer.reports.methods import SEARCHED, TERMS, method_name, search_point
 from trainer.reports.run import Run
 
 _PHRASES = {
@@ -46,19 +46,20 @@ class Labels:
             key: {name: phrase for name, phrase in its.items() if name not in shared}
             for key, its in traits.items()
         }
+        self._tell_apart(rows, ignoring=SEARCHED)  # whole searches, for their chosen rows
         self._tell_apart(rows)
 
     def of(self, row: Run, without: Collection[str] = ()) -> str:
         own = self._own[row.setup_key()]
         return ", ".join([method_name(row), *(own[name] for name in own if name not in without)])
 
-    def _tell_apart(self, rows: list[Run]) -> None:
+    def _tell_apart(self, rows: list[Run], ignoring: Collection[str] = ()) -> None:
         """Spell out what the phrases miss, such as two caches of one size."""
         alike = defaultdict(list)
         for row in rows:
-            alike[self.of(row)].append(row)
+            alike[self.of(row, without=ignoring)].append(row)
         for group in alike.values():
-            for name in sorted({name for row in group for name in row.setup}):
+            for name in sorted({name for row in group for name in row.setup} - set(ignoring)):
                 values = [str(row.setup.get(name, "unset")) for row in group]
                 if len(set(values)) == 1:
                     continue
@@ -77,9 +78,12 @@ def phrase(name: str, value: object) -> str:
 
 def hash_length(hashes: Iterable[str]) -> int:
     """How much of these hashes tells them apart."""
-    ordered = sorted(set(hashes))
-    common = (os.path.commonprefix(ordered[at : at + 2]) for at in range(len(ordered) - 1))
-    return max([_SHORT_HASH, *(len(prefix) + 1 for prefix in common)])
+    distinct = set(hashes)
+    return next(
+        length
+        for length in itertools.count(_SHORT_HASH)
+        if len({its[:length] for its in distinct}) == len(distinct)
+    )
 
 
 def _traits(run: Run, published_weights: Collection[str]) -> dict[str, str]:

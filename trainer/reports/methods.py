@@ -3,6 +3,7 @@
 from trainer.reports.run import Run
 
 TERMS = ("cdc", "pma", "gt")
+SEARCHED = ("paper_lambda", "paper_beta")
 
 _YOUR_OWN = None
 _NAMES = {
@@ -36,7 +37,6 @@ def place(run: Run) -> tuple[object, ...]:
     """Rows that compare come together; among them baselines lead, and variants their method."""
     setup = run.setup
     algorithm = setup["algorithm"]
-    recipe = run.departures | search_point(run)
     return (
         setup["backbone"],
         setup["image_size"],
@@ -47,16 +47,18 @@ def place(run: Run) -> tuple[object, ...]:
         not any(name in run.departures for name in ("augment", "positives")),
         [
             (name, value if isinstance(value, int | float) else 0, str(value))
-            for name, value in sorted(recipe.items(), reverse=True)
+            for name, value in sorted(run.departures.items())
+            if name not in SEARCHED
         ],
         setup["anchors"],
-        run.setup_key(),
+        run.setup_key(*SEARCHED),
+        list(search_point(run).values()),
     )
 
 
 def search_point(run: Run) -> dict[str, float]:
     """Its place in the paper's grid of lambda and beta, if its method has them."""
-    return {name: run.setup[name] for name in ("paper_lambda", "paper_beta") if name in run.setup}
+    return {name: run.setup[name] for name in SEARCHED if name in run.setup}
 
 
 def _terms(run: Run) -> tuple[str, ...]:

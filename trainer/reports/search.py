@@ -4,7 +4,7 @@ import statistics
 from collections import defaultdict
 
 from trainer.reports.labels import Labels, phrase
-from trainer.reports.methods import search_point
+from trainer.reports.methods import SEARCHED, search_point
 from trainer.reports.run import Run, State
 from trainer.reports.scoring import estimates, held_out_by
 from trainer.reports.table import Column, Row
@@ -14,7 +14,7 @@ def with_chosen_rows(rows: list[Row], labels: Labels, columns: list[Column]) -> 
     """After each set of rows that differ only in lambda and beta, the best for each domain."""
     searches = defaultdict(list)
     for row in rows:
-        searches[row.runs[0].setup_key(*search_point(row.runs[0]))].append(row)
+        searches[row.runs[0].setup_key(*SEARCHED)].append(row)
     ending_at = {grid[-1].label: grid for grid in searches.values() if len(grid) > 1}
     extended = []
     for row in rows:
@@ -35,7 +35,7 @@ def _chosen_row(grid: list[Row], labels: Labels, columns: list[Column]) -> Row:
             is_partial = len(candidates) < len(grid)
             chosen[domain] = point + (f" (of {len(candidates)} finished)" if is_partial else "")
     return Row(
-        label=f"{labels.of(example, without=search_point(example))}, chosen on validation",
+        label=f"{labels.of(example, without=SEARCHED)}, chosen on validation",
         runs=runs,
         cells=estimates(runs, columns),
         chosen=chosen,

@@ -28,6 +28,8 @@ _TERMS = {
     "pcl": "PCL, proxy contrast",
     "alignment": "Positive alignment",
 }
+_PANEL_SIZES = {2: (530, 300), 3: (350, 200), 4: (260, 160)}  # by how many stand side by side
+_FEW_LINES = 5
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Section:
     table: Table
     sheet: Sheet
     legend: dict[int, str]  # labels, by the number of their lines
+    across: int  # panels side by side
     convergence: list[charts.Chart]
     terms: list[charts.Chart]
 
@@ -54,7 +57,6 @@ def render(report: Report) -> str:
     return environment.get_template("page.html.jinja").render(
         sections=sections,
         left_out=left_out(dataclasses.replace(report, unreadable=unreadable)),
-        frame=charts,
         most_lines=max(len(table.rows) for table in report.tables),
     )
 
@@ -68,16 +70,18 @@ def _section(table: Table, unreadable: list[LeftOut]) -> Section:
         for domain in table.test_domains
         if any(domain in by_domain for its in curves.values() for by_domain in its.values())
     ]
+    across = _across(len(domains), len(curves))
 
     def chart(quantity: Quantity, title: str, scale: float = 1) -> charts.Chart:
         panels = {domain: _lines(curves, quantity, domain) for domain in domains}
-        return charts.chart(title, panels, scale)
+        return charts.draw(title, panels, _PANEL_SIZES[across], scale)
 
     others = sorted(it.name for it in logged if it.is_term and it.name not in _TERMS)
     return Section(
         table,
         sheet_of(table),
         legend={number: rows[number].label for number in curves},
+        across=across,
         convergence=[
             chart(quantity, title, scale)
             for name, (title, scale) in _CONVERGENCE.items()
@@ -89,6 +93,13 @@ def _section(table: Table, unreadable: list[LeftOut]) -> Section:
             if (quantity := Quantity(name, is_term=True)) in logged
         ],
     )
+
+
+def _across(panels: int, lines: int) -> int:
+    """Many lines need larger panels."""
+    if panels <= 2 or lines > _FEW_LINES:
+        return 2
+    return 3 if panels in (3, 5, 6, 9) else 4
 
 
 def _lines(curves: dict[int, Curves], quantity: Quantity, domain: str) -> dict[int, Curve]:

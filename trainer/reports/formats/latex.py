@@ -1,4 +1,4 @@
-"""LaTeX tables to \\input into a document that loads booktabs."""
+"""LaTeX tables to \\input into a document that loads booktabs and graphicx."""
 
 from trainer.reports.formats.text import aligned
 from trainer.reports.report import Report
@@ -20,7 +20,7 @@ _ESCAPES = str.maketrans(
 
 
 def render(report: Report) -> str:
-    lines = [r"% Needs \usepackage{booktabs}."]
+    lines = [r"% Needs \usepackage{booktabs, graphicx}."]
     for table in report.tables:
         lines += _table(sheet_of(table))
     for heading, items in left_out(report).items():
@@ -37,13 +37,14 @@ def _table(sheet: Sheet) -> list[str]:
         r"\begin{table}",
         r"  \centering\small",
         rf"  \caption{{{_escaped(f'{sheet.title}. {sheet.caption}')}}}",
-        rf"  \begin{{tabular}}{{l{'r' * (len(sheet.header) - 1)}}}",
+        r"  \resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+        rf"  \begin{{tabular}}{{{'l' * len(sheet.header)}}}",
         r"    \toprule",
         header,
         r"    \midrule",
         *body,
         r"    \bottomrule",
-        r"  \end{tabular}",
+        r"  \end{tabular}}",
         *(rf"  \par\smallskip{{\footnotesize\raggedright {_escaped(it)}\par}}" for it in notes),
         r"\end{table}",
     ]

@@ -21,8 +21,7 @@ def render(report: Report) -> str:
 def _blocks(sheet: Sheet) -> list[str]:
     rows = [sheet.header, *([line.label, *line.cells] for line in sheet.lines)]
     header, *body = aligned([[_escaped(cell) for cell in row] for row in rows])
-    dashes = ["-" * max(len(title) - 1, 1) for title in header]
-    rule = [f":{dashes[0]}", *(f"{line}:" for line in dashes[1:])]
+    rule = ["-" * len(title) for title in header]
     return [
         f"## {_escaped(sheet.title)}",
         _escaped(sheet.caption),

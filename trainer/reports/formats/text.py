@@ -2,7 +2,7 @@
 
 import textwrap
 
-from rich.cells import cell_len
+from rich.cells import cell_len, set_cell_size
 
 from trainer.reports.report import Report
 from trainer.reports.sheet import Sheet, left_out, sheet_of
@@ -17,14 +17,9 @@ def render(report: Report) -> str:
 
 
 def aligned(rows: list[list[str]]) -> list[list[str]]:
-    """Cells padded to their column: the first set left, and the figures right."""
+    """Cells padded to their column. Set left, means line up whatever follows them."""
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-
-    def padded(number: int, cell: str) -> str:
-        space = " " * (widths[number] - cell_len(cell))
-        return space + cell if number else cell + space
-
-    return [[padded(*pair) for pair in enumerate(row)] for row in rows]
+    return [[set_cell_size(*pair) for pair in zip(row, widths, strict=True)] for row in rows]
 
 
 def _blocks(sheet: Sheet) -> list[str]:
@@ -32,7 +27,7 @@ def _blocks(sheet: Sheet) -> list[str]:
     header, *body = ("  ".join(row).rstrip() for row in rows)
     return [
         f"{sheet.title}\n{_wrapped(sheet.caption)}",
-        "\n".join([header, "-" * cell_len(header), *body]),
+        "\n".join([header, "-" * max(map(cell_len, [header, *body])), *body]),
         *map(_wrapped, sheet.notes),
         *([_listed("Missing", sheet.missing)] if sheet.missing else []),
     ]
