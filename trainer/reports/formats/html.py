@@ -46,7 +46,7 @@ def render(report: Report) -> str:
     unreadable = list(report.unreadable)
     sections = [_section(table, unreadable) for table in report.tables]
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("trainer.reports.formats", "templates"),
+        loader=jinja2.PackageLoader("trainer.reports", "formats"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
