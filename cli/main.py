@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Annotated
@@ -59,6 +60,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 @contextmanager
 def _messages_on_screen() -> Iterator[None]:
+    # What Pillow warns of in a file, the dataset's own messages say more plainly.
+    warnings.filterwarnings("ignore", module=r"PIL\.")
     handler = MessageHandler()
     loggers = [logging.getLogger(package) for package in ("featcache", "trainer")]
     for logger in loggers:

@@ -22,6 +22,10 @@ def start_from_probe(classifier: nn.Module, cache: Cache, groups: list[Rows]) ->
     device = classifier.weight.device
     embeddings = torch.from_numpy(cache.embeddings(rows).astype(np.float32)).to(device)
     labels = torch.from_numpy(cache.index.labels[rows].astype(np.int64)).to(device)
+    # Standardised, so that one weight decay suits every backbone's scale.
+    centre = embeddings.mean(dim=0)
+    spread = (embeddings - centre).std().clamp(min=1e-6)
+    embeddings = (embeddings - centre) / spread
     optimizer = torch.optim.LBFGS(
         classifier.parameters(), max_iter=_ITERATIONS, line_search_fn="strong_wolfe"
     )
@@ -35,3 +39,6 @@ def start_from_probe(classifier: nn.Module, cache: Cache, groups: list[Rows]) ->
 
     optimizer.step(loss)
     optimizer.zero_grad()
+    with torch.no_grad():
+        classifier.weight /= spread
+        classifier.bias -= classifier.weight @ centre

@@ -19,17 +19,20 @@ class Features(NamedTuple):
 
 
 class _Tap:
-    """A forward hook that keeps its module's output until it is taken."""
+    """A forward hook that keeps its module's output, as (B, positions, C), until it is taken."""
 
     output: Any = None
 
     def __call__(self, module: nn.Module, inputs: object, output: Tensor) -> None:
+        if output.ndim == 4:
+            is_channels_last = getattr(module, "output_fmt", None) == "NHWC"
+            output = output.flatten(1, 2) if is_channels_last else output.flatten(2).mT
         self.output = output
 
     def take(self) -> Tensor:
         output: Tensor = self.output
         self.output = None
-        return output.flatten(2).mT if output.ndim == 4 else output
+        return output
 
 
 class Backbone(nn.Module):
@@ -68,10 +71,12 @@ class Backbone(nn.Module):
         size = self.image_size
         try:
             embedding, maps = self(torch.linspace(0, 1, 3 * size**2).view(1, 3, size, size))
-        except AttributeError as error:  # a tap that never ran, or gave no single tensor
+        except AttributeError as error:  # a tap gave no single tensor
             raise unsupported(self.name) from error
         except (RuntimeError, AssertionError) as error:
             raise SettingsError(f"{self.name} cannot take --image-size {size}: {error}") from error
+        if any(tap is None or tap.ndim != 3 for tap in maps):
+            raise unsupported(self.name)
         pooled = maps[-1].mean(dim=1)
         return Shapes(
             {name: tap.shape[2] for name, tap in zip(self._taps, maps, strict=True)},

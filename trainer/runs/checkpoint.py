@@ -24,7 +24,7 @@ def save_checkpoint(path: Path, state: dict[str, Any]) -> None:
 
     def set_aside(tensor: Tensor) -> dict[str, str]:
         name = str(len(tensors))
-        tensors[name] = tensor.detach().cpu().contiguous()
+        tensors[name] = tensor.detach().to("cpu", copy=True).contiguous()
         return {_TENSOR: name}
 
     text = json.dumps(state, default=set_aside)

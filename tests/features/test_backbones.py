@@ -1,0 +1,87 @@
+import copy
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import timm
+import torch
+
+from featcache.backbones.backbone import Backbone, load_backbone
+from featcache.backbones.folding import FoldedNorm
+from featcache.errors import DcclError
+
+
+def outputs_and_gradients(backbone, images):
+    embedding, maps = backbone(images)
+    sum(values.square().mean() for values in (embedding, *maps)).backward()
+    gradients = {name: parameter.grad for name, parameter in backbone.named_parameters()}
+    return {"embedding": embedding, "maps": maps, "gradients": gradients}
+
+
+@pytest.mark.parametrize("name", ["test_resnet", "resnet18", "regnety_002"])
+def test_folding_keeps_outputs_gradients_and_saved_weights(random_weights, name):
+    plain = load_backbone(name, 32, random_weights(name), folded=False).double()
+    folded = copy.deepcopy(load_backbone(name, 32, random_weights(name))).double()
+    norms = [module for module in folded.modules() if isinstance(module, torch.nn.BatchNorm2d)]
+    assert sum(isinstance(norm, FoldedNorm) for norm in norms) >= len(norms) - 1
+
+    images = torch.rand(2, 3, 32, 32, dtype=torch.double)
+    torch.testing.assert_close(*(outputs_and_gradients(one, images) for one in (folded, plain)))
+    torch.testing.assert_close(folded.state_dict(), plain.state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "positions", "is_pooled"),
+    [
+        ("resnet18", [256, 256, 64, 16, 4], True),  # the first is after max-pooling
+        ("regnetx_002", [1024, 256, 64, 16, 4], True),
+        ("test_vit", [16, 17, 17, 17, 17], False),
+        ("test_efficientnet", [1024, 256, 64, 16, 4], False),
+    ],
+)
+def test_taps(random_weights, name, positions, is_pooled):
+    backbone = load_backbone(name, 64, random_weights(name))
+    embedding, maps = backbone(torch.rand(2, 3, 64, 64))
+    assert [tap.shape[1] for tap in maps] == positions
+    assert [tap.shape[2] for tap in maps] == list(backbone.shapes.taps.values())
+    assert embedding.shape == (2, backbone.shapes.width)
+    assert backbone.shapes.embedding_is_pooled == is_pooled
+
+
+def test_statistics_stay_frozen_in_training_mode(random_weights):
+    backbone = load_backbone("test_efficientnet", 32, random_weights("test_efficientnet"))
+    before = copy.deepcopy(backbone.state_dict())
+    backbone.train()(torch.rand(2, 3, 32, 32))
+    torch.testing.assert_close(backbone.state_dict(), before, atol=0, rtol=0)
+
+
+def test_the_hash_is_of_the_values_whatever_the_file(random_weights):
+    path = random_weights("test_resnet")
+    state = {f"module.{name}": value for name, value in safetensors.torch.load_file(path).items()}
+    torch.save({"state_dict": state}, "weights.pth")
+    files = [path, Path("weights.pth"), random_weights("test_resnet", seed=1)]
+    first, same, other = (load_backbone("test_resnet", 32, file).pretrained_hash for file in files)
+    assert first == same != other
+
+
+@pytest.mark.parametrize(
+    ("name", "weights", "message"),
+    [
+        ("resnet81", None, "Did you mean resnet"),
+        ("resnet50.nonsense", None, "Invalid pretrained tag"),
+        ("regnetx_002", "test_resnet", "does not fit regnetx_002"),
+        ("resnet10t", "absent.pth", "no such file"),
+        ("resnet200", None, "--weights FILE"),  # timm has no weights for it
+    ],
+)
+def test_weights_that_cannot_be_had_are_an_error(random_weights, name, weights, message):
+    if weights:
+        weights = Path(weights) if "." in weights else random_weights(weights)
+    with pytest.raises(DcclError, match=message):
+        load_backbone(name, 32, weights)
+
+
+def test_a_network_without_feature_maps_is_refused_by_name():
+    network = timm.create_model("swin_tiny_patch4_window7_224", embed_dim=6, num_heads=[1] * 4)
+    with pytest.raises(DcclError, match="swin cannot be a backbone"):
+        Backbone("swin", network, 224)

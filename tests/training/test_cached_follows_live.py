@@ -1,0 +1,37 @@
+"""On real images and real weights. Accuracy alone could not show that the anchors work."""
+
+import numpy as np
+import pytest
+import torch
+
+from featcache.anchors.cached import CachedAnchors
+from featcache.anchors.live import LiveAnchors
+from featcache.cache.reading import open_cache
+
+GT_FLOOR = 5 * np.log(0.1) / 2  # five taps that have not moved, at the starting variance
+
+
+def pma(run):
+    return np.array([line["losses"]["pma"] for line in run.metrics])
+
+
+def drift(run):
+    return np.array([line["losses"]["gt"] for line in run.metrics]) - GT_FLOOR
+
+
+def test_cached_pma_and_gt_follow_the_live_ones(dccl, train, pacs_mini, monkeypatch):
+    network = {"dataset": pacs_mini, "backbone": "resnet18", "image_size": 48, "precision": "fp32"}
+    cache = dccl("cache", "build", "--json", views=2, device="cpu", **network).json["path"]
+    flags = network | {"test_domain": "sketch", "batch_size": 6, "steps": 14, "eval_every": 7}
+
+    cached, live = train(cache=cache, **flags), train(cache=None, **flags)
+    assert drift(live).min() > 0.5
+    assert pma(cached) == pytest.approx(pma(live), rel=0.06)
+    assert drift(cached) == pytest.approx(drift(live), rel=0.15)
+
+    # Most of that gap is the luck of the views. Given the same ones, only the sketch is left.
+    cpu = torch.device("cpu")
+    monkeypatch.setattr(LiveAnchors, "fetch", CachedAnchors(open_cache(cache), cpu).fetch)
+    paired = train(cache=None, out="paired", **flags)
+    assert pma(cached) == pytest.approx(pma(paired), rel=0.005)
+    assert drift(cached) == pytest.approx(drift(paired), rel=0.05)

@@ -1,0 +1,46 @@
+import numpy as np
+import pytest
+import torch
+
+from featcache.sketch import signs
+from featcache.views.parameters import draw_views
+from featcache.views.rendering import render
+from tests.features.samples import sizes_of
+from trainer.experiment import prepare
+from trainer.selection.weights import WeightSum
+from trainer.settings import TrainSettings
+from trainer.splits import make_split
+from trainer.training import assemble
+
+pytestmark = pytest.mark.cuda
+
+
+def test_signs_and_views_are_those_of_the_cpu():
+    seeds = torch.arange(0, 2**32, 2**27)
+    assert torch.equal(signs(seeds.cuda(), 2, 99, 7).cpu(), signs(seeds, 2, 99, 7))
+    canvases = torch.randint(256, (16, 37, 37, 3), dtype=torch.uint8)
+    views = draw_views(np.arange(16, dtype=np.uint64), sizes_of(16, 50, 40), 37, "standard")
+    on_gpu = render(canvases.cuda(), views, 32).cpu()
+    torch.testing.assert_close(on_gpu, render(canvases, views, 32), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_a_run_follows_the_cpus(train, precision):
+    on_gpu = train(device="cuda", precision=precision, out="gpu").metrics[0]["losses"]
+    assert on_gpu == pytest.approx(train().metrics[0]["losses"], rel=0.03)
+
+
+def test_a_step_never_waits_for_the_gpu(shared_cache):
+    experiment = prepare(TrainSettings(cache=shared_cache, device="cuda", batch_size=4))
+    split = make_split(experiment.index, experiment.protocol, "red", 0)
+    learner, batches = assemble(experiment, split)
+    weights, stream = WeightSum(learner.predicting_parameters()), batches.stream(range(4))
+    learner.step(next(stream))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for batch in stream:
+            learner.step(batch)
+            weights.add()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert weights.total.isfinite().all()

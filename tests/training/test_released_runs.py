@@ -1,0 +1,53 @@
+"""Run folders of every released format version still open, and still resume."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import safetensors
+import timm
+from timm.models.resnet import BasicBlock, ResNet
+
+from trainer.experiment import prepare
+from trainer.runs.folder import RunError, RunFolder
+from trainer.settings import TrainSettings
+
+SAMPLES = Path(__file__).with_name("samples")
+
+
+@timm.models.register_model
+def sample_resnet(pretrained=False, **options):
+    """So narrow that its checkpoint is small enough to keep."""
+    shape = {"layers": (1, 1, 1, 1), "channels": (2, 2, 2, 4), "stem_type": "deep", "stem_width": 1}
+    return timm.models.build_model_with_cfg(
+        ResNet, "sample_resnet", pretrained, block=BasicBlock, **shape, **options
+    )
+
+
+def test_a_finished_run_of_version_1_opens_whole():
+    folder = RunFolder(SAMPLES / "finished_1")
+    result = folder.read_result()
+    assert (result["format_version"], result["algorithm"]) == (1, "dccl")
+    assert folder.read_settings()["recipe"] == result["recipe"]
+    assert [line["step"] for line in folder.read_metrics()] == [2, 4]
+    with safetensors.safe_open(folder.model, "pt") as file:
+        assert json.loads(file.metadata()["dccl"])["classes"] == ["bar", "disc", "post"]
+        assert file.get_tensor("classifier.weight").shape == (3, 4)
+
+
+def test_an_unfinished_run_of_version_1_resumes(train, live, brief, random_weights):
+    flags = live | {"backbone": "sample_resnet", "weights": random_weights("sample_resnet")}
+    folder = prepare(TrainSettings(**flags | brief)).folder("red")
+    shutil.copytree(SAMPLES / "unfinished_1", folder.path)
+    run = train(**flags)
+    finished = RunFolder(SAMPLES / "finished_1").read_metrics()
+    assert run.result["resumed_from"] == 3
+    assert run.metrics[0] == finished[0]
+    assert run.metrics[1]["losses"]["ce"] == pytest.approx(finished[1]["losses"]["ce"], rel=0.01)
+
+
+def test_a_newer_run_is_refused(tmp_path):
+    (tmp_path / "result.json").write_text('{"format_version": 2}')
+    with pytest.raises(RunError, match="Upgrade dccl"):
+        RunFolder(tmp_path).read_result()

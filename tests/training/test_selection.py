@@ -1,0 +1,57 @@
+import pytest
+import torch
+from torch import nn
+
+from tests.training.authors import VALUES
+from trainer.selection.selectors import BestValidation, WeightAveraging
+from trainer.selection.valley import Valley
+from trainer.selection.weights import WeightSum
+
+
+@pytest.mark.parametrize("case", VALUES["swad"], ids=lambda case: case["case"])
+def test_valleys_are_the_authors(case):
+    losses = case["validation_losses"]
+    valley, stopped = Valley(tolerance=0.3), None
+    for number, (segment, loss) in enumerate(zip(torch.eye(len(losses)), losses, strict=True)):
+        valley.add(segment, loss)
+        if valley.has_ended:
+            stopped = number
+            break
+    members = range(case["first_segment"], case["last_segment"] + 1)
+    assert stopped == case["stops_after_segment"]
+    assert (valley.first, valley.last) == (members[0], members[-1])
+    shares = [(number in members) / len(members) for number in range(len(losses))]
+    assert valley.mean().tolist() == pytest.approx(shares)
+
+
+def walk(make_selector, validations):
+    """Move a weight to 1, 2, 3... times its start, validate every second step, and select."""
+    start = torch.randn(4, 3, 2, 2).contiguous(memory_format=torch.channels_last)
+    weight = nn.Parameter(start.clone())
+    selector = make_selector(WeightSum([weight]))
+    for step in range(1, 2 * len(validations) + 1):
+        weight.detach().copy_(step * start)
+        selector.after_step()
+        if step % 2 == 0:
+            selector.after_validation(*validations[step // 2 - 1])
+    segments = selector.select()
+    return segments, (weight / start).detach().flatten().tolist()
+
+
+def test_swad_averages_every_step_of_the_valley():
+    losses = [2, 0.5, 0.5, 0.6, 3]
+    segments, factors = walk(lambda sums: WeightAveraging(sums, 0.3), [(x, 0) for x in losses])
+    assert segments == (1, 3)
+    assert factors == pytest.approx([sum(range(3, 9)) / 6] * 48)
+
+
+def test_no_valley_gives_the_last_segment_and_a_warning(caplog):
+    _, factors = walk(lambda sums: WeightAveraging(sums, 0.3), [(3, 0), (2, 0), (1, 0)])
+    assert factors == pytest.approx([5.5] * 48)
+    assert "no valley" in caplog.text
+
+
+def test_erm_keeps_the_first_checkpoint_with_the_best_accuracy():
+    segments, factors = walk(BestValidation, [(1, 0.2), (3, 0.9), (0, 0.9), (0, 0.5)])
+    assert segments == (1, 1)
+    assert factors == pytest.approx([4] * 48)
