@@ -118,9 +118,6 @@ class Experiment:
     def heading(self, test_domain: str) -> Record:
         """What a run's `settings.json` and `result.json` both say."""
         objective, index, cache = self.objective, self.index, self.cache
-        weights_file: Path | str | None = self.settings.weights
-        if cache and not self.settings.anchor_backbone:
-            weights_file = weights_file or cache.manifest.origin.weights_file
         return {
             "algorithm": objective.recipe.algorithm,
             "dataset": index.name,
@@ -133,9 +130,19 @@ class Experiment:
             "metric": self.metric,
             **self.describe(test_domain),
             "departures": objective.departures,
-            "weights_file": str(weights_file) if weights_file else None,
+            **self._weights_files(),
             "cache": _cache_facts(cache) if cache else None,
         }
+
+    def _weights_files(self) -> dict[str, str | None]:
+        """None stands for the backbone's published weights."""
+        settings = self.settings
+        given = {"weights_file": settings.weights, "anchor_weights_file": settings.anchor_weights}
+        files = {name: str(path) if path else None for name, path in given.items()}
+        if self.cache:
+            cached = "anchor_weights_file" if settings.anchor_backbone else "weights_file"
+            files[cached] = files[cached] or self.cache.manifest.origin.weights_file
+        return files
 
     def folder(self, test_domain: str) -> RunFolder:
         recipe = self.objective.recipe
