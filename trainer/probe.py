@@ -40,5 +40,5 @@ def start_from_probe(classifier: nn.Module, cache: Cache, groups: list[Rows]) ->
     optimizer.step(loss)
     optimizer.zero_grad()
     with torch.no_grad():
-        classifier.weight /= spread
-        classifier.bias -= classifier.weight @ centre
+        classifier.weight.div_(spread)
+        classifier.bias.sub_(classifier.weight @ centre)

@@ -21,7 +21,7 @@ class CachedAnchors:
     def fetch(self, rows: Rows, seeds: Seeds) -> Fetched:
         numbers = (seeds % len(self._views)).astype(np.int64)
         views = self._views[numbers, rows]
-        arrays = {
+        arrays: dict[str, np.ndarray] = {
             "sketches": self._cache.sketches(rows, numbers),
             "seeds": views["sketch_seed"].astype(np.int64),
         }

@@ -92,5 +92,5 @@ def load_backbone(
     network = pretrained_network(name, weights, image_size)
     if folded:
         fold_batch_norms(network)
-    network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    network.to(memory_format=torch.channels_last)
     return Backbone(full_name(name), network, image_size)

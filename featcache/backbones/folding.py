@@ -22,7 +22,8 @@ class FoldedConvolution(nn.Conv2d):
         mean, variance = cast(Tensor, norm.running_mean), cast(Tensor, norm.running_var)
         scale = norm.weight * torch.rsqrt(variance + norm.eps)
         shift = norm.bias - mean * scale
-        return self._conv_forward(input, self.weight * scale[:, None, None, None], shift)
+        weight = self.weight * scale[:, None, None, None]
+        return cast(Tensor, self._conv_forward(input, weight, shift))
 
 
 class FoldedNorm(nn.BatchNorm2d):

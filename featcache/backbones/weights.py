@@ -9,6 +9,7 @@ import huggingface_hub
 import safetensors.torch
 import timm
 import torch
+from timm.models.vision_transformer import VisionTransformer, checkpoint_filter_fn
 from torch import Tensor, nn
 
 from featcache.backbones.description import full_name
@@ -70,7 +71,7 @@ def _options(name: str, image_size: int) -> dict[str, Any]:
 def _read_file(path: Path) -> dict[str, Tensor]:
     try:
         if path.suffix == ".safetensors":
-            state = safetensors.torch.load_file(path)
+            state: Any = safetensors.torch.load_file(path)
         else:
             state = torch.load(path, map_location="cpu", weights_only=True)
         return {_timm_key(key): value for key, value in state.get("state_dict", state).items()}
@@ -93,9 +94,9 @@ def _with_weights(
 ) -> nn.Module:
     network = timm.create_model(name, **options)
     own = network.state_dict()
-    if "pos_embed" in own and "pos_embed" in state:
+    if isinstance(network, VisionTransformer) and "pos_embed" in state:
         # Positions were learnt at one input size; timm resamples them to this one.
-        state = timm.models.vision_transformer.checkpoint_filter_fn(state, network)
+        state = checkpoint_filter_fn(state, network)
     needed = [key for key, value in own.items() if value.is_floating_point()]
     wrong = [key for key in needed if getattr(state.get(key), "shape", None) != own[key].shape]
     wrong += [key for key in state if key not in own and not key.startswith(_CLASSIFIER_PREFIXES)]
