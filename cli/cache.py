@@ -1,5 +1,6 @@
 """`dccl cache`: stage one."""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,11 +9,17 @@ from rich.filesize import decimal
 
 from cli.options import given, with_options
 from cli.terminal import JsonFlag, print_json, print_table, say, tell
+from featcache.errors import first_few
 from featcache.settings import BuildSettings, SharedSettings
 
 app = typer.Typer(help="Stage one: build and look after feature caches.", no_args_is_help=True)
 
 CachePath = Annotated[Path, typer.Argument(help="The cache's folder.", show_default=False)]
+
+_SOURCE_STATES = {
+    "unchanged": "Its images are unchanged.",
+    "gone": "Its images are not on this machine, so they were not compared.",
+}
 
 
 @app.command()
@@ -70,6 +77,72 @@ def info(path: CachePath, as_json: JsonFlag = False) -> None:
         "bytes": decimal(summary["bytes"]),
     }
     print_table(["", ""], shown.items(), text_columns=2)
+
+
+@app.command()
+@with_options(SharedSettings, only=["dataset", "data_dir", "weights", "device"])
+def verify(
+    path: CachePath,
+    sample: Annotated[
+        int, typer.Option(min=0, metavar="N", help="Anchors to recompute; 0 needs no weights.")
+    ] = 32,
+    as_json: JsonFlag = False,
+    **flags: Any,
+) -> None:
+    """Check every checksum, compare the source's images, and recompute a sample of anchors."""
+    settings = SharedSettings(**given(flags))
+    from featcache.cache.verifying import verify_cache
+
+    verdict = verify_cache(path, settings, sample)
+    if as_json:
+        print_json(verdict.summary())
+    if verdict.error:
+        raise verdict.error
+    if not as_json:
+        say(f"{path} is sound: {verdict.files:,} files, {decimal(verdict.bytes)}.")
+        say(_SOURCE_STATES[verdict.source])
+        if verdict.anchors_recomputed:
+            say(
+                f"{verdict.anchors_recomputed:,} recomputed anchors agree within "
+                f"{verdict.largest_anchor_error:.2%}."
+            )
+
+
+@app.command()
+def copy(
+    path: Annotated[str, typer.Argument(help="The cache's folder or URL.", show_default=False)],
+    dest: Annotated[
+        str, typer.Argument(help="The copy's own folder, or a URL: s3://...", show_default=False)
+    ],
+    as_json: JsonFlag = False,
+) -> None:
+    """Copy a cache with its pixels, checking every file. Run again, it goes on."""
+    from featcache.cache.copying import copy_cache
+
+    result = copy_cache(path, dest)
+    if as_json:
+        print_json(asdict(result))
+    else:
+        say(
+            f"{result.path}: {decimal(result.bytes)}, "
+            f"{result.files_copied:,} files copied and {result.files_reused:,} already there."
+        )
+
+
+@app.command()
+def remove(path: CachePath, as_json: JsonFlag = False) -> None:
+    """Delete a cache. Shards that another cache uses stay, as do files that are not the cache's."""
+    from featcache.cache.removing import remove_cache
+
+    removal = remove_cache(path)
+    if as_json:
+        print_json(asdict(removal))
+        return
+    say(f"Removed {path}: {decimal(removal.bytes_freed)} freed.")
+    if removal.bytes_shared:
+        say(f"Other caches still use {decimal(removal.bytes_shared)} of its shards.")
+    if removal.kept:
+        say(f"These files were not the cache's, and stay:\n{first_few(removal.kept)}")
 
 
 def _row(cache: dict[str, Any]) -> list[str]:

@@ -1,1 +1,29 @@
-"""The feature cache: datasets, views, backbones, the sketch, stores and building."""
+"""The feature cache: datasets, views, backbones, the sketch, stores and building.
+
+The names in `__all__` are the public API, which docs/caches.md describes. Every submodule may
+change from one release to the next.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from featcache.anchors.interface import Anchors
+    from featcache.cache.replay import Batch, CachedDataset
+    from featcache.errors import CacheError
+
+__all__ = ["Anchors", "Batch", "CacheError", "CachedDataset"]
+
+# Imported when first used, so that the command's help does not wait for torch.
+_HOMES = {
+    "Anchors": "featcache.anchors.interface",
+    "Batch": "featcache.cache.replay",
+    "CacheError": "featcache.errors",
+    "CachedDataset": "featcache.cache.replay",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)

@@ -3,30 +3,31 @@
 import dataclasses
 import errno
 import logging
+import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock, Timeout
 from rich.filesize import decimal
 
 from featcache.cache.identity import PIXELS, POOLED
+from featcache.cache.layout import TABLES, own_files
 from featcache.cache.library import readable_manifests
+from featcache.cache.locking import locked
 from featcache.cache.manifest import Manifest, write_manifest
-from featcache.cache.planning import BuildPlan, plan_build
+from featcache.cache.planning import BuildPlan, plan_build, plan_cache
+from featcache.cache.reading import Cache
 from featcache.cache.reuse import ShardId, candidates, gather_sound_shards
 from featcache.cache.scheduling import run_tasks
 from featcache.cache.tasks import ShardTask
 from featcache.durable import discard_partials, write_whole
-from featcache.errors import CacheError
+from featcache.errors import CacheError, first_few
 from featcache.settings import BuildSettings
 from featcache.stores.shards import ShardRecord
 
 log = logging.getLogger(__name__)
 
-LOCK = ".lock"
 _TO_SHRINK = "--no-pixels, fewer --views, fewer --probes or a smaller --image-size"
 
 
@@ -40,20 +41,25 @@ class BuildResult:
 
 def build_cache(settings: BuildSettings) -> BuildResult:
     """Build, finish or mend the cache that `settings` describe."""
-    return carry_out(plan_build(settings))
-
-
-def carry_out(plan: BuildPlan) -> BuildResult:
+    plan = plan_build(settings)
     identity = plan.manifest.identity
     log.info(
         f"Caching {len(plan.index):,} images of {plan.index.name} with {identity.backbone} at "
         f"{identity.image_size} px, {identity.views} views each: {decimal(plan.size)} "
         f"{'with' if plan.manifest.has_pixels else 'without'} pixels, in {plan.folder}"
     )
+    if plan.folder.exists() and not os.access(plan.folder, os.W_OK):
+        return _as_it_is(plan)
+    if settings.pixels is False and plan.folder.exists():
+        with locked(plan.folder, wait=True):
+            _drop_unfinished_pixels(plan.folder)
     _refuse_unless_it_fits(plan)
     try:
-        with _locked(plan.folder):
+        with locked(plan.folder, wait=True):
             return _build(plan)
+    except KeyboardInterrupt:
+        log.info("Stopped. The finished shards are kept, and the same command goes on from there.")
+        raise
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
@@ -65,8 +71,11 @@ def carry_out(plan: BuildPlan) -> BuildResult:
 
 def _build(plan: BuildPlan) -> BuildResult:
     discard_partials(plan.folder)
+    before = _manifest_in(plan.folder)
+    if before and before.has_pixels and not plan.manifest.has_pixels:
+        # The build that this one waited for stored pixels.
+        plan = plan_cache(plan.settings, plan.index, plan.manifest.identity, plan.manifest.shapes)
     # A finished cache stays open to its readers while it is mended or given pixels.
-    before = readable_manifests(plan.folder.parent).get(plan.folder)
     if before is None or not before.finished:
         write_manifest(plan.folder, plan.manifest)
         _write_files(plan)
@@ -80,9 +89,40 @@ def _build(plan: BuildPlan) -> BuildResult:
     }
     manifest = dataclasses.replace(plan.manifest, shards=shards)
     _write_files(plan)
+    discard_partials(plan.folder)  # of workers that died
+    cache = Cache(plan.folder, manifest)
+    cache.refuse_if_any(cache.wrong_sizes())
     if manifest != before:
         write_manifest(plan.folder, manifest)
     return BuildResult(plan.folder, manifest, len(built), len(reused))
+
+
+def _as_it_is(plan: BuildPlan) -> BuildResult:
+    """A read-only cache cannot be built, but it may need no building."""
+    manifest = _manifest_in(plan.folder)
+    if not (manifest and manifest.finished and manifest.tables == plan.manifest.tables):
+        problems = ["it is not complete"]
+    else:
+        problems = list(Cache(plan.folder, manifest).wrong_checksums())
+        if not problems:
+            return BuildResult(plan.folder, manifest, 0, sum(map(len, manifest.shards.values())))
+    raise CacheError(
+        f"The cache {plan.folder} is read-only, and needs building:\n{first_few(problems)}\n"
+        "Make it writable, or build in another --cache-dir."
+    )
+
+
+def _drop_unfinished_pixels(folder: Path) -> None:
+    """--no-pixels is a remedy for a full disk, so it frees what a stopped build took for them."""
+    before = _manifest_in(folder)
+    if before and not before.finished:
+        for path in own_files(folder):
+            if path.relative_to(folder).as_posix().startswith(f"{TABLES}/{PIXELS}"):
+                path.unlink()
+
+
+def _manifest_in(folder: Path) -> Manifest | None:
+    return readable_manifests(folder.parent).get(folder)
 
 
 def _write_files(plan: BuildPlan) -> None:
@@ -132,18 +172,3 @@ def _refuse_unless_it_fits(plan: BuildPlan) -> None:
             f"This cache needs {decimal(needed)} more, and the disk of {existing} has "
             f"{decimal(free)} free. Choose another --cache-dir, or shrink it with {_TO_SHRINK}."
         )
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / LOCK)
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        log.info("Another process is building this cache. Waiting for it.")
-        lock.acquire(poll_interval=0.5)
-    try:
-        yield
-    finally:
-        lock.release()

@@ -12,9 +12,9 @@ from featcache.backbones.description import full_name
 from featcache.cache.freshness import source_changes, stale
 from featcache.cache.library import survey
 from featcache.cache.manifest import Manifest
-from featcache.cache.reading import Cache, open_cache
+from featcache.cache.reading import Cache, finished_cache, open_cache
 from featcache.datasets.index import Listing
-from featcache.datasets.locating import find_dataset, list_dataset
+from featcache.datasets.locating import absolute, find_dataset, list_dataset
 from featcache.errors import CacheError, SettingsError, first_few
 from featcache.settings import flag
 
@@ -65,7 +65,7 @@ def named_cache(path: Path, request: CacheRequest) -> Cache:
         )
     if differences := source_changes(cache, request.listing):
         raise stale(cache, differences, request.listing)
-    return _at_its_source(cache, request.listing)
+    return at_its_source(cache, request.listing)
 
 
 def fitting_cache(request: CacheRequest) -> Cache:
@@ -90,7 +90,7 @@ def fitting_cache(request: CacheRequest) -> Cache:
     if others:
         log.info(f"These caches fit too:\n{first_few([_line(cache) for cache in others])}")
     best.refuse_if_any(best.wrong_sizes())
-    return _at_its_source(best, request.listing)
+    return at_its_source(best, request.listing)
 
 
 def _sort_out(request: CacheRequest) -> tuple[list[Cache], list[CacheError], list[str]]:
@@ -109,7 +109,7 @@ def _sort_out(request: CacheRequest) -> tuple[list[Cache], list[CacheError], lis
             misfits.append(f"{folder.name}: {'; '.join(problems)}")
         else:
             try:
-                cache = Cache(folder, manifest) if manifest.finished else open_cache(folder)
+                cache = finished_cache(folder, manifest)
                 if differences := source_changes(cache, request.listing):
                     raise stale(cache, differences, request.listing)
                 fitting.append(cache)
@@ -126,7 +126,7 @@ def _is_of_dataset(manifest: Manifest, request: CacheRequest) -> bool:
         return True
     origin, listing = manifest.origin, request.listing
     name = listing.name if listing else request.dataset
-    source = listing.source if listing else Path(request.dataset).expanduser().resolve()
+    source = listing.source if listing else absolute(request.dataset)
     return name.casefold() == origin.name.casefold() or str(source) == origin.source
 
 
@@ -178,7 +178,7 @@ def _line(cache: Cache) -> str:
     )
 
 
-def _at_its_source(cache: Cache, listing: Listing | None) -> Cache:
+def at_its_source(cache: Cache, listing: Listing | None) -> Cache:
     """Read a moved dataset's files from their new place."""
     if listing is not None:
         cache.index = dataclasses.replace(cache.index, source=listing.source, root=listing.root)

@@ -4,15 +4,16 @@ import dataclasses
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
-from featcache.backbones.backbone import Backbone
+from featcache.backbones.backbone import Backbone, load_backbone
 from featcache.cache.computing import frozen_outputs
 from featcache.cache.reading import Cache
 from featcache.datasets.index import Listing
 from featcache.datasets.indexing import changes
 from featcache.datasets.locating import list_dataset
 from featcache.errors import CacheError, DatasetError, first_few
-from featcache.pixels import cache_pixels
+from featcache.pixels import cache_pixels, is_reachable
 from featcache.runtime import Runtime
 from featcache.stores.table import Rows
 
@@ -21,19 +22,32 @@ from featcache.stores.table import Rows
 _TOLERANCES = {"fp32": 0.02, "fp16": 0.03, "bf16": 0.08}
 
 
-def source_changes(cache: Cache, listing: Listing | None = None) -> list[str]:
-    """How the images differ from those cached: `listing`, else the source if it is still there."""
+def source_changes(
+    cache: Cache, listing: Listing | None = None, *, rehash: bool = False
+) -> list[str]:
+    """How the images differ from those cached: `listing`, else the source if it is still there.
+
+    A file with the size and time that the cache noted is taken on trust, unless `rehash`.
+    """
     index = cache.index
     if listing is None:
-        if not index.source.exists():
+        if not is_reachable(index.source):
             return []
         try:
             listing = list_dataset(str(index.source), Path(), quiet=True)
         except DatasetError as error:
-            # An emptied folder or an unmounted disk is a source that is gone.
-            is_gone = not any((index.root / path).exists() for path in index.paths)
-            return [] if is_gone else [str(error)]
+            return [str(error)] if has_source(cache) else []
+    if rehash:
+        files = index.files.copy()
+        files["size"] = -1
+        index = dataclasses.replace(index, files=files)
     return changes(index, listing)
+
+
+def has_source(cache: Cache) -> bool:
+    """An emptied folder or an unmounted disk is a source that is gone."""
+    index = cache.index
+    return is_reachable(index.source) and any(is_reachable(index.root / one) for one in index.paths)
 
 
 def stale(cache: Cache, differences: list[str], listing: Listing | None = None) -> CacheError:
@@ -49,6 +63,20 @@ def stale(cache: Cache, differences: list[str], listing: Listing | None = None) 
     )
 
 
+def network_of(cache: Cache, weights: Path | None = None) -> Backbone:
+    """The pre-trained network that the cache was made with, on the CPU."""
+    if weights is None and (file := cache.manifest.origin.weights_file):
+        weights = Path(file)
+        if not is_reachable(weights):
+            raise CacheError(
+                f"The cache {cache.path} was made with the weights in {weights}, which is gone. "
+                "Name that file's new place with --weights."
+            )
+    backbone = load_backbone(cache.identity.backbone, cache.identity.image_size, weights)
+    check_weights(cache, backbone)
+    return backbone
+
+
 def check_weights(cache: Cache, backbone: Backbone) -> None:
     if backbone.pretrained_hash != cache.identity.weights:
         raise CacheError(
@@ -61,17 +89,13 @@ def check_weights(cache: Cache, backbone: Backbone) -> None:
 def check_anchors(cache: Cache, backbone: Backbone, runtime: Runtime, rows: Rows) -> float:
     """Recompute a view of each row with the pre-trained `backbone`; the largest relative error."""
     check_weights(cache, backbone)
-    numbers = np.arange(len(rows)) % cache.identity.views
     exact = dataclasses.replace(runtime, precision="fp32")
-    fresh = frozen_outputs(
-        backbone,
-        exact,
-        cache_pixels(cache)(rows),
-        cache.views[numbers, rows],
-        cache.identity.probes,
-    ).sketches.astype(np.float32)
-    distances = np.linalg.norm(cache.sketches(rows, numbers) - fresh, axis=(1, 2))
-    errors = distances / np.maximum(np.linalg.norm(fresh, axis=(1, 2)), 1e-12)
+    numbers = np.arange(len(rows)) % cache.identity.views
+    size = runtime.inference_batch(backbone.image_size)
+    batches = [slice(start, start + size) for start in range(0, len(rows), size)]
+    errors = np.concatenate(
+        [_errors(cache, backbone, exact, rows[batch], numbers[batch]) for batch in batches]
+    )
     if errors.max() > _TOLERANCES[cache.identity.precision]:
         raise CacheError(
             f"The cache {cache.path} does not hold what {backbone.name} computes here: the anchors "
@@ -79,3 +103,13 @@ def check_anchors(cache: Cache, backbone: Backbone, runtime: Runtime, rows: Rows
             "Remove it with `dccl cache remove` and build it again."
         )
     return float(errors.max())
+
+
+def _errors(
+    cache: Cache, backbone: Backbone, runtime: Runtime, rows: Rows, numbers: Rows
+) -> NDArray[np.float32]:
+    canvases, views = cache_pixels(cache)(rows), cache.views[numbers, rows]
+    outputs = frozen_outputs(backbone, runtime, canvases, views, cache.identity.probes)
+    fresh = outputs.sketches.astype(np.float32)
+    distances = np.linalg.norm(cache.sketches(rows, numbers) - fresh, axis=(1, 2))
+    return np.asarray(distances / np.maximum(np.linalg.norm(fresh, axis=(1, 2)), 1e-12))

@@ -17,6 +17,7 @@ SHARD_ROWS = 256
 PIXELS = "pixels"
 POOLED = "pooled"
 PLAIN_EMBEDDINGS = "embeddings"
+TABLE_PATTERN = r"pixels|pooled|embeddings|(sketches|embeddings)_\d+"
 
 
 def sketches_name(view: int) -> str:

@@ -5,7 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from featcache.cache.manifest import INDEX, Manifest, is_cache, read_manifest
+from featcache.cache.layout import INDEX
+from featcache.cache.manifest import Manifest, NoCacheError, read_manifest
 from featcache.cache.reading import Cache
 from featcache.datasets.index import Index, Listing
 from featcache.errors import CacheError
@@ -16,8 +17,9 @@ def survey(cache_dir: Path) -> dict[Path, Manifest | CacheError]:
     found: dict[Path, Manifest | CacheError] = {}
     for folder in sorted(cache_dir.glob("[!.]*")):
         try:
-            if is_cache(folder):
-                found[folder] = read_manifest(folder)
+            found[folder] = read_manifest(folder)
+        except NoCacheError:
+            continue
         except CacheError as error:
             found[folder] = error
         except PermissionError as error:

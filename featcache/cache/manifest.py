@@ -3,23 +3,27 @@
 import dataclasses
 import json
 import shlex
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import xxhash
 
 from featcache.backbones.description import Shapes
 from featcache.cache.identity import FORMAT_VERSION, PIXELS, Identity, digest
+from featcache.cache.layout import INDEX, MANIFEST, VIEWS, has_layout, is_own
 from featcache.durable import write_whole
 from featcache.errors import CacheError, damaged
-from featcache.stores.shards import ShardRecord
+from featcache.stores import STORES
+from featcache.stores.shards import ShardRecord, inspect_content
 from featcache.stores.table import Table
 
-MANIFEST = "manifest.json"
-INDEX = "index.npz"
-VIEWS = "views.npy"
 _UNKNOWN_BUILD = "dccl cache build, with the flags that made it"
+
+
+class NoCacheError(CacheError):
+    """A folder is something else than a cache, sound or not."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,19 @@ class FileRecord:
 
 def file_record(content: bytes) -> FileRecord:
     return FileRecord(len(content), xxhash.xxh3_128_hexdigest(content))
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A file that a manifest lists."""
+
+    name: str
+    record: FileRecord | ShardRecord
+    shard: tuple[Table, int] | None = None
+
+    def matches(self, file: BinaryIO) -> bool:
+        found = inspect_content(file, *self.shard) if self.shard else file_record(file.read())
+        return found == self.record
 
 
 @dataclass(frozen=True)
@@ -72,6 +89,14 @@ class Manifest:
     def size(self) -> int:
         shards = sum(shard.bytes for records in self.shards.values() for shard in records)
         return shards + sum(file.bytes for file in self.files.values())
+
+    def entries(self) -> Iterator[Entry]:
+        for name, file in self.files.items():
+            yield Entry(name, file)
+        for name, records in self.shards.items():
+            table = self.tables[name]
+            for number, record in enumerate(records):
+                yield Entry(STORES[self.format].shard_name(table, number), record, (table, number))
 
     def build_command(self, folder: Path) -> str:
         """The command that finishes, mends or renews the cache in `folder`."""
@@ -120,44 +145,55 @@ class Manifest:
         }
 
 
-def write_manifest(folder: Path, manifest: Manifest) -> None:
+def encode_manifest(manifest: Manifest) -> bytes:
     body = {"format_version": FORMAT_VERSION, **dataclasses.asdict(manifest)}
-    write_whole(
-        folder / MANIFEST, json.dumps({**body, "checksum": digest(body)}, indent=1).encode()
-    )
+    return json.dumps({**body, "checksum": digest(body)}, indent=1).encode()
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    write_whole(folder / MANIFEST, encode_manifest(manifest))
 
 
 def read_manifest(folder: Path) -> Manifest:
-    try:
-        content = (folder / MANIFEST).read_bytes()
-    except (FileNotFoundError, NotADirectoryError):
-        if is_cache(folder):
-            raise damaged(folder, [f"{MANIFEST} is missing"], _UNKNOWN_BUILD) from None
-        raise CacheError(
-            f"{folder} is no cache: it has no {MANIFEST}. `dccl cache list` shows the caches."
-        ) from None
-    return parse_manifest(content, folder)
+    path = folder / MANIFEST
+    is_there = path.is_file()
+    if is_there and (manifest := parse_manifest(path.read_bytes(), str(folder))):
+        return manifest
+    if has_layout(folder):
+        problem = "is damaged" if is_there else "is missing"
+        raise damaged(folder, [f"{MANIFEST} {problem}"], _UNKNOWN_BUILD)
+    raise NoCacheError(
+        f"{folder} is no cache: it has no cache's {MANIFEST}. `dccl cache list` shows the caches."
+    )
 
 
-def parse_manifest(content: bytes, folder: Path) -> Manifest:
+def parse_manifest(content: bytes, place: str) -> Manifest | None:
+    """None for what is no sound manifest. One may come from anybody, so its names are checked."""
     try:
         body = json.loads(content)
-        if body["format_version"] > FORMAT_VERSION:
+        if "identity" in body and body["format_version"] > FORMAT_VERSION:
             raise CacheError(
-                f"The cache {folder} has format version {body['format_version']}, newer than the "
+                f"The cache {place} has format version {body['format_version']}, newer than the "
                 f"{FORMAT_VERSION} that this dccl reads. Upgrade dccl, or build the cache anew."
             )
-        is_sound = body.pop("checksum") == digest(body)
-    except (ValueError, KeyError, TypeError):
-        is_sound = False
-    if not is_sound:
-        raise damaged(folder, [f"{MANIFEST} does not match its checksum"], _UNKNOWN_BUILD)
-    return _from_json(body)
+        if body.pop("checksum") != digest(body):
+            return None
+        manifest = _from_json(body)
+        return manifest if _is_well_formed(manifest) else None
+    except (ValueError, KeyError, TypeError, AttributeError, ZeroDivisionError):
+        return None
 
 
-def is_cache(folder: Path) -> bool:
-    """Whether a build wrote here, however it ended."""
-    return (folder / MANIFEST).is_file() or (folder / INDEX).is_file()
+def _is_well_formed(manifest: Manifest) -> bool:
+    tables, store = manifest.tables, STORES[manifest.format]
+    headers = {store.header_name(table) for table in tables.values()}
+    shard_counts = {name: len(records) for name, records in manifest.shards.items()}
+    return (
+        manifest.files.keys() == {INDEX, VIEWS, *headers}
+        and all(map(is_own, headers))
+        and all(table.dtype in ("uint8", "float16") for table in tables.values())
+        and shard_counts in ({}, {table.name: table.shard_count for table in tables.values()})
+    )
 
 
 def _from_json(body: dict[str, Any]) -> Manifest:

@@ -8,10 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from featcache.backbones.backbone import load_backbone
+from featcache.backbones.description import Shapes
 from featcache.cache.identity import SHARD_ROWS, Identity, plan_tables
 from featcache.cache.index_file import encode_index, encode_views
+from featcache.cache.layout import INDEX, VIEWS
 from featcache.cache.library import known_indexes, readable_manifests
-from featcache.cache.manifest import INDEX, VIEWS, Manifest, Origin, file_record
+from featcache.cache.manifest import Manifest, Origin, file_record
 from featcache.datasets.catalogue import settings_for
 from featcache.datasets.decoding import canvas_size
 from featcache.datasets.index import Index
@@ -46,7 +48,8 @@ class BuildPlan:
 
 def plan_build(settings: BuildSettings) -> BuildPlan:
     assert settings.dataset is not None
-    runtime = Runtime.choose(settings.device, settings.precision)
+    # With a scheduler, --device is the workers': this machine may have no such device.
+    runtime = Runtime.choose("auto" if settings.scheduler else settings.device, settings.precision)
     listing = list_dataset(settings.dataset, settings.data_dir)
     image_size = settings.image_size or DEFAULT_IMAGE_SIZE
     backbone = load_backbone(settings.backbone or DEFAULT_BACKBONE, image_size, settings.weights)
@@ -72,13 +75,22 @@ def plan_build(settings: BuildSettings) -> BuildPlan:
         views=settings.views or int(paper.get("views", DEFAULT_VIEWS)),
         probes=int(probes),
     )
-    folder, had_pixels = _place(settings, index.name, identity)
+    return plan_cache(settings, index, identity, backbone.shapes)
+
+
+def plan_cache(
+    settings: BuildSettings, index: Index, identity: Identity, shapes: Shapes
+) -> BuildPlan:
+    """The plan as the cache folder now stands: a cache never loses the pixels that it has."""
+    folder, before = _place(settings, index.name, identity)
     pixels = settings.pixels
-    if pixels is None:
+    if before and before.has_pixels and (before.finished or pixels is None):
+        pixels = True
+    elif pixels is None:
         pixels = len(index) * 3 * identity.canvas_size**2 < DEFAULT_PIXELS_UP_TO
 
     views = stored_views(index, identity)
-    tables = plan_tables(identity, backbone.shapes, views, pixels=pixels or had_pixels)
+    tables = plan_tables(identity, shapes, views, pixels=pixels)
     store = STORES[settings.format]
     files = {INDEX: encode_index(index), VIEWS: encode_views(views)}
     files |= {store.header_name(table): store.header(table) for table in tables.values()}
@@ -92,7 +104,7 @@ def plan_build(settings: BuildSettings) -> BuildPlan:
         domains=index.domain_counts(),
         classes=list(index.classes),
         skipped=list(index.skipped),
-        shapes=backbone.shapes,
+        shapes=shapes,
         tables=tables,
         files={name: file_record(content) for name, content in files.items()},
         shards={},
@@ -116,11 +128,13 @@ def _pieces(count: int) -> Iterator[slice]:
         yield slice(start, start + _VIEWS_DRAWN_AT_ONCE)
 
 
-def _place(settings: BuildSettings, dataset: str, identity: Identity) -> tuple[Path, bool]:
-    """The cache's folder, under whatever name it has by now, and whether it holds pixels."""
+def _place(
+    settings: BuildSettings, dataset: str, identity: Identity
+) -> tuple[Path, Manifest | None]:
+    """The cache's folder, under whatever name it has by now, and its manifest if it has one."""
     for folder, manifest in readable_manifests(settings.cache_dir).items():
         if (manifest.identity, manifest.format) == (identity, settings.format):
-            return folder, manifest.has_pixels and manifest.finished
+            return folder, manifest
     words = [
         re.sub(r"\W+", "_", dataset)[:40],
         identity.backbone.partition(".")[0],
@@ -129,4 +143,4 @@ def _place(settings: BuildSettings, dataset: str, identity: Identity) -> tuple[P
         settings.format,
         identity.hash[:10],
     ]
-    return settings.cache_dir / "-".join(words), False
+    return settings.cache_dir / "-".join(words), None

@@ -1,6 +1,6 @@
 """A finished cache, open for reading. Nothing here writes, and nothing needs torch."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,13 +10,13 @@ from numpy.typing import ArrayLike, NDArray
 
 from featcache.cache import identity as names
 from featcache.cache.index_file import decode_index, decode_views
-from featcache.cache.manifest import INDEX, VIEWS, Manifest, file_record, read_manifest
+from featcache.cache.layout import INDEX, VIEWS
+from featcache.cache.manifest import Entry, Manifest, file_record, read_manifest
 from featcache.datasets.index import Index
 from featcache.errors import CacheError, damaged
 from featcache.progress import Advance
 from featcache.stores import STORES
-from featcache.stores.reader import TableReader
-from featcache.stores.shards import inspect_shard
+from featcache.stores.reader import TableReader, numbers_below
 from featcache.views.parameters import Views
 
 
@@ -49,7 +49,6 @@ class Cache:
     def table(self, name: str) -> TableReader:
         if name not in self._readers:
             table, shards = self.manifest.tables[name], self.manifest.shards[name]
-            self._checked_file(self._store.header_name(table))
             self._readers[name] = TableReader(
                 self.path, self._store, table, dict(enumerate(shards)), self.build_command
             )
@@ -72,56 +71,49 @@ class Cache:
 
     def wrong_sizes(self) -> Iterator[str]:
         """The quick check: a line for each file that is missing, short or long."""
-        sizes = {name: file.bytes for name, file in self.manifest.files.items()}
-        for name, table in self.manifest.tables.items():
-            for number, shard in enumerate(self.manifest.shards[name]):
-                sizes[self._store.shard_name(table, number)] = shard.bytes
-        for name, expected in sizes.items():
+        for entry in self.manifest.entries():
             try:
-                size = (self.path / name).stat().st_size
+                size = (self.path / entry.name).stat().st_size
             except FileNotFoundError:
-                yield f"{name} is missing"
+                yield f"{entry.name} is missing"
             else:
-                if size != expected:
-                    yield f"{name} has {size:,} bytes, not {expected:,}"
+                if size != entry.record.bytes:
+                    yield f"{entry.name} has {size:,} bytes, not {entry.record.bytes:,}"
 
     def wrong_checksums(self, advance: Advance = lambda _: None) -> Iterator[str]:
         """The whole check: reads every file, and counts the bytes to `advance`."""
-        for name, file in self.manifest.files.items():
-            if self._file_if_sound(name) is None:
-                yield f"{name} is missing or damaged"
-            advance(file.bytes)
-        for table in self.manifest.tables.values():
-            for number, shard in enumerate(self.manifest.shards[table.name]):
-                name = self._store.shard_name(table, number)
-                if inspect_shard(self.path / name, table, number) != shard:
-                    yield f"{name} is missing, damaged or from another build"
-                advance(shard.bytes)
+        for entry in self.manifest.entries():
+            if not self._holds(entry):
+                yield f"{entry.name} is missing, damaged or from another build"
+            advance(entry.record.bytes)
 
-    def refuse_if_any(self, problems: Iterator[str]) -> None:
+    def refuse_if_any(self, problems: Iterable[str]) -> None:
         if found := list(problems):
             raise damaged(self.path, found, self.build_command)
 
     def _read_by_view(
         self, table_name: Callable[[int], str], rows: ArrayLike, views: ArrayLike
     ) -> NDArray[Any]:
-        rows, views = np.broadcast_arrays(rows, views)
-        if not ((views >= 0) & (views < self.identity.views)).all():
-            raise IndexError(f"This cache's views run from 0 to {self.identity.views - 1}.")
+        rows = numbers_below(len(self), rows, "Rows")
+        views = numbers_below(self.identity.views, np.broadcast_to(views, rows.shape), "Views")
         first = self.manifest.tables[table_name(0)]
         values = np.empty((len(rows), *first.row_shape), first.dtype)
-        for view in np.unique(views).tolist():
-            values[views == view] = self.table(table_name(view)).read(rows[views == view])
+        for view in set(views.tolist()):
+            places = np.flatnonzero(views == view).tolist()
+            self.table(table_name(view)).read_into(rows[places], [values[at] for at in places])
         return values
 
-    def _file_if_sound(self, name: str) -> bytes | None:
-        path = self.path / name
-        content = path.read_bytes() if path.is_file() else b""
-        return content if file_record(content) == self.manifest.files[name] else None
+    def _holds(self, entry: Entry) -> bool:
+        try:
+            with (self.path / entry.name).open("rb") as file:
+                return entry.matches(file)
+        except FileNotFoundError:
+            return False
 
     def _checked_file(self, name: str) -> bytes:
-        content = self._file_if_sound(name)
-        if content is None:
+        path = self.path / name
+        content = path.read_bytes() if path.is_file() else b""
+        if file_record(content) != self.manifest.files[name]:
             raise damaged(self.path, [f"{name} is missing or damaged"], self.build_command)
         return content
 
@@ -129,11 +121,15 @@ class Cache:
 def open_cache(path: str | Path) -> Cache:
     """Open a finished cache whose files are all there. Rows are checked as they are read."""
     path = Path(path)
-    cache = Cache(path, read_manifest(path))
-    if not cache.manifest.finished:
-        raise CacheError(
-            f"The cache {path} is unfinished. Its build is still running, or was stopped; "
-            f"this goes on from there:\n  {cache.build_command}"
-        )
+    cache = finished_cache(path, read_manifest(path))
     cache.refuse_if_any(cache.wrong_sizes())
     return cache
+
+
+def finished_cache(path: Path, manifest: Manifest) -> Cache:
+    if not manifest.finished:
+        raise CacheError(
+            f"The cache {path} is unfinished: its build or copy is still running, or was stopped. "
+            f"Copy it again, or go on building it:\n  {manifest.build_command(path)}"
+        )
+    return Cache(path, manifest)

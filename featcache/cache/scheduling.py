@@ -6,12 +6,10 @@ from collections.abc import Iterator
 import dask
 
 from featcache.cache.reuse import ShardId
-from featcache.cache.tasks import ShardTask, frozen_network, run_task
+from featcache.cache.tasks import Finished, ShardTask, frozen_network, run_task
 from featcache.progress import Advance, track
 from featcache.settings import BuildSettings
 from featcache.stores.shards import ShardRecord
-
-Finished = tuple[ShardTask, dict[str, ShardRecord]]
 
 
 def run_tasks(tasks: list[ShardTask], settings: BuildSettings) -> dict[ShardId, ShardRecord]:
@@ -19,7 +17,9 @@ def run_tasks(tasks: list[ShardTask], settings: BuildSettings) -> dict[ShardId, 
         return {}
     with track("Building", sum(task.work for task in tasks), "views") as advance:
         if settings.workers or settings.scheduler:
-            finished = _on_cluster(tasks, settings, advance)
+            from featcache.cache.dispatching import on_cluster  # slow to import, and seldom needed
+
+            finished = on_cluster(tasks, settings, advance)
         else:
             finished = _in_process(tasks, advance)
         return {
@@ -36,19 +36,3 @@ def _in_process(tasks: list[ShardTask], advance: Advance) -> Iterator[Finished]:
         yield from zip(tasks, dask.compute(*graph, scheduler="synchronous"), strict=True)
     finally:
         frozen_network.cache_clear()
-
-
-def _on_cluster(
-    tasks: list[ShardTask], settings: BuildSettings, advance: Advance
-) -> Iterator[Finished]:
-    from distributed import as_completed  # slow to import, and most builds do without
-
-    from featcache.cluster import cluster_client
-
-    with cluster_client(settings.scheduler, settings.workers, settings.device) as client:
-        futures = {
-            client.submit(functools.partial(run_task, task), pure=False): task for task in tasks
-        }
-        for future, records in as_completed(futures, with_results=True):
-            advance(futures[future].work)
-            yield futures[future], records

@@ -1,5 +1,6 @@
 """One Dask task: the missing shards of one span of images. It may run twice without harm."""
 
+import dataclasses
 import functools
 import os
 import threading
@@ -7,22 +8,23 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
 from featcache.backbones.backbone import Backbone, load_backbone
 from featcache.cache import identity as names
 from featcache.cache.computing import Outputs, frozen_outputs
 from featcache.cache.identity import Identity
+from featcache.cache.layout import MANIFEST
 from featcache.datasets.decoding import read_canvas
 from featcache.datasets.index import Decoding
 from featcache.errors import CacheError, DatasetError
+from featcache.pixels import has_hash
 from featcache.prefetch import prefetched
 from featcache.progress import Advance
 from featcache.runtime import Runtime
 from featcache.stores import STORES
 from featcache.stores.reader import TableReader
-from featcache.stores.shards import ShardRecord, write_shard
+from featcache.stores.shards import ShardRecord, inspect_shard, write_shard
 from featcache.stores.table import Table
 from featcache.views.parameters import Views, plain_views
 
@@ -65,8 +67,32 @@ class ShardTask:
         return len(self.paths) * max(1, len(self.passes))
 
 
+Finished = tuple[ShardTask, dict[str, ShardRecord]]
+
+
 def run_task(task: ShardTask, advance: Advance = lambda _: None) -> dict[str, ShardRecord]:
     """Write the task's shards. Only their records travel back, never features."""
+    if not (task.folder / MANIFEST).is_file():
+        raise CacheError(
+            f"A worker does not see {task.folder}. The cache folder, the images and the weights "
+            "must be on a file system that all workers share, at the same paths."
+        )
+    records = _written_earlier(task)
+    left = {name: table for name, table in task.missing.items() if name not in records}
+    return records | (_write(dataclasses.replace(task, missing=left), advance) if left else {})
+
+
+def _written_earlier(task: ShardTask) -> dict[str, ShardRecord]:
+    """What a worker finished of this task before it died."""
+    store = STORES[task.format]
+    found = {
+        name: inspect_shard(task.folder / store.shard_name(table, task.shard), table, task.shard)
+        for name, table in task.missing.items()
+    }
+    return {name: record for name, record in found.items() if record}
+
+
+def _write(task: ShardTask, advance: Advance) -> dict[str, ShardRecord]:
     records = {}
 
     def write(name: str, values: NDArray[np.generic]) -> None:
@@ -96,8 +122,10 @@ def _canvases(task: ShardTask) -> NDArray[np.uint8]:
 
     def decode(place: int) -> NDArray[np.uint8]:
         path = task.root / task.paths[place]
-        if xxhash.xxh3_128_digest(path.read_bytes()) != task.hashes[place].tobytes():
-            raise DatasetError(f"{path} changed during the build. Run the same command again.")
+        if not has_hash(path, task.hashes[place]):
+            raise DatasetError(
+                f"{path} changed after it was indexed. Touch it, and run the same command again."
+            )
         return read_canvas(path, task.identity.canvas_size, task.decoding)
 
     return np.stack(list(prefetched(decode, range(len(task.paths)), _DECODING_THREADS)))

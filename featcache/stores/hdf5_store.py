@@ -1,6 +1,5 @@
 """HDF5: a file a shard, and a virtual dataset that joins them for other programs."""
 
-import functools
 import io
 from pathlib import Path
 from typing import Any
@@ -9,13 +8,15 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from featcache.stores.table import ReadRows, Rows, Table
+from featcache.stores.table import Table
 
 # From this version on HDF5 checksums its own structures, so damage is an error and not a crash.
 _FILE_VERSION = ("v110", "v110")
 
 
 class Hdf5Store:
+    file_pattern = r"(/\d+)?\.h5"
+
     def shard_name(self, table: Table, shard: int) -> str:
         return f"tables/{_source_name(table, shard)}"
 
@@ -31,6 +32,7 @@ class Hdf5Store:
 
     def header(self, table: Table) -> bytes:
         layout = h5py.VirtualLayout((table.rows, *table.row_shape), table.dtype)
+        layout.dcpl.set_obj_track_times(False)  # or every build would write another file
         for shard in range(table.shard_count):
             span = table.span(shard)
             layout[span.start : span.stop] = h5py.VirtualSource(
@@ -41,35 +43,12 @@ class Hdf5Store:
             file.create_virtual_dataset(table.name, layout)
         return buffer.getvalue()
 
-    def open(self, folder: Path, table: Table) -> ReadRows:
-        """h5py says once where a shard's rows lie; plain reads then fetch them.
-
-        A large cache has more shards than a process may keep open, and opening one with h5py
-        costs far more than reading a row.
-        """
-
-        @functools.cache
-        def locate(shard: int) -> tuple[str, NDArray[np.int64]]:
-            path = folder / self.shard_name(table, shard)
-            chunks: list[Any] = []
-            with h5py.File(path, "r", locking=False) as file:
-                file[table.name].id.chunk_iter(chunks.append)
-            offsets = np.zeros(table.shard_rows, np.int64)
-            for chunk in chunks:
-                offsets[chunk.chunk_offset[0]] = chunk.byte_offset
-            return str(path), offsets
-
-        def read(rows: Rows) -> NDArray[Any]:
-            values = np.zeros((len(rows), *table.row_shape), table.dtype)
-            for row, value in zip(rows.tolist(), values, strict=True):
-                shard, place = divmod(row, table.shard_rows)
-                path, offsets = locate(shard)
-                with io.FileIO(path) as file:
-                    file.seek(offsets[place])
-                    file.readinto(value.data)
-            return values
-
-        return read
+    def row_offsets(self, path: Path, table: Table, rows: int) -> NDArray[np.int64]:
+        chunks: list[Any] = []
+        with h5py.File(path, "r", locking=False) as file:
+            file[table.name].id.chunk_iter(chunks.append)
+        offsets = {chunk.chunk_offset[0]: chunk.byte_offset for chunk in chunks}
+        return np.array([offsets[row] for row in range(rows)], np.int64)
 
 
 def _source_name(table: Table, shard: int) -> str:

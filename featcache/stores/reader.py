@@ -1,6 +1,11 @@
-"""Random reads in which every row is checked: damage is an error, never zeros."""
+"""Random reads in which every row is checked: damage is an error, never zeros.
 
-from collections.abc import Mapping
+A store says once where a shard's rows lie, and plain reads then fetch them. That is several times
+faster than either format's library, keeps no file open, and is safe in threads and after a fork.
+"""
+
+import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,41 +28,55 @@ class TableReader:
     ) -> None:
         self.table = table
         self._folder = folder
+        self._root = folder.absolute()
         self._store = store
         self._records = records
         self._build_command = build_command
-        self._read = store.open(folder, table)
+        self._offsets = np.zeros(table.rows, np.int64)
         self._checksums = np.zeros(table.rows, np.uint64)
-        self._has_checksums = np.zeros(table.shard_count, bool)
+        self._paths: dict[int, bytes] = {}  # of the shards whose offsets and checksums are known
 
     def read(self, rows: ArrayLike) -> NDArray[Any]:
-        rows = np.asarray(rows, np.int64)
-        if rows.ndim != 1 or not ((rows >= 0) & (rows < self.table.rows)).all():
-            raise IndexError(f"Rows must be a list of numbers from 0 to {self.table.rows - 1}.")
-        shards = np.unique(rows // self.table.shard_rows)
+        rows = numbers_below(self.table.rows, rows, "Rows")
+        values = np.empty((len(rows), *self.table.row_shape), self.table.dtype)
+        self.read_into(rows, list(values))
+        return values
+
+    def read_into(self, rows: Rows, values: Sequence[NDArray[Any]]) -> None:
+        """Fill each of `values` with its row, which spares a copy when tables share a batch."""
+        shards = (rows // self.table.shard_rows).tolist()
         try:
-            for shard in shards[~self._has_checksums[shards]].tolist():
-                self._load_checksums(shard)
-            values = self._read(rows)
-        except (OSError, ValueError, KeyError, RuntimeError) as error:
+            for shard in set(shards).difference(self._paths):
+                self._locate(shard)
+            self._fetch(rows, shards, values)
+        except (OSError, OverflowError, ValueError, KeyError, RuntimeError) as error:
             raise self._damage(shards, str(error)) from error
         if row_checksums(self.table, rows.tolist(), values) != self._checksums[rows].tolist():
             raise self._damage(shards, "a row does not match its checksum")
-        return values
 
-    def _load_checksums(self, shard: int) -> None:
-        span = self.table.span(shard)
-        checksums, seal = read_trailer(self._folder / self._name(shard), len(span))
+    def _locate(self, shard: int) -> None:
+        span, path = self.table.span(shard), self._root / self._name(shard)
+        checksums, seal = read_trailer(path, len(span))
         if seal != self._records[shard].checksum:
             raise ValueError("a shard is not the one that the manifest lists")
         self._checksums[span.start : span.stop] = checksums
-        self._has_checksums[shard] = True
+        self._offsets[span.start : span.stop] = self._store.row_offsets(path, self.table, len(span))
+        self._paths[shard] = bytes(path)
 
-    def _damage(self, suspects: Rows, symptom: str) -> CacheError:
+    def _fetch(self, rows: Rows, shards: list[int], values: Sequence[NDArray[Any]]) -> None:
+        for shard, offset, value in zip(shards, self._offsets[rows].tolist(), values, strict=True):
+            descriptor = os.open(self._paths[shard], os.O_RDONLY)
+            try:
+                if os.preadv(descriptor, [value], offset) < value.nbytes:
+                    raise ValueError("a shard ends within a row")
+            finally:
+                os.close(descriptor)
+
+    def _damage(self, suspects: list[int], symptom: str) -> CacheError:
         problems = [
             f"{self._name(shard)} is missing, damaged or from another build"
-            for shard in suspects.tolist()
-            if inspect_shard(self._folder / self._name(shard), self.table, shard)
+            for shard in sorted(set(suspects))
+            if inspect_shard(self._root / self._name(shard), self.table, shard)
             != self._records[shard]
         ]
         return damaged(
@@ -66,3 +85,15 @@ class TableReader:
 
     def _name(self, shard: int) -> str:
         return self._store.shard_name(self.table, shard)
+
+
+def numbers_below(limit: int, values: ArrayLike, what: str) -> Rows:
+    """Refuses masks and fractions too, which a cast would turn into other numbers."""
+    numbers = np.asarray(values)
+    is_valid = numbers.ndim == 1 and (
+        not numbers.size
+        or (numbers.dtype.kind in "iu" and numbers.min() >= 0 and numbers.max() < limit)
+    )
+    if not is_valid:
+        raise IndexError(f"{what} must be a list of whole numbers from 0 to {limit - 1}.")
+    return numbers.astype(np.int64, copy=False)

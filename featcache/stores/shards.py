@@ -7,9 +7,10 @@ records to tell which shards it finished.
 """
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import xxhash
@@ -51,15 +52,20 @@ def write_shard(
 
 def inspect_shard(path: Path, table: Table, shard: int) -> ShardRecord | None:
     """Read a whole file; its record if it is that shard of that table, else None."""
-    seal = _new_seal(table, shard)
     try:
         with path.open("rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            for left in range(size - _SEAL_BYTES, 0, -_READ_BYTES):
-                seal.update(file.read(min(left, _READ_BYTES)))
-            is_sound = file.read() == seal.digest()
+            return inspect_content(file, table, shard)
     except OSError:
         return None
+
+
+def inspect_content(file: BinaryIO, table: Table, shard: int) -> ShardRecord | None:
+    seal = _new_seal(table, shard)
+    size = file.seek(0, os.SEEK_END)
+    file.seek(0)
+    for left in range(size - _SEAL_BYTES, 0, -_READ_BYTES):
+        seal.update(file.read(min(left, _READ_BYTES)))
+    is_sound = file.read() == seal.digest()
     return ShardRecord(len(table.span(shard)), size, seal.hexdigest()) if is_sound else None
 
 
@@ -71,7 +77,7 @@ def read_trailer(path: Path, rows: int) -> tuple[NDArray[np.uint64], str]:
     return np.frombuffer(trailer, _ROW_CHECKSUM, rows), trailer[-_SEAL_BYTES:].hex()
 
 
-def row_checksums(table: Table, rows: list[int], values: NDArray[Any]) -> list[int]:
+def row_checksums(table: Table, rows: list[int], values: Iterable[Any]) -> list[int]:
     base = int(table.key[:15], 16)
     return [
         xxhash.xxh3_64_intdigest(value, base + row) for row, value in zip(rows, values, strict=True)

@@ -1,7 +1,6 @@
 """A table's description, and what a file format must do to hold one."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -10,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 Rows = NDArray[np.int64]
-ReadRows = Callable[[Rows], NDArray[Any]]
 
 
 @dataclass(frozen=True)
@@ -37,13 +35,16 @@ class Table:
 
 
 class Store(Protocol):
-    """A file format. It only encodes and decodes; `shards` and `reader` do all the checking."""
+    """A file format. It only lays rows out; `shards` and `reader` do all the checking."""
+
+    file_pattern: str
+    """Matches what follows `tables/<table name>` in the path of each of its files."""
 
     def shard_name(self, table: Table, shard: int) -> str:
         """The shard's path within a cache."""
 
     def encode(self, table: Table, values: NDArray[Any]) -> bytes:
-        """A shard file that stays valid with more bytes after it."""
+        """A shard file that holds each row's own bytes, and stays valid with more after it."""
 
     def header_name(self, table: Table) -> str:
         """The path of the file by which the format's own library opens the whole table."""
@@ -51,5 +52,5 @@ class Store(Protocol):
     def header(self, table: Table) -> bytes:
         """That file."""
 
-    def open(self, folder: Path, table: Table) -> ReadRows:
-        """A thread-safe function that reads rows in any order."""
+    def row_offsets(self, path: Path, table: Table, rows: int) -> NDArray[np.int64]:
+        """The byte at which each row starts, in a shard file of that many rows."""

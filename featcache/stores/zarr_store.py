@@ -1,4 +1,4 @@
-"""Sharded zarr v3, through tensorstore: zarr's own random reads are some 30 times slower."""
+"""Sharded zarr v3, a chunk a row. tensorstore encodes it, many times faster than zarr does."""
 
 import json
 from pathlib import Path
@@ -8,12 +8,14 @@ import numpy as np
 import tensorstore
 from numpy.typing import NDArray
 
-from featcache.stores.table import ReadRows, Table
+from featcache.stores.table import Table
 
 _CHECKED_BYTES = [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}]
 
 
 class ZarrStore:
+    file_pattern = r"\.zarr/(zarr\.json|c(\.\d+)+)"
+
     def shard_name(self, table: Table, shard: int) -> str:
         return f"{_array_folder(table)}/{_chunk_key(table, shard)}"
 
@@ -34,14 +36,9 @@ class ZarrStore:
     def header(self, table: Table) -> bytes:
         return json.dumps(_array_metadata(table, table.rows), indent=1).encode()
 
-    def open(self, folder: Path, table: Table) -> ReadRows:
-        spec = {
-            "driver": "zarr3",
-            "kvstore": {"driver": "file", "path": f"{folder.resolve() / _array_folder(table)}/"},
-            "fill_missing_data_reads": False,
-        }
-        array = tensorstore.open(spec, read=True).result()
-        return lambda rows: np.asarray(array[rows].read().result())
+    def row_offsets(self, path: Path, table: Table, rows: int) -> NDArray[np.int64]:
+        # A shard opens with its index: an offset and a length for each chunk.
+        return np.fromfile(path, "<i8", 2 * rows).reshape(rows, 2)[:, 0]
 
 
 def _array_folder(table: Table) -> str:

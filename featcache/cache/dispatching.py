@@ -1,0 +1,98 @@
+"""Feeds a build's tasks to a Dask cluster, a few ahead of its workers."""
+
+import functools
+import logging
+import queue
+import uuid
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import CancelledError
+
+from distributed import Client, Future, KilledWorker
+from distributed.comm import CommClosedError
+
+from featcache.cache.tasks import Finished, ShardTask, run_task
+from featcache.cluster import cluster_client
+from featcache.errors import CacheError, DcclError
+from featcache.progress import Advance
+from featcache.settings import BuildSettings
+from featcache.stores.shards import ShardRecord
+
+log = logging.getLogger(__name__)
+
+_TASKS_A_THREAD = 2
+# An adaptive cluster asks for workers by the tasks that wait, so some always do.
+_SPARE_TASKS = 16
+_SECONDS_BETWEEN_LOOKS = 2
+_GO_ON = "The finished shards are kept, and the same command goes on from there."
+
+
+def on_cluster(
+    tasks: list[ShardTask], settings: BuildSettings, advance: Advance
+) -> Iterator[Finished]:
+    with cluster_client(settings.scheduler, settings.workers, settings.device) as client:
+        try:
+            for task, future in _as_they_end(client, deque(tasks), settings.scheduler):
+                yield task, _records(task, future)
+                advance(task.work)
+        except (CancelledError, ConnectionError, CommClosedError) as error:
+            raise CacheError(f"The Dask scheduler went away. {_GO_ON}") from error
+
+
+def _as_they_end(
+    client: Client, waiting: deque[ShardTask], scheduler: str | None
+) -> Iterator[tuple[ShardTask, Future]]:
+    running: dict[Future, ShardTask] = {}
+    ended: queue.SimpleQueue[Future] = queue.SimpleQueue()
+    threads = None
+    while waiting or running:
+        threads_before, threads = threads, _worker_threads(client)
+        if scheduler and not threads and threads_before != 0:
+            log.warning(f"The scheduler {scheduler} has no workers. Waiting for one to join.")
+        while waiting and len(running) < _TASKS_A_THREAD * threads + _SPARE_TASKS:
+            task = waiting.popleft()
+            # Wrapped, because Dask would take a dataclass apart to look for tasks inside it.
+            future = client.submit(
+                functools.partial(_attempt, task), key=f"shard-{task.shard}-{uuid.uuid4().hex}"
+            )
+            future.add_done_callback(ended.put)
+            running[future] = task
+        try:
+            future = ended.get(timeout=_SECONDS_BETWEEN_LOOKS)
+        except queue.Empty:
+            continue
+        yield running.pop(future), future
+
+
+def _worker_threads(client: Client) -> int:
+    if client.status != "running":
+        raise ConnectionError(client.status)
+    return int(sum(client.nthreads().values()))
+
+
+def _attempt(task: ShardTask) -> dict[str, ShardRecord] | DcclError | OSError:
+    """Expected failures are returned: Dask would log a raised one with its task and traceback."""
+    try:
+        return run_task(task)
+    except (DcclError, OSError) as error:
+        return error
+
+
+def _records(task: ShardTask, future: Future) -> dict[str, ShardRecord]:
+    try:
+        outcome: dict[str, ShardRecord] | DcclError | OSError = future.result()
+    except CancelledError:
+        raise
+    except KilledWorker as error:
+        raise CacheError(
+            f"Every worker that took shard {task.shard} died, perhaps for want of memory. {_GO_ON}"
+        ) from error
+    except Exception as error:  # whatever a worker's own libraries raise
+        cause = str(error).strip().partition("\n")[0]
+        raise CacheError(
+            f"A worker failed on shard {task.shard}: {type(error).__name__}: {cause}\n"
+            f"Workers need this version of dccl; their logs say more. {_GO_ON}"
+        ) from error
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome
