@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from cli import cache, data, demo, report, train
+from cli import cache, data, demo, report, service, sweep, train
 from cli.terminal import MessageHandler, progress_bar, say, tell
 from featcache.errors import DcclError
 from featcache.progress import shown_by
@@ -23,6 +23,10 @@ app = typer.Typer(
 )
 app.command()(demo.demo)
 app.command()(train.train)
+app.command()(sweep.sweep)
+app.command()(service.serve)
+app.command()(service.status)
+app.command()(service.cancel)
 app.command()(report.report)
 app.add_typer(cache.app, name="cache")
 app.add_typer(data.app, name="data")

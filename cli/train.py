@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from cli.options import given, with_options
+from cli.service import DetachFlag, SchedulerOption, show_submitted
 from cli.terminal import JsonFlag, print_json, print_table, say
 from trainer.settings import TrainSettings, read_toml
 from trainer.summary import closing_table
@@ -16,11 +17,16 @@ def train(
     config: Annotated[
         Path | None, typer.Option(help="A TOML file of these settings; flags override it.")
     ] = None,
+    scheduler: SchedulerOption = None,
+    detach: DetachFlag = False,
     as_json: JsonFlag = False,
     **flags: Any,
 ) -> None:
     """Stage two: fine-tune with each domain held out in turn. Run again, it resumes."""
     settings = TrainSettings.from_mapping((read_toml(config) if config else {}) | given(flags))
+    if scheduler or detach:
+        _submit(settings, scheduler, detach, as_json)
+        return
     from trainer import training
 
     results = training.train(settings)
@@ -28,6 +34,20 @@ def train(
         print_json(results)
     else:
         show_results(results)
+
+
+def _submit(settings: TrainSettings, scheduler: str | None, detach: bool, as_json: bool) -> None:
+    from trainer.sweeps.placement import Placement
+
+    placement = Placement(scheduler=scheduler, detach=detach)
+    from trainer.sweeps import results, running
+
+    plan = running.run_training(settings, placement)
+    if detach:
+        (print_json if as_json else show_submitted)(results.summary(plan))
+    else:
+        results.refuse_if_unfinished(plan)
+        (print_json if as_json else show_results)(results.finished_results(plan))
 
 
 def show_results(results: list[dict[str, Any]]) -> None:

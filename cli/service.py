@@ -1,0 +1,124 @@
+"""`dccl serve`, `status` and `cancel`: the training service and its jobs."""
+
+import dataclasses
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from cli.terminal import JsonFlag, print_json, print_table, say
+from featcache.credentials import SERVICE_FOLDER, SERVICE_VARIABLE
+
+if TYPE_CHECKING:
+    from trainer.service.serving import Service
+    from trainer.service.status import Standing
+
+SchedulerOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="ADDRESS_OR_FILE", help="Run on `dccl serve`, or on any other Dask cluster."
+    ),
+]
+DetachFlag = Annotated[
+    bool,
+    typer.Option("--detach", help="Queue the jobs and return. Alone, it takes your `dccl serve`."),
+]
+WorkersOption = Annotated[
+    int | None,
+    typer.Option(min=1, max=256, metavar="N", help="Jobs at a time. Default: one a GPU, or one."),
+]
+RunsFolder = Annotated[Path, typer.Argument(metavar="DIR", help="A folder of runs, or one run.")]
+
+
+def serve(
+    workers: WorkersOption = None,
+    device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
+    host: Annotated[
+        str, typer.Option(help="The address of this machine to listen on.")
+    ] = "127.0.0.1",
+    port: Annotated[
+        int | None,
+        typer.Option(min=0, max=65535, metavar="N", help="Default: the last one, or any free."),
+    ] = None,
+    folder: Annotated[
+        Path | None,
+        typer.Option(
+            "--dir",
+            help="Where it keeps its credentials and its queue. "
+            f"Default: ${SERVICE_VARIABLE}, else {SERVICE_FOLDER}.",
+        ),
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Keep a scheduler and a worker a device running. Started again, it goes on with its jobs."""
+    from trainer.service import serving
+
+    def announce(service: "Service") -> None:
+        if as_json:
+            print_json(dataclasses.asdict(service))
+            typer.echo(nl=False)  # flushes, for whoever waits at the end of a pipe
+            return
+        file = shlex.quote(str(service.scheduler_file))
+        say(f"Serving at {service.address}, over TLS. Workers: {service.workers}.", "bold")
+        if service.resumed_jobs:
+            say(f"Jobs taken up again: {service.resumed_jobs:,}.")
+        say(f"Submit with:\n  dccl sweep FILE_OR_PRESET --scheduler {file} --detach")
+        say("That file holds the credentials. Whoever reads it can run code as you.")
+
+    serving.serve(announce, folder=folder, host=host, port=port, workers=workers, device=device)
+
+
+def status(folder: RunsFolder = Path("runs"), as_json: JsonFlag = False) -> None:
+    """Show which runs are queued, running, finished, failed, cancelled or interrupted."""
+    from trainer.service.status import survey, tally
+
+    standings = survey(folder)
+    counts = tally(one.state for one in standings if one.kind == "run")
+    if as_json:
+        print_json({"counts": counts, "jobs": [dataclasses.asdict(one) for one in standings]})
+        return
+    if not standings:
+        say(f"There is no run in {folder}.")
+        return
+    print_table(["job", "state", "step", "val %", "test %"], map(_row, standings), text_columns=2)
+    for one in standings:
+        if one.state == "failed":
+            say(f"{one.name} failed: {one.detail}", "red")
+            if one.log:
+                say(f"  Its log: {one.log}")
+    for detail in dict.fromkeys(one.detail for one in standings if one.state != "failed"):
+        if detail:
+            states = dict.fromkeys(one.state for one in standings if one.detail == detail)
+            say(f"{' or '.join(states).capitalize()}: {detail}")
+    say("Runs: " + ", ".join(f"{count:,} {state}" for state, count in counts.items() if count))
+
+
+def cancel(
+    folder: RunsFolder,
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[NAME]...", help="Parts of jobs' names. Default: every job."),
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Cancel queued and running jobs. A running one saves first, and can be resumed."""
+    from trainer.service import cancelling
+
+    cancelled = cancelling.cancel(folder, names or [])
+    if as_json:
+        print_json({"cancelled": cancelled})
+    else:
+        say("\n".join(f"Cancelled {name}" for name in cancelled) or "There was no job to cancel.")
+
+
+def show_submitted(summary: dict[str, Any]) -> None:
+    left = len(summary["jobs"]) - summary["counts"]["finished"]
+    say(f"Runs submitted: {left:,}. Follow them with: dccl status {shlex.quote(summary['out'])}")
+
+
+def _row(one: "Standing") -> list[str]:
+    name = one.name if one.kind == "run" else f"cache {one.name}"
+    step = f"{one.step or 0:,}/{one.steps:,}" if one.steps else ""
+    scores = (one.val_accuracy, one.test_accuracy)
+    return [name, one.state, step, *("" if x is None else f"{100 * x:.1f}" for x in scores)]

@@ -1,0 +1,104 @@
+"""`dccl sweep`: many runs on shared caches."""
+
+import shlex
+from typing import Annotated, Any
+
+import typer
+from rich.filesize import decimal
+
+from cli.options import given, with_options
+from cli.service import DetachFlag, SchedulerOption, WorkersOption, show_submitted
+from cli.terminal import JsonFlag, print_json, print_table, say
+from featcache.settings import BuildSettings
+from trainer.settings import TrainSettings
+from trainer.sweeps.definition import CACHE_KEYS, PRESETS, read_sweep
+
+
+@with_options(BuildSettings, only=CACHE_KEYS)
+@with_options(TrainSettings)
+def sweep(
+    source: Annotated[
+        str,
+        typer.Argument(
+            metavar="FILE_OR_PRESET",
+            help=f"A TOML file, or one of {', '.join(PRESETS)}.",
+            show_default=False,
+        ),
+    ],
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="List the jobs and the caches, and start nothing.")
+    ] = False,
+    workers: WorkersOption = None,
+    scheduler: SchedulerOption = None,
+    detach: DetachFlag = False,
+    as_json: JsonFlag = False,
+    **flags: Any,
+) -> None:
+    """Train a grid of runs, building the caches that they need. Flags override the file."""
+    from trainer.sweeps.placement import Placement
+
+    placement = Placement(scheduler=scheduler, workers=workers, detach=detach, dry_run=dry_run)
+    definition = read_sweep(source, given(flags))
+    from trainer.sweeps import results, running
+
+    plan = running.run_sweep(definition, placement)
+    if dry_run:
+        (print_json if as_json else _show_listing)(results.listing(plan))
+        return
+    summary = results.summary(plan, choose=definition.choose)
+    if as_json:
+        print_json(summary)
+    elif detach and plan.unfinished_runs():
+        show_submitted(summary)
+    else:
+        _show_results(summary)
+    if not detach:
+        results.refuse_if_unfinished(plan)
+
+
+def _show_listing(listing: dict[str, Any]) -> None:
+    jobs = listing["jobs"]
+    print_table(
+        ["row", "held out", "run", "", "seed"],
+        [
+            [
+                job["label"],
+                job["test_domain"],
+                job["name"],
+                "finished" * job["finished"],
+                job["seed"],
+            ]
+            for job in jobs
+        ],
+        text_columns=4,
+    )
+    for cache in listing["caches"]:
+        say(
+            f"{'Cache to use' if cache['existed'] else 'Cache to build'}: {cache['path']} "
+            f"({cache['augment']} jitter, {decimal(cache['bytes'])})"
+        )
+    finished = sum(job["finished"] for job in jobs)
+    say(f"Runs in {listing['out']}: {len(jobs) - finished:,} to do, {finished:,} finished.")
+
+
+def _show_results(summary: dict[str, Any]) -> None:
+    from trainer.sweeps.results import tables
+
+    # A search shows only its winners' held-out scores, so that nobody chooses by the others'.
+    is_search = "chosen" in summary
+    score, title = ("val_accuracy", "source validation") if is_search else ("test_accuracy", "test")
+    for dataset, table in tables(summary["jobs"], score).items():
+        say(f"\n{dataset}: {title} accuracy (%) by held-out domain, mean over seeds", "bold")
+        print_table(*table)
+    if summary.get("chosen"):
+        say("Chosen on source validation", "bold")
+        print_table(
+            ["dataset", "held out", "winner", "metric", "validation %", "test %"],
+            [
+                [won[key] for key in ("dataset", "test_domain", "label", "metric")]
+                + [f"{100 * won[key]:.1f}" for key in ("validation", "test")]
+                for won in summary["chosen"]
+            ],
+            text_columns=4,
+        )
+    say(f"Standard errors, curves and other formats: dccl report {shlex.quote(summary['out'])}")

@@ -1,0 +1,1 @@
+"""Many runs on shared caches: from a sweep file to jobs, and from jobs to a table."""

@@ -1,0 +1,96 @@
+"""The caches that a sweep's rows read: those that exist and fit, and those to build."""
+
+import dataclasses
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from featcache.backbones.description import full_name
+from featcache.cache.choosing import CacheRequest, named_cache
+from featcache.cache.identity import digest
+from featcache.cache.library import readable_manifests
+from featcache.cache.manifest import Manifest
+from featcache.cache.planning import plan_build
+from featcache.cache.reading import Cache
+from featcache.errors import CacheError
+from featcache.settings import BuildSettings
+from trainer.experiment import cache_request
+from trainer.sweeps.definition import Values
+from trainer.sweeps.fitting import Row
+
+
+@dataclass(frozen=True)
+class NeededCache:
+    cache: Cache
+    size: int
+    build: BuildSettings | None = None  # None if it is there
+
+
+def wish(row: Row) -> str:
+    """The same for rows that ask the same of a cache."""
+    request = {name: str(value) for name, value in dataclasses.asdict(_request(row)).items()}
+    return digest([request, row.cache_settings, str(row.settings.cache)])[:16]
+
+
+def choose_caches(rows: list[Row], earlier: dict[str, Path]) -> dict[str, NeededCache]:
+    """By wish. `earlier` is what sweeps into this folder chose: a cache is part of its runs'
+    names, so taking a larger one that has been built since would start them all over."""
+    chosen: dict[str, NeededCache] = {}
+    by_images: dict[CacheRequest, NeededCache] = {}
+    # A row without anchors reads only pixels, so it comes last and shares another's cache.
+    for row in sorted(rows, key=lambda row: cache_request(row.settings).augment is None):
+        key = wish(row)
+        if key in chosen:
+            continue
+        request = _request(row)
+        if row.settings.cache:
+            cache = named_cache(row.settings.cache, request)
+            chosen[key] = NeededCache(cache, cache.manifest.size)
+            continue
+        chosen[key] = (
+            _existing(request, row.cache_settings, earlier.get(key))
+            or by_images.get(request)
+            or _to_build(row, request)
+        )
+        by_images.setdefault(dataclasses.replace(request, augment=None), chosen[key])
+    return chosen
+
+
+def _request(row: Row) -> CacheRequest:
+    request = cache_request(row.settings)
+    return dataclasses.replace(request, backbone=request.backbone and full_name(request.backbone))
+
+
+def _existing(request: CacheRequest, asked: Values, earlier: Path | None) -> NeededCache | None:
+    manifests = readable_manifests(request.cache_dir)
+
+    def merit(path: Path) -> tuple[bool, int, bool]:
+        return path == earlier, manifests[path].identity.views, manifests[path].has_pixels
+
+    for path in sorted(manifests, key=merit, reverse=True):
+        if _is_as_asked(manifests[path], request, asked):
+            with suppress(CacheError):  # of other images or weights, unfinished or damaged
+                return NeededCache(named_cache(path, request), manifests[path].size)
+    return None
+
+
+def _is_as_asked(manifest: Manifest, request: CacheRequest, asked: Values) -> bool:
+    has = vars(manifest.identity) | {"format": manifest.format, "pixels": manifest.has_pixels}
+    if asked.get("pixels") is False:
+        has["pixels"] = False  # pixels that are there already do no harm
+    means_other_weights = manifest.origin.weights_file and not request.weights
+    return not means_other_weights and all(has[key] == value for key, value in asked.items())
+
+
+def _to_build(row: Row, request: CacheRequest) -> NeededCache:
+    settings = BuildSettings(
+        **dataclasses.asdict(request),
+        **row.cache_settings,
+        skip_unreadable=row.settings.skip_unreadable,
+        device=row.settings.device,
+        precision=row.settings.precision,
+    )
+    plan = plan_build(settings)
+    cache = Cache(plan.folder, plan.manifest)
+    cache.index = plan.index
+    return NeededCache(cache, plan.size, settings)

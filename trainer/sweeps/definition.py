@@ -1,0 +1,191 @@
+"""A sweep file, checked and multiplied out. It needs no torch, so a mistake is refused at once."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from featcache.errors import SettingsError
+from featcache.settings import BuildSettings, flag, nearest, value_type
+from trainer.settings import TrainSettings, read_toml
+
+Values = dict[str, Any]
+
+MAX_COMBINATIONS = 2000
+PRESETS = {path.stem: path for path in sorted(Path(__file__).with_name("presets").glob("*.toml"))}
+CACHE_KEYS = ("views", "probes", "view_seed", "format", "pixels")
+
+_TRAIN_KEYS = {field.name: value_type(field) for field in dataclasses.fields(TrainSettings)}
+_NEGATIONS = {f"no_{name}": name for name, kind in _TRAIN_KEYS.items() if kind is bool}
+_NEGATIONS |= {"no_pixels": "pixels"}
+_SECTIONS = ("grid", "variant", "choose")
+_OF_THE_WHOLE_SWEEP = ("out", "device")
+_OF_THE_COMMAND = ("workers", "scheduler", "detach", "dry_run", "json", "config")
+_REPEATS = ("seed", "test_domain", "dataset")  # these repeat a row of the table and make no new one
+
+
+@dataclass(frozen=True)
+class Combination:
+    """A variant at one point of the grid."""
+
+    name: str | None
+    own: Values  # the variant's, each of which must have an effect
+    shared: Values  # the rest, left out where they have none
+    shown: tuple[str, ...]  # the keys that tell it from others of its name
+
+    @property
+    def values(self) -> Values:
+        return self.shared | self.own
+
+    def label(self, in_effect: Values) -> str:
+        pairs = [f"{key}={_spelt(in_effect[key])}" for key in self.shown if key in in_effect]
+        return ", ".join([self.name, *pairs] if self.name else pairs)
+
+
+@dataclass(frozen=True)
+class Sweep:
+    combinations: list[Combination]
+    choose: bool  # whether the rows compete, on source validation
+    out: Path
+    device: str
+
+
+def read_sweep(file_or_preset: str, flags: Mapping[str, Any]) -> Sweep:
+    """`flags` override the file, and replace the grid's axes of their names."""
+    path = _locate(file_or_preset)
+    overrides = _checked(flags)
+    document = read_toml(path)
+    try:
+        return _sweep(document, overrides)
+    except SettingsError as error:
+        raise SettingsError(f"{file_or_preset}: {error}") from error
+
+
+def _locate(file_or_preset: str) -> Path:
+    path = Path(file_or_preset).expanduser()
+    if path.is_file():
+        return path
+    if preset := PRESETS.get(file_or_preset.lower().replace("_", "-")):
+        return preset
+    raise SettingsError(
+        f"{file_or_preset!r} is no file, and none of the presets {', '.join(PRESETS)}."
+        + nearest(file_or_preset, PRESETS)
+    )
+
+
+def _sweep(document: Values, overrides: Values) -> Sweep:
+    choose = document.get("choose", False)
+    if not isinstance(choose, bool):
+        raise SettingsError(f"choose must be true or false, not {choose!r}.")
+    common = _checked({key: value for key, value in document.items() if key not in _SECTIONS})
+    if overrides.get("use_cache") is False or "cache" in overrides:
+        common = {key: value for key, value in common.items() if key not in CACHE_KEYS}
+    grid = _grid(document.get("grid", {}), overrides)
+    variants = _variants(document.get("variant", [{}]))
+    count = len(variants) * math.prod(map(len, grid.values()))
+    if count > MAX_COMBINATIONS:
+        raise SettingsError(
+            f"it has {count:,} combinations of settings, and a sweep takes {MAX_COMBINATIONS:,} at "
+            "most. Shorten its lists, or split it into several files."
+        )
+
+    combinations = []
+    for point in itertools.product(*grid.values()):
+        shared = common | dict(zip(grid, point, strict=True)) | overrides
+        for name, values in variants:
+            own = {key: value for key, value in values.items() if key not in overrides}
+            changed = [key for key in values if overrides.get(key, values[key]) != values[key]]
+            axes = [key for key in grid if key not in (*_REPEATS, *own)]
+            shown = (*(changed if name else values), *axes)
+            rest = {key: value for key, value in shared.items() if key not in own}
+            combinations.append(Combination(name, own, rest, shown))
+    whole = {
+        key: value for key, value in (common | overrides).items() if key in _OF_THE_WHOLE_SWEEP
+    }
+    settings = TrainSettings(use_cache=True, **whole)
+    return Sweep(combinations, choose, settings.out, settings.device)
+
+
+def _grid(table: object, overrides: Values) -> dict[str, list[Any]]:
+    if not isinstance(table, dict):
+        raise SettingsError("grid must be one table, headed [grid].")
+    grid = {}
+    for key, values in table.items():
+        name = _name(key)
+        _refuse_if_of_the_whole(name, "[grid]")
+        if not isinstance(values, list) or not values:
+            raise SettingsError(
+                f"{key} under [grid] must be a list of one value or more, not {values!r}. "
+                "Settings of every job go above [grid]."
+            )
+        if len(values) > MAX_COMBINATIONS:
+            raise SettingsError(f"{key} has more than the {MAX_COMBINATIONS:,} values allowed.")
+        if name not in overrides:
+            grid[name] = list(dict.fromkeys(_checked({key: value})[name] for value in values))
+    return grid
+
+
+def _variants(tables: object) -> list[tuple[str | None, Values]]:
+    if not (tables and isinstance(tables, list) and all(isinstance(one, dict) for one in tables)):
+        raise SettingsError("each variant must be a table headed [[variant]], in double brackets.")
+    variants: list[tuple[str | None, Values]] = []
+    names = set()
+    for table in tables:
+        name = str(table["name"]) if "name" in table else None
+        if name and name in names:
+            raise SettingsError(f"two variants are named {name!r}.")
+        names.add(name)
+        values = _checked({key: value for key, value in table.items() if key != "name"})
+        for key in values:
+            _refuse_if_of_the_whole(key, "a variant")
+        variants.append((name, values))
+    return variants
+
+
+def _checked(table: Mapping[str, Any]) -> Values:
+    """Each value as its setting holds it. Whether they go together is for later."""
+    values = {}
+    for key, value in table.items():
+        name = _name(key)
+        if isinstance(value, list):
+            raise SettingsError(f"{key} takes one value here. Lists of values go under [grid].")
+        if name in values:
+            raise SettingsError(f"{name} is set twice, the second time as {key}.")
+        if key.replace("-", "_") in _NEGATIONS and isinstance(value, bool):
+            value = not value
+        # The other keys are the least that lets any one setting stand alone.
+        if name in CACHE_KEYS:
+            settings: object = BuildSettings.from_mapping({"dataset": "", name: value})
+        else:
+            anchors = {"anchor_backbone": "any"} if name == "anchor_weights" else {}
+            alone = {"dataset": "", "use_cache": True, **anchors, name: value}
+            settings = TrainSettings.from_mapping(alone)
+        values[name] = getattr(settings, name)
+    return values
+
+
+def _name(key: str) -> str:
+    name = key.replace("-", "_")
+    name = _NEGATIONS.get(name, name)
+    if name in _OF_THE_COMMAND:
+        raise SettingsError(f"{key} is no setting of a run. Give {flag(name)} to the command.")
+    if name in _SECTIONS:
+        raise SettingsError(f"{key} belongs to the whole sweep. Move it above the first table.")
+    if name not in _TRAIN_KEYS and name not in CACHE_KEYS:
+        hint = nearest(name, [*_TRAIN_KEYS, *CACHE_KEYS, *_SECTIONS])
+        raise SettingsError(f"There is no setting {key!r}.{hint}")
+    return name
+
+
+def _refuse_if_of_the_whole(name: str, place: str) -> None:
+    if name in _OF_THE_WHOLE_SWEEP:
+        raise SettingsError(f"{name} is the same for every job. Move it from {place} to the top.")
+
+
+def _spelt(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:.10g}"
+    return str(value).lower() if isinstance(value, bool) else str(value)

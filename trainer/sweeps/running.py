@@ -1,0 +1,56 @@
+"""Plans a sweep, or one `dccl train`, and has a cluster carry it out."""
+
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from distributed import Client
+from rich.filesize import decimal
+
+from featcache.cluster import cluster_client, connect
+from featcache.datasets.wording import counted
+from trainer.service.probing import native_precision
+from trainer.service.submitting import submit
+from trainer.settings import TrainSettings
+from trainer.sweeps.definition import Sweep
+from trainer.sweeps.placement import Placement
+from trainer.sweeps.planning import Plan, plan_sweep, plan_training
+
+log = logging.getLogger(__name__)
+
+
+def run_sweep(sweep: Sweep, placement: Placement) -> Plan:
+    return _run(lambda precision: plan_sweep(sweep, precision), sweep.device, placement)
+
+
+def run_training(settings: TrainSettings, placement: Placement) -> Plan:
+    return _run(lambda precision: plan_training(settings, precision), settings.device, placement)
+
+
+def _run(make_plan: Callable[[str], Plan], device: str, placement: Placement) -> Plan:
+    with ExitStack() as stack:
+        scheduler = placement.running_scheduler
+        client: Client | None = stack.enter_context(connect(scheduler)) if scheduler else None
+        plan = make_plan(native_precision(device, client))
+        if placement.dry_run:
+            return plan
+        runs, builds = plan.unfinished_runs(), plan.builds()
+        _announce(plan)
+        for job, order in plan.runs.items():
+            if job not in runs and not job.is_recorded:
+                job.write_order(order)
+        if runs:
+            workers = placement.workers and min(placement.workers, len(runs))
+            client = client or stack.enter_context(cluster_client(None, workers, device))
+            submit(client, builds | runs, plan.out, detach=placement.detach)
+        return plan
+
+
+def _announce(plan: Plan) -> None:
+    for path, needed in plan.caches.items():
+        if not needed.build:
+            log.info(f"Using the cache {path}")
+        elif plan.will_build(path):
+            log.info(f"To build: the cache {path}, {decimal(needed.size)}")
+    finished = len(plan.runs) - len(plan.unfinished_runs())
+    log.info(f"{counted(len(plan.runs), 'run')}, {finished:,} of them finished already.")
