@@ -1,0 +1,136 @@
+"""Which jobs and caches a sweep comes to. No job starts here."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from trainer.experiment import prepare
+from trainer.runs.folder import RunFolder
+from trainer.settings import TrainSettings
+
+
+@pytest.fixture
+def dry_run(dccl, shapes, tiny):
+    def plan(source, **flags):
+        flags = {"dataset": "shapes"} | tiny | flags
+        return dccl("sweep", source, "--dry-run", "--json", **flags).json
+
+    return plan
+
+
+def by_label(plan):
+    return {job["label"]: job["settings"] for job in plan["jobs"]}
+
+
+def pretend_finished(plan, scores=lambda job: (0.5, 0.5)):
+    for job in plan["jobs"]:
+        validation, test = scores(job)
+        facts = {key: job[key] for key in ("dataset", "test_domain", "seed")}
+        RunFolder(Path(job["path"])).write_result(
+            facts | {"metric": "accuracy", "val_accuracy": validation, "test_accuracy": test}
+        )
+
+
+@pytest.mark.parametrize(
+    ("preset", "rows", "seeds", "caches"),
+    [
+        ("main", 5, 3, [("aggressive", 4)]),
+        ("ablation", 10, 3, [("aggressive", 4), ("standard", 4)]),
+        ("label-ratio", 6, 3, [("aggressive", 64)]),
+        ("positives", 3, 3, [("aggressive", 4)]),
+        ("search", 12, 1, [("aggressive", 4)]),
+    ],
+)
+def test_a_preset_plans_its_rows_and_writes_nothing(dry_run, tmp_path, preset, rows, seeds, caches):
+    plan = dry_run(preset)
+    assert len(by_label(plan)) == rows
+    assert len({job["path"] for job in plan["jobs"]}) == rows * seeds * 3
+    assert [(cache["augment"], cache["views"]) for cache in plan["caches"]] == caches
+    assert all(cache["bytes"] > 0 and not cache["existed"] for cache in plan["caches"])
+    assert [path.name for path in tmp_path.iterdir()] == ["shapes"]
+
+
+def test_the_mismatch_row_reads_the_other_networks_cache(dry_run, random_weights):
+    plan = dry_run("backbones", anchor_weights=random_weights("resnet50"), seed=0)
+    mismatch = next(row for row in by_label(plan).values() if "anchor_backbone" in row)
+    backbones = {cache["path"]: cache["backbone"] for cache in plan["caches"]}
+    assert sorted(backbones.values()) == ["resnet50.tv_in1k", "test_resnet"]
+    assert backbones[mismatch["cache"]] == "resnet50.tv_in1k"
+    assert len(plan["jobs"]) == 3 * 3  # --backbone has made the other rows alike
+
+
+def test_a_flag_reaches_the_rows_that_can_use_it(dry_run):
+    rows = by_label(dry_run("ablation", w_gt=0.5, seed=0))
+    assert {label for label, settings in rows.items() if settings.get("w_gt") == 0.5} == {
+        *("GT", "PMA + GT", "CDC + GT", "all", "all, standard jitter")
+    }
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("pcl_width = 8\n[grid]\nalgorithm = ['erm', 'dccl']", "--pcl-width would have no effect"),
+        ("[[variant]]\n[[variant]]\nname = 'b'\ngt = false\nw_gt = 1", "variant 'b': --w-gt"),
+        ("[grid]\nalgorithm = ['erm', 'dcl']", "Did you mean dccl"),
+        ("[grid]\ntest_domain = ['red', 'pink']", "not 'pink'"),
+        ("views = 2", "needs --use-cache"),
+    ],
+)
+def test_one_bad_job_stops_all_before_any_work(dccl, shapes, tiny, sweep_file, text, message):
+    assert message in dccl("sweep", sweep_file(text), dataset=shapes, fails=True, **tiny).err
+    assert not Path("runs").exists()
+
+
+def test_a_cache_that_fits_is_used_and_says_what_the_sweep_does_not(dccl, shared_cache):
+    flags = {"cache_dir": shared_cache.parent, "seed": 0, "test_domain": "red", "device": "cpu"}
+    plan = dccl("sweep", "ablation", "--dry-run", "--json", **flags).json
+    used, built = plan["caches"]
+    assert (used["path"], used["existed"]) == (str(shared_cache), True)
+    assert (built["backbone"], built["augment"]) == ("test_resnet", "standard")
+
+    alone = prepare(TrainSettings(use_cache=True, **flags)).folder("red")
+    assert plan["jobs"][-1]["name"] == alone.path.name
+
+
+def test_a_named_cache_serves_the_rows_that_it_fits(dccl, shared_cache):
+    plan = dccl("sweep", "main", "--dry-run", "--json", cache=shared_cache, seed=0).json
+    caches = {label: settings.get("cache") for label, settings in by_label(plan).items()}
+    assert caches == dict.fromkeys(("ERM", "SWAD", "PCL", "DCCL"), str(shared_cache)) | {
+        "MIRO": None
+    }
+
+
+def test_a_larger_cache_built_later_starts_no_run_over(dccl, dry_run, shapes, tiny):
+    dccl("cache", "build", dataset=shapes, views=1, **tiny)
+    pretend_finished(dry_run("positives", seed=0))
+    dccl("sweep", "positives", dataset=shapes, seed=0, **tiny)
+    dccl("cache", "build", dataset=shapes, views=2, **tiny)
+
+    assert all(job["finished"] for job in dry_run("positives", seed=0)["jobs"])
+    assert dry_run("positives", seed=0, out="elsewhere")["caches"][0]["views"] == 2
+
+
+def test_a_search_chooses_on_each_domains_source_validation(dccl, dry_run, tiny, tmp_path):
+    best = {"blue": 0.1, "green": 2, "red": 5}
+
+    def scores(job):
+        settings = job["settings"]
+        wins = (settings["paper_lambda"], settings["paper_beta"]) == (
+            best[job["test_domain"]],
+            0.05,
+        )
+        return (0.8, 0.25) if wins else (0.7, 0.99)
+
+    pretend_finished(dry_run("search"), scores)
+    chosen = dccl("sweep", "search", "--json", dataset="shapes", **tiny).json["chosen"]
+    assert [(won["test_domain"], won["label"], won["test"]) for won in chosen] == [
+        (domain, f"paper_lambda={weight}, paper_beta=0.05", 0.25) for domain, weight in best.items()
+    ]
+    shown = dccl("sweep", "search", dataset="shapes", **tiny).out
+    assert "25.0" in shown
+    assert "99.0" not in shown
+    # With every run finished, nothing needs the cache.
+    assert not (tmp_path / "caches").exists()
+    record = json.loads(next(tmp_path.glob("runs/.jobs/*/job.json")).read_text())
+    assert (record["format_version"], record["heading"]["algorithm"]) == (1, "dccl-paper")

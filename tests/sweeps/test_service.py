@@ -1,0 +1,144 @@
+"""`dccl serve`, `status` and `cancel`."""
+
+import datetime
+import json
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import pytest
+from cryptography import x509
+from distributed import Client, Security
+from distributed.comm import CommClosedError
+
+from featcache.cluster import connect
+from featcache.credentials import Contact, Credentials, service_file
+from tests.sweeps.waiting import family, has_ended, job_processes, until
+from trainer.runs.folder import RunFolder
+from trainer.service.status import survey
+
+
+@contextmanager
+def running_service(command, folder):
+    announcement = folder.with_suffix(".json")
+    with (
+        announcement.open("w") as out,
+        subprocess.Popen([*command, "--dir", folder], stdout=out) as process,
+    ):
+        try:
+            until(lambda: announcement.read_text().endswith("}\n") or process.poll())
+            yield json.loads(announcement.read_text())
+        finally:
+            process.terminate()
+    assert process.returncode == 0
+
+
+@pytest.fixture(scope="module")
+def serve(command_line):
+    return command_line("serve", "--json", device="cpu")
+
+
+class TestAnIdleService:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def service(serve, tmp_path_factory):
+        with running_service(serve, tmp_path_factory.mktemp("idle") / "service") as service:
+            yield service
+
+    def test_listens_on_loopback_alone_and_holds_no_torch(self, service):
+        processes = family(service["pid"])
+        sockets = [one for process in processes for one in process.net_connections()]
+        assert {one.laddr.ip for one in sockets if one.status == psutil.CONN_LISTEN} == {
+            "127.0.0.1"
+        }
+        with connect(service["scheduler_file"]) as client:
+            assert client.submit(eval, "'torch' in __import__('sys').modules").result() is False
+
+    def test_keeps_lasting_credentials_to_its_owner(self, service):
+        file = Path(service["scheduler_file"])
+        assert (file.stat().st_mode & 0o777, file.parent.stat().st_mode & 0o777) == (0o600, 0o700)
+        pem = Contact.read(file).credentials.certificate.encode()
+        expiry = x509.load_pem_x509_certificate(pem).not_valid_after_utc
+        assert (expiry - datetime.datetime.now(datetime.UTC)).days > 9 * 365
+
+    def test_admits_its_owner_by_address(self, service, monkeypatch):
+        monkeypatch.setenv("DCCL_SERVICE", str(Path(service["scheduler_file"]).parent))
+        with connect(service["address"].replace("tls://127.0.0.1", "localhost")) as client:
+            assert len(client.nthreads()) == 1
+
+    def test_refuses_a_client_without_its_credentials(self, service, dccl):
+        Contact(service["address"], Credentials.new()).write(Path("other.json"))
+        for scheduler in (service["address"], "other.json"):
+            error = dccl("train", dataset="any", scheduler=scheduler, fails=True).err
+            assert "its credentials" in error
+
+    def test_refuses_a_client_that_knows_only_its_certificate(self, service):
+        public = Contact.read(Path(service["scheduler_file"])).credentials.certificate
+        own = Credentials.new()
+        security = Security(
+            tls_ca_file=public, tls_client_cert=own.certificate, tls_client_key=own.key
+        )
+        with pytest.raises(CommClosedError):
+            Client(service["address"], security=security, timeout=5)
+
+    def test_has_its_folder_and_its_port_to_itself(self, service, dccl):
+        folder, port = Path(service["scheduler_file"]).parent, service["address"].split(":")[-1]
+        assert "already running" in dccl("serve", dir=folder, fails=True).err
+        assert "Change --host or --port" in dccl("serve", port=port, fails=True).err
+
+
+def test_jobs_outlive_their_worker_and_the_service_until_cancelled(
+    dccl, serve, endless, sweep_file
+):
+    def states():
+        return [one.state for one in survey(Path("runs"))]
+
+    with running_service(serve, service_file().parent) as service:
+        path = sweep_file("[grid]\nseed = [0, 1]")
+        dccl("sweep", path, "--detach", **endless)
+        until(lambda: survey(Path("runs"))[0].step)
+        assert states() == ["running", "queued"]
+        first = survey(Path("runs"))[0]
+        log = Path(first.log)
+        assert len(dccl("cancel", "runs", "seed1", "--json").json["cancelled"]) == 1
+
+        (process,) = job_processes(service["pid"])
+        process.parent().kill()
+        until(lambda: has_ended(process))
+        until(lambda: log.read_text().count("Holding out") == 2)
+    assert log.read_text().count("and saved") == 2
+    assert states() == ["interrupted", "cancelled"]
+
+    with running_service(serve, service_file().parent) as again:
+        assert (again["address"], again["resumed_jobs"]) == (service["address"], 1)
+        until(lambda: log.read_text().count("Holding out") == 3)
+        assert dccl("cancel", first.path).out == f"Cancelled {first.name}\n"
+        assert not job_processes(again["pid"])
+    assert (log.read_text().count("Resuming"), log.read_text().count("and saved")) == (2, 3)
+    assert states() == ["cancelled", "cancelled"]
+
+
+def test_status_shows_plain_runs_without_torch(dccl, shared_cache, brief):
+    (result,) = dccl("train", "--json", cache=shared_cache, test_domain="red", **brief).json
+    run = RunFolder(Path(result["path"]))
+    script = (
+        "import sys; sys.modules['torch'] = sys.modules['distributed'] = None\n"
+        "from cli.main import main; main(['status', 'runs', '--json'])"
+    )
+    (job,) = json.loads(subprocess.check_output([sys.executable, "-c", script]))["jobs"]
+    assert (job["state"], job["test_accuracy"]) == ("finished", result["test_accuracy"])
+
+    (run.path / "result.json").unlink()
+    assert [(one.state, one.step) for one in survey(run.path)] == [("interrupted", 4)]
+    with run.locked():
+        assert "running" in dccl("status", "runs").out
+        assert "Ctrl-C stops" in dccl("cancel", "runs").err
+    (run.path / "result.json").write_text("{")
+    assert "result.json cannot be read" in dccl("status", "runs").out
+
+
+def test_a_missing_folder_or_job_is_named(dccl, tmp_path):
+    assert "no folder absent" in dccl("status", "absent", fails=True).err
+    assert "matches 'seed9'" in dccl("cancel", tmp_path, "seed9", fails=True).err
