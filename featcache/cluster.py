@@ -15,6 +15,8 @@ from distributed import Client, Nanny, Scheduler, Security, SpecCluster, Worker
 from featcache.credentials import Contact, Credentials, service_file
 from featcache.errors import DcclError
 
+Variables = dict[str, str]
+
 LOOPBACK = "127.0.0.1"
 
 _CONNECT_SECONDS = 10
@@ -44,8 +46,10 @@ def cluster_client(scheduler: str | None, workers: int | None, device: str) -> I
         with connect(scheduler) as client:
             yield client
     else:
+        # Tasks that name their GPU by number must see the GPUs as this process does.
+        devices = [{}] if ":" in device else confinements(device)
         with (
-            local_cluster(workers, device) as cluster,
+            local_cluster(workers, devices) as cluster,
             Client(cluster, set_as_default=False) as client,
         ):
             yield client
@@ -55,7 +59,7 @@ def connect(scheduler: str) -> Client:
     """`scheduler` is an address, or the file that a scheduler or `dccl serve` wrote."""
     address, credentials = _contact(scheduler)
     security = _security(credentials) if credentials else Security()
-    if address.startswith("tls://") and not security.tls_client_cert:
+    if address.startswith("tls://") and not security.get_tls_config_for_role("client")["cert"]:
         raise ClusterError(
             f"{address} admits only clients with its credentials, and there are none for it here. "
             "Give --scheduler the file that `dccl serve` named; only its owner can read it."
@@ -73,15 +77,14 @@ def connect(scheduler: str) -> Client:
 @contextmanager
 def local_cluster(
     workers: int | None,
-    device: str,
+    devices: list[Variables],
     *,
     credentials: Credentials | None = None,
     host: str = LOOPBACK,
     port: int = 0,
 ) -> Iterator[SpecCluster]:
-    """A worker a GPU unless `workers` says otherwise. Whoever reaches a scheduler can run code
-    on it, so this one admits only holders of its credentials. `host` is the scheduler's."""
-    devices = _devices(device)
+    """A worker a device unless `workers` says otherwise. Whoever reaches a scheduler can run code
+    on it, so this one admits only holders of its credentials."""
     count = workers or len(devices)
     security = _security(credentials or Credentials.new())
     private = {
@@ -116,6 +119,23 @@ def local_cluster(
         yield cluster
 
 
+def confinements(device: str) -> list[Variables]:
+    """For each device that `device` stands for, the variables that confine a worker to it."""
+    if device == "cpu":
+        return [{"CUDA_VISIBLE_DEVICES": ""}]
+    import torch  # slow to import, and the workers import this module
+
+    from featcache.runtime import Runtime
+
+    runtime = Runtime.choose(device, "fp32")
+    if not runtime.is_cuda:
+        return [{}]
+    numbers = [runtime.device.index] if ":" in device else range(torch.cuda.device_count())
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = [visible.split(",")[number] if visible else str(number) for number in numbers]
+    return [{"CUDA_VISIBLE_DEVICES": name} for name in names]
+
+
 class _ShelteredWorker(Worker):
     """Ctrl-C reaches every process of a terminal. The one that owns the cluster answers it."""
 
@@ -138,22 +158,6 @@ def _sharing_cores(workers: int) -> Iterator[None]:
         # A nanny sets its worker's variables in this process too.
         for name in unset:
             os.environ.pop(name, None)
-
-
-def _devices(device: str) -> list[dict[str, str]]:
-    """For each device, the variables that confine a worker to it."""
-    if device == "cpu":
-        return [{"CUDA_VISIBLE_DEVICES": ""}]
-    import torch  # slow to import, and the workers import this module
-
-    from featcache.runtime import Runtime
-
-    if not Runtime.choose(device, "fp32").is_cuda or ":" in device:
-        return [{}]  # the tasks name that GPU by its number here, so it must keep it
-    count = torch.cuda.device_count()
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    names = visible.split(",")[:count] if visible else map(str, range(count))
-    return [{"CUDA_VISIBLE_DEVICES": name} for name in names]
 
 
 def _contact(scheduler: str) -> Contact:

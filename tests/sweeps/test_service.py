@@ -4,6 +4,7 @@ import datetime
 import json
 import subprocess
 import sys
+import threading
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -16,8 +17,11 @@ from distributed.comm import CommClosedError
 from featcache.cluster import connect
 from featcache.credentials import Contact, Credentials, service_file
 from tests.sweeps.waiting import family, has_ended, job_processes, until
-from trainer.runs.folder import RunFolder
+from trainer.runs.folder import RunError, RunFolder
+from trainer.service.backlog import Backlog
+from trainer.service.jobs import Job
 from trainer.service.status import survey
+from trainer.service.submitting import submit
 
 
 @contextmanager
@@ -118,6 +122,25 @@ def test_jobs_outlive_their_worker_and_the_service_until_cancelled(
         assert not job_processes(again["pid"])
     assert (log.read_text().count("Resuming"), log.read_text().count("and saved")) == (2, 3)
     assert states() == ["cancelled", "cancelled"]
+
+
+def test_a_waiting_command_is_told_that_the_service_has_stopped(serve, tmp_path):
+    run = RunFolder(tmp_path / "runs" / "busy")
+    job = Job.training(run)
+    with (
+        running_service(serve, service_file().parent) as service,
+        run.locked(),  # so that the job waits, and starts no process
+        connect(service["address"]) as client,
+    ):
+
+        def stop_the_service():
+            until(lambda: job.is_recorded and any(client.processing().values()))
+            psutil.Process(service["pid"]).terminate()
+
+        threading.Thread(target=stop_the_service).start()
+        with pytest.raises(RunError, match="go on when it starts again"):
+            submit(client, {job: {}}, tmp_path / "runs", detach=False)
+    assert Backlog(service_file().parent).unfinished() == [job]
 
 
 def test_status_shows_plain_runs_without_torch(dccl, shared_cache, brief):

@@ -10,10 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from distributed import Client, fire_and_forget
-from distributed.comm import get_address_host_port
 from filelock import FileLock, Timeout
 
-from featcache.cluster import ClusterError, local_cluster
+from featcache.cluster import ClusterError, confinements, local_cluster
 from featcache.credentials import Contact, Credentials, service_file
 from trainer.service.backlog import METADATA_KEY, Backlog
 from trainer.service.submitting import enqueue
@@ -53,7 +52,7 @@ def serve(
         port = _port(host, port, before)
         with (
             local_cluster(
-                workers, device, credentials=credentials, host=host, port=port
+                workers, confinements(device), credentials=credentials, host=host, port=port
             ) as cluster,
             Client(cluster, set_as_default=False) as client,
         ):
@@ -85,7 +84,7 @@ def _only_service(backlog: Backlog) -> Iterator[None]:
 
 def _port(host: str, asked: int | None, before: Contact | None) -> int:
     """The port asked for; else the last one if it is free, so that the address stays; else any."""
-    last = get_address_host_port(before.address)[1] if before else 0
+    last = int(before.address.rpartition(":")[2]) if before else 0
     for port in [last, 0] if asked is None else [asked]:
         try:
             with socket.create_server((host, port)):

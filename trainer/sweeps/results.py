@@ -35,11 +35,12 @@ def listing(plan: Plan) -> Record:
 
 
 def summary(plan: Plan, *, choose: bool = False) -> Record:
-    jobs = [
-        dataclasses.asdict(standing(job)) | {"label": order.get("label")}
+    standings = [
+        dataclasses.replace(standing(job), label=order.get("label"))
         for job, order in plan.runs.items()
     ]
-    counts = tally(job["state"] for job in jobs)
+    jobs = [dataclasses.asdict(one) for one in standings]
+    counts = tally(one.state for one in standings)
     chosen = {"chosen": winners(plan)} if choose else {}
     return {"out": str(plan.out), "caches": _caches(plan), "counts": counts, "jobs": jobs, **chosen}
 
