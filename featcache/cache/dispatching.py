@@ -10,6 +10,7 @@ from concurrent.futures import CancelledError
 
 from distributed import Client, Future, KilledWorker
 from distributed.comm import CommClosedError
+from distributed.utils import silence_logging_cmgr
 
 from featcache.cache.tasks import Finished, ShardTask, run_task
 from featcache.cluster import cluster_client
@@ -30,7 +31,10 @@ _GO_ON = "The finished shards are kept, and the same command goes on from there.
 def on_cluster(
     tasks: list[ShardTask], settings: BuildSettings, advance: Advance
 ) -> Iterator[Finished]:
-    with cluster_client(settings.scheduler, settings.workers, settings.device) as client:
+    with (
+        silence_logging_cmgr(logging.CRITICAL),  # Dask logs a traceback for each failure below
+        cluster_client(settings.scheduler, settings.workers, settings.device) as client,
+    ):
         try:
             for task, future in _as_they_end(client, deque(tasks), settings.scheduler):
                 yield task, _records(task, future)

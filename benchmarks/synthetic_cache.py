@@ -1,0 +1,109 @@
+"""A cache of DomainNet's shape whose every value is synthetic. No network or image is involved."""
+
+import copy
+import dataclasses
+import os
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from featcache.backbones.description import Shapes
+from featcache.cache.identity import Identity
+from featcache.cache.manifest import write_manifest
+from featcache.cache.planning import plan_cache
+from featcache.datasets.catalogue import CATALOGUE
+from featcache.datasets.index import FILE_FACTS, Index
+from featcache.durable import write_whole
+from featcache.runtime import Runtime
+from featcache.settings import BuildSettings
+from featcache.stores import STORES
+from featcache.stores.shards import write_shard
+from featcache.stores.table import Store, Table
+
+DOMAINNET = CATALOGUE["DomainNet"]
+RESNET50 = Shapes(
+    {"maxpool": 64, "layer1": 256, "layer2": 512, "layer3": 1024, "layer4": 2048}, 2048, True
+)
+
+
+def write_synthetic_cache(cache_dir: Path, store: str, images: int) -> Path:
+    """Every shard of a table holds the same noise, under checksums of its own."""
+    Runtime.choose("cpu").tune_process()
+    index = _index(cache_dir / "nowhere", images)
+    identity = Identity(
+        images=index.fingerprint,
+        decoding=index.decoding,
+        canvas_size=256,
+        backbone="synthetic",
+        weights="synthetic",
+        normalization={},
+        taps=list(RESNET50.taps),
+        image_size=224,
+        precision="fp32",
+        augment="aggressive",
+        view_seed=0,
+        views=2,
+        probes=1,
+    )
+    settings = BuildSettings(dataset=index.name, cache_dir=cache_dir, format=store, pixels=False)
+    plan = plan_cache(settings, index, identity, RESNET50)
+    for name, content in plan.files.items():
+        write_whole(plan.folder / name, content)
+
+    rng, shards = np.random.default_rng(0), {}
+    for name, table in plan.manifest.tables.items():
+        noise = rng.random((table.shard_rows, *table.row_shape)).astype(table.dtype)
+        noise.reshape(len(noise), -1)[:, 0] = range(len(noise))  # for a reader to check
+        writer = _encoding_once(STORES[store])
+        shards[name] = []
+        for shard in range(table.shard_count):
+            values = noise[: len(table.span(shard))]
+            shards[name].append(write_shard(plan.folder, writer, table, shard, values))
+            evict(plan.folder / STORES[store].shard_name(table, shard))
+    write_manifest(plan.folder, dataclasses.replace(plan.manifest, shards=shards))
+    for name in ("manifest.json", *plan.files):
+        evict(plan.folder / name)
+    return plan.folder
+
+
+def _encoding_once(store: Store) -> Store:
+    """Encoding those same values for each shard would be most of the benchmark's time."""
+    writer, encoded = copy.copy(store), {}
+
+    def encode(table: Table, values: NDArray[np.float16]) -> bytes:
+        if len(values) not in encoded:
+            encoded[len(values)] = store.encode(table, values)
+        return encoded[len(values)]
+
+    writer.encode = encode
+    return writer
+
+
+def evict(path: Path) -> None:
+    """Drop a synced file from the page cache, so that its first read is cold."""
+    with path.open("rb") as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _index(root: Path, images: int) -> Index:
+    domains, rows = tuple(DOMAINNET.counts), np.arange(images)
+    domain_ids, labels = rows * len(domains) // images, rows % DOMAINNET.classes
+    files = np.zeros(images, FILE_FACTS)
+    files["width"] = files["height"] = 300
+    return Index(
+        name="synthetic",
+        benchmark=None,
+        source=root,
+        root=root,
+        decoding="plain",
+        domains=domains,
+        classes=tuple(f"class_{label:03}" for label in range(DOMAINNET.classes)),
+        paths=[
+            f"{domains[domain]}/class_{label:03}/{domains[domain]}_{label:03}_{row:06}.jpg"
+            for row, domain, label in zip(range(images), domain_ids, labels, strict=True)
+        ],
+        domain_ids=domain_ids.astype(np.int32),
+        labels=labels.astype(np.int32),
+        files=files,
+    )

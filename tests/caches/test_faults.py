@@ -1,0 +1,22 @@
+"""The first seed of the fault benchmark."""
+
+import pytest
+
+from benchmarks.faults import FAULTS, prepare, try_fault
+from featcache.stores import STORES
+from tests.caches.processes import warm_forkserver
+
+
+@pytest.fixture(scope="module", params=STORES)
+def subject(request, tmp_path_factory):
+    warm_forkserver()
+    return prepare(tmp_path_factory.mktemp("faults"), request.param)
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_is_never_read_silently_and_is_mended_without_loss(subject, fault):
+    outcome = try_fault(subject, fault, seed=0)
+    assert outcome.read != "WRONG"
+    assert outcome.is_noticed_by_checksums or fault == "kill"  # which may come after the end
+    assert outcome.shards_lost == 0
+    assert outcome.is_mended
