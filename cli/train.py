@@ -8,7 +8,7 @@ import typer
 from cli.options import given, with_options
 from cli.service import DetachFlag, SchedulerOption, show_submitted
 from cli.terminal import JsonFlag, print_json, print_table, say
-from trainer.settings import TrainSettings, read_toml
+from trainer.settings import TrainSettings, read_config
 from trainer.summary import closing_table
 
 
@@ -23,7 +23,7 @@ def train(
     **flags: Any,
 ) -> None:
     """Stage two: fine-tune with each domain held out in turn. Run again, it resumes."""
-    settings = TrainSettings.from_mapping((read_toml(config) if config else {}) | given(flags))
+    settings = TrainSettings.from_mapping((read_config(config) if config else {}) | given(flags))
     if scheduler or detach:
         _submit(settings, scheduler, detach, as_json)
         return

@@ -66,7 +66,8 @@ class Runtime:
 
 def staged(array: NDArray[Any], device: torch.device) -> Tensor:
     """A host tensor that can reach `device` without the host waiting."""
-    tensor = torch.from_numpy(np.ascontiguousarray(array))
+    # A field of a single record counts as contiguous, yet has a stride that torch refuses.
+    tensor = torch.from_numpy(array.copy() if array.size == 1 else np.ascontiguousarray(array))
     return tensor.pin_memory() if device.type == "cuda" else tensor
 
 

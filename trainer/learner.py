@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._dynamo.exc import TorchDynamoException
 
 from featcache.backbones.backbone import Backbone, Features
+from featcache.errors import SettingsError
 from featcache.runtime import Runtime
 from trainer.methods.base import Batch, Method
 
@@ -28,13 +30,19 @@ class Learner:
         return itertools.chain(self.backbone.parameters(), self.method.classifier.parameters())
 
     def encode(self, images: Tensor) -> Features:
-        with self.runtime.autocast():
-            features: Features = self._forward(images)
+        try:
+            with self.runtime.autocast():
+                features: Features = self._forward(images)
+        except TorchDynamoException as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise SettingsError(f"torch.compile failed: {cause}\nUse --no-compile.") from error
         return features
 
     def step(self, batch: Batch) -> dict[str, Tensor]:
         """The unweighted loss terms, still on the device."""
         terms: dict[str, Tensor] = self.method(self.encode, batch)
+        if unknown := self.method.weights.keys() - terms.keys():
+            raise SettingsError(f"The method has weights for no loss term: {sorted(unknown)}.")
         weighted = [self.method.weights.get(name, 1) * term for name, term in terms.items()]
         self._scaler.scale(torch.stack(weighted).sum()).backward()
         self._scaler.step(self._optimizer)
@@ -68,7 +76,11 @@ class Learner:
     def _groups(self) -> list[dict[str, Any]]:
         by_factor: dict[float, list[nn.Parameter]] = {1: list(self.backbone.parameters())}
         factors = self.method.rate_factors
-        for name, parameter in self.method.named_parameters():
+        parameters = dict(self.method.named_parameters())
+        for start in factors:
+            if not any(name.startswith(start) for name in parameters):
+                raise SettingsError(f"The method has a rate factor for no parameter: {start!r}.")
+        for name, parameter in parameters.items():
             factor = next((factors[start] for start in factors if name.startswith(start)), 1)
             by_factor.setdefault(factor, []).append(parameter)
         rate = self.method.recipe.lr

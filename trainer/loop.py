@@ -75,8 +75,9 @@ class Loop:
                 advance(1)
                 if stop.signal_number:
                     break
-        if stop.signal_number:
+            # Also after the last step: selecting and testing can take minutes, and be cut short.
             self._save()
+        if stop.signal_number:
             raise StoppedError(
                 f"Stopped after step {progress.step}, and saved. The same command goes on.",
                 stop.signal_number,

@@ -1,12 +1,13 @@
 """The flags of `dccl train`, which are also the keys of its TOML files."""
 
+import dataclasses
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from featcache.errors import SettingsError
-from featcache.settings import SharedSettings, setting
+from featcache.settings import SharedSettings, setting, value_type
 from trainer.recipe import Recipe
 
 
@@ -127,6 +128,18 @@ class TrainSettings(SharedSettings):
     @property
     def takes_cache(self) -> bool:
         return self.use_cache or self.cache is not None
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """A run's settings. `no_gt = true` is `gt = false`, as --no-gt is on the command line."""
+    values = read_toml(path)
+    for field in dataclasses.fields(TrainSettings):
+        negation = f"no_{field.name}"
+        if value_type(field) is bool and isinstance(values.get(negation), bool):
+            if field.name in values:
+                raise SettingsError(f"{path} has both {field.name} and {negation}. Keep one.")
+            values[field.name] = not values.pop(negation)
+    return values
 
 
 def read_toml(path: Path) -> dict[str, Any]:

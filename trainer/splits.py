@@ -95,6 +95,8 @@ def _leave_one_out(listing: Listing, held_out: int, seed: int) -> Split:
         larger, smaller = domain_split(len(rows), seed, domain)
         train.append(rows[larger])
         validation.append(rows[smaller])
+        if not len(smaller) and domain != held_out:
+            log.warning(f"{listing.domains[domain]} has under five images, so none validates.")
     test = train.pop(held_out)
     del validation[held_out]
     return Split(train, [rows for rows in validation if len(rows)], test)

@@ -13,7 +13,7 @@ def closing_table(results: list[dict[str, Any]]) -> tuple[list[str], list[list[s
     columns = {"val_accuracy": "validation %", "test_accuracy": "test %"}
     if first["metric"] == "macro_f1":
         columns["test_macro_f1"] = "test macro F1"
-    if first["protocol"] == "official":
+    if first["test_worst_domain_accuracy"] != first["test_accuracy"]:  # it tests on several
         columns["test_worst_domain_accuracy"] = "worst domain %"
 
     def row(

@@ -3,6 +3,7 @@
 import copy
 import logging
 import platform
+import re
 import statistics
 import time
 from collections.abc import Iterator
@@ -18,7 +19,7 @@ from trainer.experiment import Experiment, prepare
 from trainer.learner import Learner
 from trainer.loop import Loop, seed_generators
 from trainer.methods.base import Sizes
-from trainer.preflight import check_cache, warn_of_heavy_reuse
+from trainer.preflight import check_cache, check_split, warn_of_heavy_reuse
 from trainer.probe import start_from_probe
 from trainer.runs.folder import Record, RunError, RunFolder
 from trainer.runs.model_file import save_model
@@ -30,6 +31,8 @@ from trainer.splits import Split, make_split
 log = logging.getLogger(__name__)
 
 _NORM_BATCHES = 50
+# Only torch's own CUDA allocator raises a class of its own; the CPU's and the libraries' do not.
+_OUT_OF_MEMORY = re.compile("allocate memory|out of memory|ALLOC_FAILED")
 
 
 def train(settings: TrainSettings) -> list[Record]:
@@ -46,6 +49,7 @@ def train(settings: TrainSettings) -> list[Record]:
             split = make_split(
                 experiment.index, experiment.protocol, test_domain, recipe.seed, recipe.label_ratio
             )
+            check_split(experiment, split)
             with _explaining_memory(experiment):
                 if not is_checked:
                     check_cache(experiment, split)
@@ -162,13 +166,10 @@ def _explaining_memory(experiment: Experiment) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        # A CPU's allocator raises a bare RuntimeError.
-        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and (
-            "allocate memory" not in str(error)
-        ):
+        if not (isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error))):
             raise
         raise RunError(
             f"The run ran out of memory on {experiment.runtime.hardware}. Lower --batch-size from "
             f"{experiment.objective.recipe.batch_size}, or --image-size, or take a smaller "
-            "--backbone."
+            "--backbone or another --device."
         ) from error

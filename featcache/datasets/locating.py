@@ -9,6 +9,7 @@ from pathlib import Path
 from featcache.datasets import layouts
 from featcache.datasets.catalogue import CATALOGUE, DIGITS, bare, benchmark_named
 from featcache.datasets.index import Listing
+from featcache.datasets.layouts.class_folders import SPLIT_NAMES
 from featcache.datasets.layouts.wilds import METADATA
 from featcache.datasets.recognising import are_domains_of, count_report, edition
 from featcache.datasets.tabulating import tabulate
@@ -38,6 +39,8 @@ def find_dataset(name_or_path: str, data_dir: Path) -> Path | None:
             typed.append(absolute(data_dir) / name_or_path)
         is_known = benchmark or bare(name_or_path) == bare(DIGITS)
         places = named + typed if is_known else typed + named
+        if is_known:  # an empty folder is only the place for a download
+            places = [place for place in places if not place.is_dir() or any(place.iterdir())]
         return next((place for place in places if place.exists()), None)
     except OSError as error:
         raise DatasetError(f"Cannot look at {error.filename}: {error.strerror}.") from error
@@ -52,6 +55,10 @@ def list_dataset(name_or_path: str, data_dir: Path, *, quiet: bool = False) -> L
         place = error.filename or name_or_path
         raise DatasetError(f"Cannot use {place}: {error.strerror}.") from error
 
+    if (typed := absolute(name_or_path)).is_dir() and not typed.samefile(source):
+        warnings.append(f"{name_or_path} is taken to be {source}. For {typed}, give that path.")
+    if {domain.casefold() for domain in listing.domains} <= SPLIT_NAMES:
+        warnings.append(f"The domains are {some(listing.domains)}, which sound like splits.")
     asked = benchmark_named(name_or_path)
     if asked and asked.name != listing.benchmark:
         warnings.append(

@@ -50,6 +50,14 @@ def test_a_batch_agrees_with_torchvision_image_by_image(seed, width, height, aug
     )
 
 
+@pytest.mark.parametrize("count", [1, 6])
+def test_a_view_is_the_same_alone_as_among_others(count):
+    canvases, views = torch.randint(256, (7, 256, 256, 3)).byte(), views_of(7)
+    torch.testing.assert_close(
+        render(canvases[:count], views[:count], 224), render(canvases, views, 224)[:count]
+    )
+
+
 def test_the_plain_view_is_the_whole_image_resized():
     canvases = torch.randint(256, (7, 256, 256, 3)).byte()
     expected = reference.resize(canvases.permute(0, 3, 1, 2) / 255, [224, 224], antialias=True)

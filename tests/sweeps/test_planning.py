@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from featcache.cache.planning import plan_build
+from featcache.settings import BuildSettings
 from trainer.experiment import prepare
 from trainer.runs.folder import RunFolder
 from trainer.settings import TrainSettings
@@ -49,6 +51,12 @@ def test_a_preset_plans_its_rows_and_writes_nothing(dry_run, tmp_path, preset, r
     assert [(cache["augment"], cache["views"]) for cache in plan["caches"]] == caches
     assert all(cache["bytes"] > 0 and not cache["existed"] for cache in plan["caches"])
     assert [path.name for path in tmp_path.iterdir()] == ["shapes"]
+
+
+def test_planned_caches_are_those_that_a_build_makes(dry_run, shapes, tiny):
+    for cache in dry_run("ablation", seed=0)["caches"]:
+        build = plan_build(BuildSettings(dataset=shapes, augment=cache["augment"], **tiny))
+        assert (cache["path"], cache["bytes"]) == (str(build.folder.absolute()), build.size)
 
 
 def test_the_mismatch_row_reads_the_other_networks_cache(dry_run, random_weights):

@@ -7,6 +7,7 @@ from featcache.views.parameters import draw_views
 from featcache.views.rendering import render
 from tests.features.samples import sizes_of
 from trainer.experiment import prepare
+from trainer.methods.registry import METHODS
 from trainer.selection.weights import WeightSum
 from trainer.settings import TrainSettings
 from trainer.splits import make_split
@@ -30,8 +31,12 @@ def test_a_run_follows_the_cpus(train, precision):
     assert on_gpu == pytest.approx(train().metrics[0]["losses"], rel=0.03)
 
 
-def test_a_step_never_waits_for_the_gpu(shared_cache):
-    experiment = prepare(TrainSettings(cache=shared_cache, device="cuda", batch_size=4))
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("algorithm", ["cached", *METHODS])
+def test_a_step_never_waits_for_the_gpu(shared_cache, live, algorithm, precision):
+    flags = {"cache": shared_cache} if algorithm == "cached" else live | {"algorithm": algorithm}
+    flags |= {"device": "cuda", "precision": precision, "batch_size": 4}
+    experiment = prepare(TrainSettings(**flags))
     split = make_split(experiment.index, experiment.protocol, "red", 0)
     learner, batches = assemble(experiment, split)
     weights, stream = WeightSum(learner.predicting_parameters()), batches.stream(range(4))

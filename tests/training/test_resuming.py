@@ -12,6 +12,7 @@ import torch
 from trainer.learner import Learner
 from trainer.runs.checkpoint import load_checkpoint, save_checkpoint
 from trainer.runs.folder import RunFolder
+from trainer.selection.selectors import WeightAveraging
 
 
 @pytest.fixture
@@ -59,6 +60,18 @@ def test_a_signal_saves_first(train, at_step, flags, step, stop):
     assert resumed.metrics == unbroken.metrics
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_a_run_resumes_on_a_gpu(train, at_step, precision):
+    flags = {"device": "cuda", "precision": precision}
+    unbroken = train(out="unbroken", **flags)
+    at_step(3, lambda: signal.raise_signal(signal.SIGTERM))
+    train(fails=True, **flags)
+    assert train(**flags).metrics[-1]["losses"] == pytest.approx(
+        unbroken.metrics[-1]["losses"], rel=0.02
+    )
+
+
 def test_a_killed_process_holds_its_folder_until_it_dies(train, command_line, shared_cache, brief):
     flags = {"steps": 40, "eval_every": 3}
     words = command_line("train", cache=shared_cache, test_domain="red", **brief | flags)
@@ -71,10 +84,20 @@ def test_a_killed_process_holds_its_folder_until_it_dies(train, command_line, sh
             assert "Another process is training" in train(fails=True, **flags)
         finally:
             process.kill()
+    (only_folder().path / ".left-by-the-kill.partial").touch()
     resumed = train(**flags)
     assert resumed.result["resumed_from"] >= 3
     assert resumed.model_bytes == train(out="unbroken", **flags).model_bytes
     assert not list(resumed.folder.path.glob("*.partial"))
+
+
+def test_a_run_stopped_while_it_tests_repeats_no_step(train, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(WeightAveraging, "select", lambda _: signal.raise_signal(signal.SIGINT))
+        train(fails=True)
+    resumed = train()
+    assert resumed.result["resumed_from"] == 4
+    assert resumed.model_bytes == train(out="unbroken").model_bytes
 
 
 def test_a_damaged_checkpoint_is_not_trusted(train, at_step):

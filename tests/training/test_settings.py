@@ -1,3 +1,4 @@
+import shutil
 from pathlib import Path
 
 import pytest
@@ -35,6 +36,40 @@ def test_flags_override_a_config_file_as_notepad_saves_it(train):
     Path("run.toml").write_bytes(b'\xef\xbb\xbfalgorithm = "SWAD"\r\nseed = 2\r\nlr = 1\r\n')
     result = train(config="run.toml", lr=1e-4).result
     assert (result["algorithm"], result["seed"], result["recipe"]["lr"]) == ("swad", 2, 1e-4)
+
+
+def test_a_config_file_takes_a_flags_negative_form(train):
+    Path("run.toml").write_text("no_gt = true")
+    assert train(config="run.toml", steps=1).result["departures"]["gt"] is False
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("Own.selection = 'SWAD'", "selection must be 'swad' or 'best-validation'"),
+        ("Own.typo = {'weights': {'cee': 2}}", "weights for no loss term: ['cee']"),
+        ("Own.typo = {'rate_factors': {'clasifier': 2}}", "no parameter: 'clasifier'"),
+    ],
+)
+def test_a_slip_in_a_users_method_is_named(train, line, message):
+    Path("own.py").write_text(
+        "from trainer.methods.erm import Swad\n"
+        "class Own(Swad):\n"
+        "    def __init__(self, *args):\n"
+        "        super().__init__(*args)\n"
+        "        vars(self).update(self.typo)\n" + line
+    )
+    assert message in train(fails=True, algorithm="own.py")
+
+
+def test_a_doubtful_split_is_pointed_out(train, tiny, shapes):
+    flags = tiny | {"cache": None, "dataset": shapes, "steps": 1}
+    shutil.rmtree(shapes / "green")
+    shutil.copytree(shapes / "blue" / "bar", shapes / "red" / "novel")
+    messages = train(**flags).messages
+    assert "No training image is of novel" in messages
+    assert "include copies of" in messages
+    assert "needs two source domains" in train(fails=True, positives="other-domains", **flags)
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,8 @@ class Dccl(Method):
             nn.Linear(sizes.anchors.width, width) if recipe.anchor_backbone else nn.Identity()
         )
         self.variances = Variances(sizes.backbone.taps.values())
-        self.weights = {"cdc": recipe.w_cdc, "pma": recipe.w_pma, "gt": recipe.w_gt}
+        weights = {"cdc": recipe.w_cdc, "pma": recipe.w_pma, "gt": recipe.w_gt}
+        self.weights = {term: weight for term, weight in weights.items() if getattr(recipe, term)}
         self.rate_factors = {"classifier": 10, "variances": 10, "cdc_head": 0.1, "pma_head": 0.1}
 
     @classmethod

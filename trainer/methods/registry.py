@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from featcache.errors import SettingsError
-from featcache.settings import nearest
+from featcache.settings import AUGMENTS, nearest
 from trainer.methods.base import Method
 from trainer.methods.dccl import Dccl
 from trainer.methods.dccl_paper import DcclPaper
@@ -56,4 +56,8 @@ def _from_file(path: Path) -> tuple[str, type[Method]]:
     ]
     if len(methods) != 1:
         raise SettingsError(f"{path} must define one subclass of Method, and has {len(methods)}.")
-    return name, methods[0]
+    (method,) = methods
+    for attribute, choices in (("augment", AUGMENTS), ("selection", ("swad", "best-validation"))):
+        if getattr(method, attribute) not in choices:
+            raise SettingsError(f"{path}: {attribute} must be {' or '.join(map(repr, choices))}.")
+    return name, method

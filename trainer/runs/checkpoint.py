@@ -43,7 +43,7 @@ def load_checkpoint(path: Path, device: torch.device) -> dict[str, Any] | None:
     try:
         with safetensors.safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
-            tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         refuse_newer(int(metadata["format_version"]), path)
         is_sound = metadata["checksum"] == _checksum(metadata["state"], tensors)
     except (safetensors.SafetensorError, KeyError, ValueError):

@@ -10,7 +10,7 @@ from featcache.cache.choosing import CacheRequest, named_cache
 from featcache.cache.identity import digest
 from featcache.cache.library import readable_manifests
 from featcache.cache.manifest import Manifest
-from featcache.cache.planning import plan_build
+from featcache.cache.planning import BuildPlan, plan_build, plan_cache
 from featcache.cache.reading import Cache
 from featcache.errors import CacheError
 from featcache.settings import BuildSettings
@@ -37,6 +37,7 @@ def choose_caches(rows: list[Row], earlier: dict[str, Path]) -> dict[str, Needed
     names, so taking a larger one that has been built since would start them all over."""
     chosen: dict[str, NeededCache] = {}
     by_images: dict[CacheRequest, NeededCache] = {}
+    plans: dict[BuildSettings, BuildPlan] = {}
     # A row without anchors reads only pixels, so it comes last and shares another's cache.
     for row in sorted(rows, key=lambda row: cache_request(row.settings).augment is None):
         key = wish(row)
@@ -50,7 +51,7 @@ def choose_caches(rows: list[Row], earlier: dict[str, Path]) -> dict[str, Needed
         chosen[key] = (
             _existing(request, row.cache_settings, earlier.get(key))
             or by_images.get(request)
-            or _to_build(row, request)
+            or _to_build(row, request, plans)
         )
         by_images.setdefault(dataclasses.replace(request, augment=None), chosen[key])
     return chosen
@@ -82,7 +83,10 @@ def _is_as_asked(manifest: Manifest, request: CacheRequest, asked: Values) -> bo
     return not means_other_weights and all(has[key] == value for key, value in asked.items())
 
 
-def _to_build(row: Row, request: CacheRequest) -> NeededCache:
+def _to_build(
+    row: Row, request: CacheRequest, plans: dict[BuildSettings, BuildPlan]
+) -> NeededCache:
+    """`plans` spares reading every image again for a cache that differs only in its jitter."""
     settings = BuildSettings(
         **dataclasses.asdict(request),
         **row.cache_settings,
@@ -90,7 +94,12 @@ def _to_build(row: Row, request: CacheRequest) -> NeededCache:
         device=row.settings.device,
         precision=row.settings.precision,
     )
-    plan = plan_build(settings)
+    any_jitter = dataclasses.replace(settings, augment=None)
+    if settings.augment and (other := plans.get(any_jitter)):
+        identity = dataclasses.replace(other.manifest.identity, augment=settings.augment)
+        plan = plan_cache(settings, other.index, identity, other.manifest.shapes)
+    else:
+        plan = plans[any_jitter] = plan_build(settings)
     cache = Cache(plan.folder, plan.manifest)
     cache.index = plan.index
     return NeededCache(cache, plan.size, settings)

@@ -9,6 +9,7 @@ from featcache.datasets.walking import Tree, walk
 from featcache.datasets.wording import counted, some
 from featcache.errors import DatasetError
 
+SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
 _DEPTH = 2  # folders between the root and an image
 
 
@@ -50,6 +51,12 @@ def _require_depth(root: Path, tree: Tree) -> None:
     if domains and not too_deep:
         return
     example = too_deep[0] if too_deep else max(filled, key=len)
+    if len(example) > _DEPTH and example[1].casefold() in SPLIT_NAMES:
+        raise DatasetError(
+            f"{expected} under {root}, but its domains are split again, as in "
+            f"{min(tree.images[example])}. Runs draw their own splits: merge those folders, or "
+            "list the images in a CSV of path,domain,label."
+        )
     guess = root.joinpath(*example).parents[_DEPTH - 1] if len(root.parts) > _DEPTH else root
     raise DatasetError(
         f"{expected} under {root}, but found images {counted(len(example), 'folder')} down, such "
