@@ -27,6 +27,8 @@ _TUNING = {
     # Tasks are long: none should wait behind another, nor be given up when a few workers die.
     "distributed.scheduler.worker-saturation": 1.0,
     "distributed.scheduler.allowed-failures": 10,
+    # Dask would give up for good a worker that took over 15 s to start again.
+    "distributed.deploy.lost-worker-timeout": "1 day",
     # What Dask spends on watching itself is taken from the tasks.
     "distributed.worker.profile.enabled": False,
     "distributed.admin.tick.interval": "500ms",
