@@ -8,8 +8,8 @@ from pathlib import Path
 
 from trainer.reports.run import Run, State
 from trainer.runs.folder import Record, RunError, refuse_newer
+from trainer.service.jobs import Job
 
-_JOBS = ".jobs"
 _SIGNS_OF_A_RUN = {"settings.json", "result.json", "metrics.jsonl"}
 
 
@@ -59,10 +59,9 @@ def _records(directory: Path, unreadable: list[LeftOut]) -> Iterator[tuple[Path,
             yield path, State.FINISHED, path / "result.json"
         elif _SIGNS_OF_A_RUN.intersection(files):
             yield path, State.UNFINISHED, path / "settings.json"
-        for job in sorted(path.glob(f"{_JOBS}/*/job.json")):
-            planned = path / job.parent.name
-            if not any(os.path.lexists(planned / sign) for sign in _SIGNS_OF_A_RUN):
-                yield planned, State.PLANNED, job
+        for job in Job.all_in(path):
+            if job.run and not any(os.path.lexists(job.run.path / it) for it in _SIGNS_OF_A_RUN):
+                yield job.run.path, State.PLANNED, job.path / "job.json"
 
 
 def _read(file: Path, state: State) -> Record:

@@ -46,6 +46,7 @@ def _has_whole_benchmark(run: Run) -> bool:
 def _departures(run: Run) -> Record:
     departures = dict(run.departures)
     departures.pop("gt_view", None)  # the paper says one view, and its program takes the other
+    departures.pop("track_test", None)  # only adds a curve
     if name := departures.get("anchor_backbone"):
         departures["anchor_backbone"] = full_name(name)
     return departures

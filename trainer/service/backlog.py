@@ -52,7 +52,10 @@ class Backlog:
 
     def _is_waiting(self, job: Job) -> bool:
         try:
-            return job.is_recorded and job.outcome() is None
+            if not job.is_recorded or job.outcome():
+                return False
+            job.read_order()  # a damaged one must not keep the service from starting
         except RunError as error:
             log.warning(error)
             return False
+        return True

@@ -32,6 +32,9 @@ class Outcome(NamedTuple):
     cause: str = ""
 
 
+_RESULT_GONE = Outcome(State.INTERRUPTED, "Its result is gone. The same command trains it again.")
+
+
 @dataclass(frozen=True)
 class Job:
     path: Path
@@ -46,11 +49,12 @@ class Job:
 
     @classmethod
     def all_in(cls, out: Path) -> list[Self]:
+        """But those whose finished run has been moved or removed since."""
         orders = [
             *sorted(out.glob(f"{_BUILDS}/*/job.json")),
             *sorted(out.glob(f"{_RUNS}/*/job.json")),
         ]
-        return [cls(order.parent) for order in orders]
+        return [job for order in orders if not (job := cls(order.parent))._was_cleared_away()]
 
     @property
     def name(self) -> str:
@@ -99,17 +103,26 @@ class Job:
             record = read_record(self.path / "outcome.json")
         except FileNotFoundError:
             return None
+        if record["state"] == State.FINISHED and self.run and not self.run.is_finished:
+            return _RESULT_GONE
         return Outcome(State(record["state"]), record["cause"])
 
     def end(self, state: State, cause: str = "") -> None:
-        """The first outcome stands. A job that is running stops when it sees one."""
-        if self.outcome() is None:
+        """The first outcome stands, unless the job finishes. A running job stops at any."""
+        if state == State.FINISHED or self.outcome() is None:
             write_record(self.path / "outcome.json", {"state": state, "cause": cause})
 
     def last_words(self) -> str:
         """The last line of the log."""
         lines = self.log.read_text(errors="replace").splitlines() if self.log.is_file() else []
         return lines[-1] if lines else ""
+
+    def _was_cleared_away(self) -> bool:
+        """`mv runs/* elsewhere` leaves the jobs' hidden folders behind."""
+        try:
+            return bool(self.run and not self.run.path.exists()) and self.outcome() == _RESULT_GONE
+        except (RunError, OSError):
+            return False
 
 
 def write_record(path: Path, record: Record) -> None:

@@ -35,9 +35,9 @@ def _has_its_cache(job: Job) -> bool:
     build = job.needed_build()
     if build is None:
         return True
-    outcome = build.outcome()
-    if outcome is None:  # submitted anew since this task was, with a task that will wait for it
-        return False
+    # Another sweep may have asked for the build anew, with a task that is queued behind this one.
+    while (outcome := build.outcome()) is None:
+        _run_alone(build)
     if outcome.state != State.FINISHED:
         job.end(outcome.state, f"Its cache was not built. {outcome.cause}".strip())
     return outcome.state == State.FINISHED
@@ -65,7 +65,9 @@ def _attempts(job: Job) -> int | None:
         code = _attempt(job)
         if code == os.EX_TEMPFAIL:
             return code
-        if 0 <= code < 128:
+        if code == 0 and job.run is None:  # another sweep may have cleared its outcome just now
+            job.end(State.FINISHED)
+        elif 0 <= code < 128:
             job.end(State.FAILED, f"Its process ended with code {code}: {job.last_words()}")
     _leave_if_closing()
     assert code is not None
