@@ -1,6 +1,7 @@
 """From a sweep to its jobs. Every setting is checked here, and nothing is written."""
 
 import dataclasses
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,11 +17,14 @@ from trainer.objective import resolve_objective
 from trainer.runs.folder import Record, RunError
 from trainer.service.jobs import Job
 from trainer.settings import TrainSettings
-from trainer.splits import choose_protocol, held_out_domains, make_split
+from trainer.splits import choose_protocol, held_out_domains
 from trainer.sweeps.caches import NeededCache, choose_caches, wish
 from trainer.sweeps.completing import completed
 from trainer.sweeps.definition import Sweep
 from trainer.sweeps.fitting import fitted
+from trainer.sweeps.vetting import vet
+
+NativePrecision = Callable[[], str]
 
 _NETWORK_SETTINGS = ("backbone", "weights", "anchor_backbone", "anchor_weights", "image_size")
 
@@ -69,7 +73,7 @@ class Plan:
         return any(order["needs"] == cache.name for order in self.unfinished_runs().values())
 
 
-def plan_sweep(sweep: Sweep, native_precision: str) -> Plan:
+def plan_sweep(sweep: Sweep, native_precision: NativePrecision) -> Plan:
     plan = Plan(absolute(sweep.out), sweep.device)
     rows = [
         dataclasses.replace(row, settings=_portable(row.settings, native_precision))
@@ -77,17 +81,21 @@ def plan_sweep(sweep: Sweep, native_precision: str) -> Plan:
     ]
     caches = choose_caches([row for row in rows if row.settings.takes_cache], _earlier(plan.out))
     experiments = _Experiments()
+    planned = []
     for row in rows:
         key = wish(row) if row.settings.takes_cache else None
         needed = caches[key] if key else None
         experiment = experiments.of(row.settings, needed.cache if needed else None)
         plan.add(experiment, needed, {"label": row.label, "cache_wish": key})
+        planned.append(experiment)
+    vet(planned)
     return plan
 
 
-def plan_training(settings: TrainSettings, native_precision: str) -> Plan:
+def plan_training(settings: TrainSettings, native_precision: NativePrecision) -> Plan:
     """The runs of one `dccl train`, which builds no cache."""
     experiment = prepare(_portable(settings, native_precision))
+    vet([experiment])
     cache = experiment.cache
     plan = Plan(absolute(settings.out), settings.device)
     plan.add(experiment, NeededCache(cache, cache.manifest.size) if cache else None, {})
@@ -100,16 +108,11 @@ class _Experiments:
     def __init__(self) -> None:
         self._indexes: dict[tuple[Any, ...], Index] = {}
         self._first_with_networks: dict[tuple[Any, ...], Experiment] = {}
-        self._split: set[tuple[str, str, str]] = set()
 
     def of(self, settings: TrainSettings, cache: Cache | None) -> Experiment:
         index = cache.index if cache else self._index(settings)
         protocol = choose_protocol(index, settings.protocol)
         domains = held_out_domains(index, protocol, settings.test_domain)
-        for domain in domains:
-            if (index.fingerprint, protocol, domain) not in self._split:
-                self._split.add((index.fingerprint, protocol, domain))
-                make_split(index, protocol, domain, seed=0)  # refuses too few images
         objective = resolve_objective(settings, index.benchmark)
         runtime = Runtime.choose(settings.device, settings.precision)
         experiment = Experiment(settings, objective, runtime, index, cache, protocol, domains)
@@ -127,7 +130,7 @@ class _Experiments:
         return self._indexes[key]
 
 
-def _portable(settings: TrainSettings, native_precision: str) -> TrainSettings:
+def _portable(settings: TrainSettings, native_precision: NativePrecision) -> TrainSettings:
     """Settings that mean the same in any working folder and on any machine. Planning needs no
     GPU; `Plan` gives each job its device."""
     changes: dict[str, Any] = {
@@ -140,7 +143,7 @@ def _portable(settings: TrainSettings, native_precision: str) -> TrainSettings:
     if settings.algorithm and settings.algorithm.endswith(".py"):
         changes["algorithm"] = str(absolute(settings.algorithm))
     if settings.precision == "auto":
-        changes["precision"] = native_precision
+        changes["precision"] = native_precision()
     return dataclasses.replace(settings, **changes, device="cpu")
 
 

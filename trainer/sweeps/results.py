@@ -21,10 +21,7 @@ def listing(plan: Plan) -> Record:
         {
             "name": job.name,
             "label": order["label"],
-            **{
-                key: order["heading"][key]
-                for key in ("dataset", "algorithm", "test_domain", "seed")
-            },
+            **_place(order),
             "path": order["makes"],
             "finished": job not in unfinished,
             "settings": order["settings"],
@@ -36,7 +33,8 @@ def listing(plan: Plan) -> Record:
 
 def summary(plan: Plan, *, choose: bool = False) -> Record:
     standings = [
-        dataclasses.replace(standing(job), label=order.get("label"))
+        # A run whose result is damaged cannot say where in the table it belongs.
+        dataclasses.replace(standing(job), label=order.get("label"), **_place(order))
         for job, order in plan.runs.items()
     ]
     jobs = [dataclasses.asdict(one) for one in standings]
@@ -51,7 +49,7 @@ def finished_results(plan: Plan) -> list[Record]:
 
 
 def refuse_if_unfinished(plan: Plan) -> None:
-    left = [standing(job) for job in plan.unfinished_runs()]
+    left = [one for one in map(standing, plan.runs) if one.state != State.FINISHED]
     if left:
         lines = [f"{one.name} ({one.state}): {one.detail}" for one in left]
         raise DcclError(
@@ -96,7 +94,7 @@ def tables(jobs: list[Record], score: str) -> dict[str, Table]:
     by_dataset = defaultdict(list)
     for job in jobs:
         by_dataset[job["dataset"]].append(job)
-    return {dataset: _table(own, score) for dataset, own in by_dataset.items() if dataset}
+    return {dataset: _table(own, score) for dataset, own in by_dataset.items()}
 
 
 def _table(jobs: list[Record], score: str) -> Table:
@@ -117,6 +115,10 @@ def _table(jobs: list[Record], score: str) -> Table:
         means.append(statistics.fmean(known) if known == means else None)
         rows.append([label, *("-" if value is None else f"{100 * value:.1f}" for value in means)])
     return ["", *domains, "mean"], rows
+
+
+def _place(order: Record) -> Record:
+    return {key: order["heading"][key] for key in ("dataset", "algorithm", "test_domain", "seed")}
 
 
 def _caches(plan: Plan) -> list[Record]:

@@ -9,12 +9,13 @@ from rich.filesize import decimal
 
 from featcache.cluster import cluster_client, connect
 from featcache.datasets.wording import counted
-from trainer.service.probing import native_precision
+from trainer.service.jobs import State
+from trainer.service.probing import probe
 from trainer.service.submitting import submit
 from trainer.settings import TrainSettings
 from trainer.sweeps.definition import Sweep
 from trainer.sweeps.placement import Placement
-from trainer.sweeps.planning import Plan, plan_sweep, plan_training
+from trainer.sweeps.planning import NativePrecision, Plan, plan_sweep, plan_training
 
 log = logging.getLogger(__name__)
 
@@ -27,11 +28,11 @@ def run_training(settings: TrainSettings, placement: Placement) -> Plan:
     return _run(lambda precision: plan_training(settings, precision), settings.device, placement)
 
 
-def _run(make_plan: Callable[[str], Plan], device: str, placement: Placement) -> Plan:
+def _run(make_plan: Callable[[NativePrecision], Plan], device: str, placement: Placement) -> Plan:
     with ExitStack() as stack:
         scheduler = placement.running_scheduler
         client: Client | None = stack.enter_context(connect(scheduler)) if scheduler else None
-        plan = make_plan(native_precision(device, client))
+        plan = make_plan(probe(device, client))
         if placement.dry_run:
             return plan
         runs, builds = plan.unfinished_runs(), plan.builds()
@@ -39,6 +40,7 @@ def _run(make_plan: Callable[[str], Plan], device: str, placement: Placement) ->
         for job, order in plan.runs.items():
             if job not in runs and not job.is_recorded:
                 job.write_order(order)
+                job.end(State.FINISHED)
         if runs:
             workers = placement.workers and min(placement.workers, len(runs))
             client = client or stack.enter_context(cluster_client(None, workers, device))
