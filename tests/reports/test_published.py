@@ -12,6 +12,7 @@ MISMATCH = {"backbone": "resnet18", "anchor_backbone": "resnet50", "anchor_weigh
     [
         ({"seed": 2}, 0.735),
         ({"gt_view": "other"}, 0.735),
+        ({"track_test": True}, 0.735),
         ({"algorithm": "erm"}, 0.676),
         ({"algorithm": "miro"}, 0.724),
         ({"algorithm": "self-contrast"}, 0.689),

@@ -59,6 +59,8 @@ def test_keys_may_be_spelt_as_their_flags(sweep_file):
         ("[grid]\nchoose = true", "above the first table"),
         ("views = 0", "--views must be at least 1"),
         ("workers = 2", "Give --workers to the command"),
+        ("config = 'a.toml'", "no setting 'config'"),
+        ("# to do", "it is empty"),
         ("gt = true\nno_gt = true", "set twice"),
         ("[[variant]]\nname = 'a'\n[[variant]]\nname = 'a'", "two variants are named"),
         ("dataset = PACS", "not valid TOML"),

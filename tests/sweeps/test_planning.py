@@ -1,6 +1,7 @@
 """Which jobs and caches a sweep comes to. No job starts here."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,8 @@ from featcache.settings import BuildSettings
 from trainer.experiment import prepare
 from trainer.runs.folder import RunFolder
 from trainer.settings import TrainSettings
+from trainer.sweeps.definition import read_sweep
+from trainer.sweeps.fitting import fitted
 
 
 @pytest.fixture
@@ -68,6 +71,13 @@ def test_the_mismatch_row_reads_the_other_networks_cache(dry_run, random_weights
     assert len(plan["jobs"]) == 3 * 3  # --backbone has made the other rows alike
 
 
+def test_the_backbones_preset_names_the_papers_networks():
+    rows = fitted(read_sweep("backbones", {"dataset": "any", "seed": 0}).combinations)
+    assert {row.settings.backbone for row in rows} == {
+        *("resnet18", "resnet50", "regnety_160.swag_lc_in1k")
+    }
+
+
 def test_a_flag_reaches_the_rows_that_can_use_it(dry_run):
     rows = by_label(dry_run("ablation", w_gt=0.5, seed=0))
     assert {label for label, settings in rows.items() if settings.get("w_gt") == 0.5} == {
@@ -88,6 +98,27 @@ def test_a_flag_reaches_the_rows_that_can_use_it(dry_run):
 def test_one_bad_job_stops_all_before_any_work(dccl, shapes, tiny, sweep_file, text, message):
     assert message in dccl("sweep", sweep_file(text), dataset=shapes, fails=True, **tiny).err
     assert not Path("runs").exists()
+
+
+def test_a_row_that_the_domains_rule_out_is_refused_before_any_work(dccl, shapes, tiny):
+    shutil.rmtree(shapes / "blue")
+    error = dccl("sweep", "positives", "--dry-run", dataset=shapes, fails=True, **tiny).err
+    assert "--positives same-domain needs two source domains" in error
+
+
+def test_what_the_runs_would_warn_of_is_said_once_beforehand(dccl, shapes, tiny):
+    messages = dccl("sweep", "positives", "--dry-run", dataset=shapes, **tiny).err
+    assert messages.count("begins to fit them") == 1
+
+
+def test_a_damaged_result_is_in_no_mean_and_fails_the_sweep(dccl, dry_run, tiny, sweep_file):
+    path = sweep_file("test_domain = 'red'\n[grid]\nseed = [0, 1]")
+    plan = dry_run(path)
+    pretend_finished(plan)
+    Path(plan["jobs"][0]["path"], "result.json").write_text("{")
+    outcome = dccl("sweep", path, dataset="shapes", fails=True, **tiny)
+    assert "50.0" not in outcome.out
+    assert "Remove it to train that run again" in outcome.err
 
 
 def test_a_cache_that_fits_is_used_and_says_what_the_sweep_does_not(dccl, shared_cache):

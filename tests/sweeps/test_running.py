@@ -11,6 +11,7 @@ from distributed import LocalCluster
 
 from tests.sweeps.waiting import has_ended, job_processes, until
 from trainer.experiment import prepare
+from trainer.service.backlog import Backlog
 from trainer.service.jobs import Job
 from trainer.settings import TrainSettings
 
@@ -57,6 +58,14 @@ def test_a_failure_stops_nothing_else_and_nothing_is_done_twice(
     assert {log: log.read_text() for log in Path("runs").rglob("log.txt")} == logs
     assert len(logs) == 3
 
+    backlog = Backlog(Path("service"))
+    backlog.add(Job.all_in(Path("runs")))
+    run.rename("archived")
+    assert backlog.unfinished() == []
+    assert run.name not in dccl("status", "runs").out
+    (row,) = dccl("report", "runs", "--json").json["tables"][0]["rows"]
+    assert row["label"].startswith("faulty")
+
 
 def test_ctrl_c_stops_the_running_job_with_a_checkpoint(dccl, command_line, endless, sweep_file):
     command = command_line("sweep", sweep_file("[grid]\nseed = [0, 1]"), **endless)
@@ -79,7 +88,7 @@ def test_ctrl_c_stops_the_running_job_with_a_checkpoint(dccl, command_line, endl
 
 
 def test_any_cluster_serves_and_a_job_waits_for_a_locked_folder(dccl, shared_cache, brief):
-    flags = brief | {"cache": shared_cache, "test_domain": "red"}
+    flags = brief | {"cache": shared_cache, "test_domain": "red", "precision": "auto"}
     folder = prepare(TrainSettings(**flags)).folder("red")
     job = Job.training(folder)
     seen = []

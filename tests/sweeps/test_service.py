@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -19,9 +20,9 @@ from featcache.credentials import Contact, Credentials, service_file
 from tests.sweeps.waiting import family, has_ended, job_processes, until
 from trainer.runs.folder import RunError, RunFolder
 from trainer.service.backlog import Backlog
-from trainer.service.jobs import Job
+from trainer.service.jobs import Job, State
 from trainer.service.status import survey
-from trainer.service.submitting import submit
+from trainer.service.submitting import enqueue, submit
 
 
 @contextmanager
@@ -92,10 +93,37 @@ class TestAnIdleService:
         assert "already running" in dccl("serve", dir=folder, fails=True).err
         assert "Change --host or --port" in dccl("serve", port=port, fails=True).err
 
+    def test_does_a_build_that_another_sweep_has_asked_for_anew(self, service, tmp_path):
+        build, job = Job.building(tmp_path, Path("cache")), Job.training(RunFolder(tmp_path / "a"))
+        build.write_order({"settings": {"dataset": "any", "views": 0}})
+        job.write_order({"needs": build.name})
+        with connect(service["scheduler_file"]) as client:
+            enqueue(client, [job])[job].result()
+        assert job.outcome() == (
+            State.FAILED,
+            "Its cache was not built. --views must be at least 1, not 0.",
+        )
+
+    def test_gives_up_a_job_that_is_killed_three_times(self, service, tmp_path):
+        job = Job.training(RunFolder(tmp_path / "a"))
+        job.write_order({"settings": {"dataset": "any"}})
+        with connect(service["scheduler_file"]) as client:
+            future = enqueue(client, [job])[job]
+            for _ in range(3):
+                (process,) = until(lambda: job_processes(service["pid"]))
+                process.kill()
+                until(partial(has_ended, process))
+            future.result()
+        assert job.outcome().state == State.FAILED
+        assert "3 times (Killed)" in job.outcome().cause
+
 
 def test_jobs_outlive_their_worker_and_the_service_until_cancelled(
-    dccl, serve, endless, sweep_file
+    dccl, serve, endless, sweep_file, monkeypatch
 ):
+    # By this measure, any worker is as slow to start again as one on a busy machine.
+    monkeypatch.setenv("DASK_DISTRIBUTED__DEPLOY__LOST_WORKER_TIMEOUT", "1ms")
+
     def states():
         return [one.state for one in survey(Path("runs"))]
 
@@ -111,16 +139,16 @@ def test_jobs_outlive_their_worker_and_the_service_until_cancelled(
         (process,) = job_processes(service["pid"])
         process.parent().kill()
         until(lambda: has_ended(process))
-        until(lambda: log.read_text().count("Holding out") == 2)
-    assert log.read_text().count("and saved") == 2
+        assert "and saved" in log.read_text()
+        until(lambda: job_processes(service["pid"]))
     assert states() == ["interrupted", "cancelled"]
 
     with running_service(serve, service_file().parent) as again:
         assert (again["address"], again["resumed_jobs"]) == (service["address"], 1)
-        until(lambda: log.read_text().count("Holding out") == 3)
+        until(lambda: log.read_text().count("Holding out") == 2)
         assert dccl("cancel", first.path).out == f"Cancelled {first.name}\n"
         assert not job_processes(again["pid"])
-    assert (log.read_text().count("Resuming"), log.read_text().count("and saved")) == (2, 3)
+    assert [log.read_text().count(it) for it in ("Started", "Resuming", "and saved")] == [3, 1, 2]
     assert states() == ["cancelled", "cancelled"]
 
 
@@ -141,6 +169,16 @@ def test_a_waiting_command_is_told_that_the_service_has_stopped(serve, tmp_path)
         with pytest.raises(RunError, match="go on when it starts again"):
             submit(client, {job: {}}, tmp_path / "runs", detach=False)
     assert Backlog(service_file().parent).unfinished() == [job]
+
+
+def test_a_damaged_job_keeps_no_other_from_being_taken_up(tmp_path):
+    jobs = [Job.training(RunFolder(tmp_path / name)) for name in ("damaged", "sound")]
+    for job in jobs:
+        job.write_order({})
+    backlog = Backlog(tmp_path / "service")
+    backlog.add(jobs)
+    (jobs[0].path / "job.json").write_text("{")
+    assert backlog.unfinished() == jobs[1:]
 
 
 def test_status_shows_plain_runs_without_torch(dccl, shared_cache, brief):

@@ -52,14 +52,15 @@ def main(job: Job) -> int:
 
 def _work(job: Job) -> Path:
     """torch is imported here, once the worker is being watched."""
-    settings = job.read_order()["settings"]
-    if job.run is None:
+    kind: type[TrainSettings | BuildSettings] = TrainSettings if job.run else BuildSettings
+    settings = kind.from_mapping(job.read_order()["settings"])
+    if isinstance(settings, BuildSettings):
         from featcache.cache.building import build_cache
 
-        return build_cache(BuildSettings.from_mapping(settings)).path
+        return build_cache(settings).path
     from trainer.training import train
 
-    (result,) = train(TrainSettings.from_mapping(settings))
+    (result,) = train(settings)
     return Path(result["path"])
 
 

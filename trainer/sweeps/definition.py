@@ -23,7 +23,7 @@ _NEGATIONS = {f"no_{name}": name for name, kind in _TRAIN_KEYS.items() if kind i
 _NEGATIONS |= {"no_pixels": "pixels"}
 _SECTIONS = ("grid", "variant", "choose")
 _OF_THE_WHOLE_SWEEP = ("out", "device")
-_OF_THE_COMMAND = ("workers", "scheduler", "detach", "dry_run", "json", "config")
+_OF_THE_COMMAND = ("workers", "scheduler", "detach", "dry_run", "json")
 _REPEATS = ("seed", "test_domain", "dataset")  # these repeat a row of the table and make no new one
 
 
@@ -77,6 +77,8 @@ def _locate(file_or_preset: str) -> Path:
 
 
 def _sweep(document: Values, overrides: Values) -> Sweep:
+    if not document:
+        raise SettingsError("it is empty. A sweep has settings, a [grid] or [[variant]] tables.")
     choose = document.get("choose", False)
     if not isinstance(choose, bool):
         raise SettingsError(f"choose must be true or false, not {choose!r}.")
