@@ -1,6 +1,6 @@
 """How far GT from stored sketches falls below the exact GT, as training reuses their signs.
 
-    python benchmarks/sketch_reuse.py --dataset PACS
+    python -m benchmarks.sketch_reuse --dataset PACS
 
 Trains DCCL from a cache on very few images, so that each sketch is used often. Now and then it
 takes GT's squared-difference term over all their stored views in three ways: from the stored
@@ -10,17 +10,19 @@ sketches, from sketches with signs that training never saw, and from whole maps.
 import argparse
 import copy
 import dataclasses
-import json
+import tempfile
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from benchmarks.figures import keep
 from featcache.anchors.interface import Anchors
 from featcache.cache.building import build_cache
 from featcache.settings import BuildSettings
 from featcache.sketch import sketch
 from featcache.views.rendering import render
+from trainer.encoding import Encoder
 from trainer.experiment import prepare
 from trainer.settings import TrainSettings
 from trainer.splits import make_split
@@ -29,39 +31,38 @@ from trainer.training import assemble
 IMAGES_A_DOMAIN = 35
 BATCH_SIZE = 5
 USES = (5, 10, 20, 30, 40)
-RESULT = Path(__file__).parent / "results" / "sketch_reuse.json"
 
 
 @torch.no_grad()
 def shares_of_exact(learner, frozen, batches):
     totals = torch.zeros(3)
-    device, variances = batches.device, learner.method.variances()
+    variances = learner.method.variances()
     for rows in batches.groups:
         fetched = batches.anchors.fetch(rows, np.zeros(len(rows), np.uint64))
-        canvases = torch.from_numpy(batches.pixels(rows)).to(device)
+        canvases = batches.pixels(rows)
         images = render(canvases, fetched.views, batches.image_size)
         exact, stored = Anchors(*frozen(images)), batches.anchors.anchors(fetched, images)
         seeds, probes = stored.sketch_seeds + 1, stored.taps[0].shape[2] - 1
         sketches = [sketch(maps, seeds, tap, probes) for tap, maps in enumerate(exact.taps)]
         unseen = Anchors(exact.embedding, sketches, seeds)
 
-        tuned = learner.backbone(images).maps
+        tuned = learner.encode(images).maps
         for way, anchors in enumerate((stored, unseen, exact)):
             pairs = zip(anchors.squared_differences(tuned), variances, strict=True)
             totals[way] += sum((squares / variance).mean().item() for squares, variance in pairs)
     return dict(zip(("stored_signs", "unseen_signs"), (totals / totals[2]).tolist(), strict=False))
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--dataset", required=True)
-    data = {"dataset": parser.parse_args().dataset, "backbone": "resnet18", "image_size": 112}
-    cache = build_cache(BuildSettings(**data, views=1)).path
+def measure(dataset, cache_dir):
+    network = {"backbone": "resnet18", "image_size": 112}
+    cache = build_cache(
+        BuildSettings(dataset=dataset, cache_dir=cache_dir, views=1, **network)
+    ).path
     experiment = prepare(TrainSettings(cache=cache, batch_size=BATCH_SIZE, w_gt=0.05))
     split = make_split(experiment.index, experiment.protocol, experiment.test_domains[-1], seed=0)
     split = dataclasses.replace(split, train=[rows[:IMAGES_A_DOMAIN] for rows in split.train])
     learner, batches = assemble(experiment, split)
-    frozen = copy.deepcopy(learner.backbone)
+    frozen = Encoder(copy.deepcopy(learner.backbone), learner.runtime)
 
     steps_a_use, by_uses = IMAGES_A_DOMAIN // BATCH_SIZE, {}
     for step, batch in enumerate(batches.stream(range(USES[-1] * steps_a_use)), 1):
@@ -71,9 +72,15 @@ def main():
             print(f"{uses:.0f} uses: {by_uses[int(uses)]}", flush=True)
 
     runtime = experiment.runtime
-    machine = {"hardware": runtime.hardware, "precision": runtime.precision}
-    figures = {"torch": torch.__version__, "dataset": experiment.index.name, "by_uses": by_uses}
-    RESULT.write_text(json.dumps(machine | figures, indent=2) + "\n")
+    figures = {"precision": runtime.precision, "dataset": experiment.index.name, "by_uses": by_uses}
+    keep("sketch_reuse", figures, runtime)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--dataset", required=True)
+    with tempfile.TemporaryDirectory() as folder:
+        measure(parser.parse_args().dataset, Path(folder))
 
 
 if __name__ == "__main__":

@@ -64,15 +64,11 @@ class Runtime:
             libc.mallopt(_M_TRIM_THRESHOLD, -1)
 
 
-def staged(array: NDArray[Any], device: torch.device) -> Tensor:
-    """A host tensor that can reach `device` without the host waiting."""
+def upload(array: NDArray[Any], device: torch.device) -> Tensor:
+    """Through pinned memory, so that the host does not wait for a GPU."""
     # A field of a single record counts as contiguous, yet has a stride that torch refuses.
     tensor = torch.from_numpy(array.copy() if array.size == 1 else np.ascontiguousarray(array))
-    return tensor.pin_memory() if device.type == "cuda" else tensor
-
-
-def upload(array: NDArray[Any], device: torch.device) -> Tensor:
-    return staged(array, device).to(device, non_blocking=True)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 def _device(name: str) -> torch.device:

@@ -4,6 +4,7 @@ cannot change it."""
 from collections.abc import Generator, Iterable
 from contextlib import closing
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,18 +12,16 @@ from torch import Tensor
 
 from featcache.anchors.interface import AnchorSource, Fetched
 from featcache.datasets.index import Index
-from featcache.pixels import ReadCanvases
-from featcache.prefetch import prefetched
-from featcache.runtime import staged
+from featcache.runtime import upload
 from featcache.stores.table import Rows
+from featcache.transfer import ReadOnDevice, sent_ahead
 from featcache.views.parameters import Views, draw_views
 from featcache.views.rendering import render
 from trainer.methods.base import Anchored, Batch
 from trainer.recipe import Recipe
 
 
-@dataclass(frozen=True)
-class _HostBatch:
+class Unrendered(NamedTuple):
     canvases: Tensor
     labels: Tensor
     domains: Tensor
@@ -34,7 +33,7 @@ class _HostBatch:
 class Batches:
     index: Index
     groups: list[Rows]
-    pixels: ReadCanvases
+    pixels: ReadOnDevice
     anchors: AnchorSource | None
     fresh_views: int
     recipe: Recipe
@@ -43,10 +42,21 @@ class Batches:
     threads: int
 
     def stream(self, steps: Iterable[int]) -> Generator[Batch, None, None]:
-        with closing(prefetched(self._read, steps, self.threads)) as ahead:
-            yield from map(self._render, ahead)
+        with closing(self.read_ahead(steps)) as ahead:
+            yield from map(self.render, ahead)
 
-    def _read(self, step: int) -> _HostBatch:
+    def read_ahead(self, steps: Iterable[int]) -> Generator[Unrendered, None, None]:
+        return sent_ahead(self._read, steps, self.threads, self.device)
+
+    def render(self, read: Unrendered) -> Batch:
+        fresh = [render(read.canvases, views, self.image_size) for views in read.fresh]
+        anchored = None
+        if self.anchors and read.fetched:
+            images = render(read.canvases, read.fetched.views, self.image_size)
+            anchored = Anchored(images, self.anchors.anchors(read.fetched, images))
+        return Batch(read.labels, read.domains, fresh, anchored)
+
+    def _read(self, step: int) -> Unrendered:
         # Raw PCG64 output is one of the few streams that numpy promises to keep.
         words = np.random.PCG64([self.recipe.seed, step]).random_raw
         rows = np.concatenate(
@@ -59,22 +69,10 @@ class Batches:
             )
             for _ in range(self.fresh_views)
         ]
-        return _HostBatch(
-            staged(canvases, self.device),
-            staged(self.index.labels[rows].astype(np.int64), self.device),
-            staged(self.index.domain_ids[rows].astype(np.int64), self.device),
+        return Unrendered(
+            canvases,
+            upload(self.index.labels[rows].astype(np.int64), self.device),
+            upload(self.index.domain_ids[rows].astype(np.int64), self.device),
             fresh,
             self.anchors.fetch(rows, words(len(rows))) if self.anchors else None,
         )
-
-    def _render(self, host: _HostBatch) -> Batch:
-        canvases, labels, domains = (
-            tensor.to(self.device, non_blocking=True)
-            for tensor in (host.canvases, host.labels, host.domains)
-        )
-        fresh = [render(canvases, views, self.image_size) for views in host.fresh]
-        anchored = None
-        if self.anchors and host.fetched:
-            images = render(canvases, host.fetched.views, self.image_size)
-            anchored = Anchored(images, self.anchors.anchors(host.fetched, images))
-        return Batch(labels, domains, fresh, anchored)

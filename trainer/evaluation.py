@@ -10,10 +10,9 @@ from torch.nn import functional as F
 
 from featcache.backbones.backbone import Backbone
 from featcache.datasets.index import Index
-from featcache.pixels import ReadCanvases
-from featcache.prefetch import prefetched
-from featcache.runtime import Runtime, staged, upload
+from featcache.runtime import Runtime, upload
 from featcache.stores.table import Rows
+from featcache.transfer import ReadOnDevice, sent_ahead
 from featcache.views.parameters import plain_views
 from featcache.views.rendering import render
 
@@ -31,7 +30,7 @@ class Evaluator:
     backbone: Backbone
     classifier: nn.Module
     index: Index
-    pixels: ReadCanvases
+    pixels: ReadOnDevice
     runtime: Runtime
     threads: int
 
@@ -61,13 +60,13 @@ class Evaluator:
         device, image_size = self.runtime.device, self.backbone.image_size
         size = self.runtime.inference_batch(image_size)
         pieces = np.split(rows, range(size, len(rows), size))
-        ahead = prefetched(lambda piece: staged(self.pixels(piece), device), pieces, self.threads)
+        ahead = sent_ahead(self.pixels, pieces, self.threads, device)
         losses, predictions = [], []
         was_training = self.classifier.training
         self.classifier.eval()
         for piece, canvases in zip(pieces, ahead, strict=True):
             views = plain_views(*canvases.shape[:2])
-            images = render(canvases.to(device, non_blocking=True), views, image_size)
+            images = render(canvases, views, image_size)
             with self.runtime.autocast():
                 embedding = self.backbone(images).embedding
             logits = self.classifier(embedding)

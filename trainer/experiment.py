@@ -22,9 +22,10 @@ from featcache.datasets.index import Index, Listing
 from featcache.datasets.indexing import index_dataset
 from featcache.datasets.locating import list_dataset
 from featcache.errors import CacheError
-from featcache.pixels import ReadCanvases, cache_pixels, source_pixels
+from featcache.pixels import cache_pixels, source_pixels
 from featcache.runtime import Runtime
 from featcache.settings import DEFAULT_BACKBONE, DEFAULT_IMAGE_SIZE
+from featcache.transfer import Placement, ReadOnDevice
 from trainer.objective import Objective, resolve_objective
 from trainer.runs.folder import Record, RunFolder
 from trainer.settings import TrainSettings
@@ -60,10 +61,15 @@ class Experiment:
         return CATALOGUE[self.index.benchmark].metric if self.index.benchmark else "accuracy"
 
     @cached_property
-    def pixels(self) -> ReadCanvases:
-        if self.cache:
-            return cache_pixels(self.cache)
-        return source_pixels(self.index, canvas_size(self.image_size))
+    def pixels(self) -> ReadOnDevice:
+        side = canvas_size(self.image_size)
+        read = cache_pixels(self.cache) if self.cache else source_pixels(self.index, side)
+        return self._placement.table("pixels", read, len(self.index))
+
+    @cached_property
+    def _placement(self) -> Placement:
+        settings = self.settings
+        return Placement.choose(self.runtime.device, settings.resident, settings.loader_threads)
 
     @cached_property
     def pretrained(self) -> Backbone:
@@ -84,11 +90,12 @@ class Experiment:
             return _network_of(self.cache, settings.anchor_weights)
         return load_backbone(settings.anchor_backbone, self.image_size, settings.anchor_weights)
 
+    @cached_property
     def anchor_source(self) -> AnchorSource | None:
         if not self.objective.needs.anchors:
             return None
         if self.cache:
-            return CachedAnchors(self.cache, self.runtime.device)
+            return CachedAnchors(self.cache, self.runtime.device, self._placement)
         augment = self.objective.recipe.augment
         return LiveAnchors(copy.deepcopy(self.frozen), self.index, augment, self.runtime)
 

@@ -1,6 +1,7 @@
 """A backbone, a method and their optimizer: one step of learning, with no wait for a GPU."""
 
 import itertools
+import logging
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,46 +9,53 @@ import torch
 from torch import Tensor, nn
 from torch._dynamo.exc import TorchDynamoException
 
-from featcache.backbones.backbone import Backbone, Features
 from featcache.errors import SettingsError
 from featcache.runtime import Runtime
+from trainer.encoding import Encoder
 from trainer.methods.base import Batch, Method
+
+log = logging.getLogger(__name__)
 
 
 class Learner:
     def __init__(
-        self, backbone: Backbone, method: Method, runtime: Runtime, *, compiled: bool = False
+        self, encode: Encoder, method: Method, runtime: Runtime, *, must_compile: bool = False
     ) -> None:
-        self.backbone = backbone.to(runtime.device)
+        self.encode = encode
+        self.backbone = encode.backbone
         self.method = method.to(runtime.device)
         self.runtime = runtime
-        self._modules = nn.ModuleDict({"backbone": backbone, "method": method})
-        self._forward = torch.compile(backbone, dynamic=False) if compiled else backbone
+        self._modules = nn.ModuleDict({"backbone": self.backbone, "method": method})
+        self._must_compile = must_compile
         self._optimizer = torch.optim.Adam(self._groups(), lr=method.recipe.lr, fused=True)
         self._scaler = torch.GradScaler(runtime.device.type, enabled=runtime.precision == "fp16")
 
     def predicting_parameters(self) -> Iterable[nn.Parameter]:
         return itertools.chain(self.backbone.parameters(), self.method.classifier.parameters())
 
-    def encode(self, images: Tensor) -> Features:
-        try:
-            with self.runtime.autocast():
-                features: Features = self._forward(images)
-        except TorchDynamoException as error:
-            cause = str(error).strip().partition("\n")[0]
-            raise SettingsError(f"torch.compile failed: {cause}\nUse --no-compile.") from error
-        return features
-
     def step(self, batch: Batch) -> dict[str, Tensor]:
         """The unweighted loss terms, still on the device."""
+        try:
+            terms = self.backpropagate(batch)
+        except TorchDynamoException as error:
+            cause = "torch.compile failed: " + str(error).strip().partition("\n")[0]
+            if self._must_compile:
+                raise SettingsError(f"{cause}\nUse --no-compile.") from error
+            log.warning(f"{cause}\nTraining goes on without it.")
+            self.encode.stop_compiling()
+            self._optimizer.zero_grad()
+            terms = self.backpropagate(batch)
+        self._scaler.step(self._optimizer)
+        self._scaler.update()
+        self._optimizer.zero_grad()
+        return terms
+
+    def backpropagate(self, batch: Batch) -> dict[str, Tensor]:
         terms: dict[str, Tensor] = self.method(self.encode, batch)
         if unknown := self.method.weights.keys() - terms.keys():
             raise SettingsError(f"The method has weights for no loss term: {sorted(unknown)}.")
         weighted = [self.method.weights.get(name, 1) * term for name, term in terms.items()]
         self._scaler.scale(torch.stack(weighted).sum()).backward()
-        self._scaler.step(self._optimizer)
-        self._scaler.update()
-        self._optimizer.zero_grad()
         return {name: term.detach() for name, term in terms.items()}
 
     def state(self) -> dict[str, Any]:

@@ -106,7 +106,24 @@ class TrainSettings(SharedSettings):
         "probe_init", "Start the classifier from a linear probe on the cache.", "Method"
     )
 
-    compile: bool = setting(False, "Pass the backbone through torch.compile.", panel="Machine")
+    compile: bool | None = setting(
+        None,
+        "Pass the backbone through torch.compile.",
+        panel="Machine",
+        shown_default="for long work on a GPU",
+    )
+    grad_checkpointing: bool | None = setting(
+        None,
+        "Compute activations twice, to save memory. The batch stays the same.",
+        panel="Machine",
+        shown_default="on a GPU that is too small",
+    )
+    resident: bool | None = setting(
+        None,
+        "Keep all pixels and anchors in the device's memory.",
+        panel="Machine",
+        shown_default="on a GPU that has room",
+    )
     loader_threads: int = setting(
         4, "Threads that read batches ahead.", panel="Machine", minimum=1, maximum=64
     )

@@ -13,7 +13,9 @@ from importlib.metadata import version
 import torch
 from torch import nn
 
+from featcache.backbones.backbone import Backbone
 from trainer.batches import Batches
+from trainer.encoding import Encoder, compiling_pays, needs_checkpointing
 from trainer.evaluation import Evaluator
 from trainer.experiment import Experiment, prepare
 from trainer.learner import Learner
@@ -63,8 +65,8 @@ def assemble(experiment: Experiment, split: Split) -> tuple[Learner, Batches]:
     """A fresh learner, and the batches that it learns from."""
     objective, runtime, settings = experiment.objective, experiment.runtime, experiment.settings
     runtime.tune_process()
-    backbone = copy.deepcopy(experiment.pretrained)
-    anchors = experiment.anchor_source()
+    backbone = copy.deepcopy(experiment.pretrained).to(runtime.device)
+    pixels, anchors = experiment.pixels, experiment.anchor_source
     sizes = Sizes(len(experiment.index.classes), backbone.shapes, (anchors or backbone).shapes)
     seed_generators(objective.recipe.seed, 0, runtime.device)
     method = objective.method(objective.recipe, sizes)
@@ -74,7 +76,7 @@ def assemble(experiment: Experiment, split: Split) -> tuple[Learner, Batches]:
     batches = Batches(
         index=experiment.index,
         groups=split.train,
-        pixels=experiment.pixels,
+        pixels=pixels,
         anchors=anchors,
         fresh_views=objective.needs.fresh_views,
         recipe=objective.recipe,
@@ -82,7 +84,21 @@ def assemble(experiment: Experiment, split: Split) -> tuple[Learner, Batches]:
         device=runtime.device,
         threads=settings.loader_threads,
     )
-    return Learner(backbone, method, runtime, compiled=settings.compile), batches
+    encode = _encoder(experiment, backbone, len(split.train))
+    return Learner(encode, method, runtime, must_compile=bool(settings.compile)), batches
+
+
+def _encoder(experiment: Experiment, backbone: Backbone, groups: int) -> Encoder:
+    objective, runtime, settings = experiment.objective, experiment.runtime, experiment.settings
+    views = objective.needs.fresh_views + objective.needs.anchors
+    images_a_step = views * groups * objective.recipe.batch_size
+    compiled, checkpointed = settings.compile, settings.grad_checkpointing
+    if compiled is None:
+        images = images_a_step * objective.recipe.steps * len(experiment.test_domains)
+        compiled = compiling_pays(runtime, images, experiment.image_size)
+    if checkpointed is None:
+        checkpointed = needs_checkpointing(backbone, runtime, images_a_step)
+    return Encoder(backbone, runtime, compiled=compiled, checkpointed=checkpointed)
 
 
 def _run(experiment: Experiment, test_domain: str, split: Split, folder: RunFolder) -> None:
@@ -169,7 +185,8 @@ def _explaining_memory(experiment: Experiment) -> Iterator[None]:
         if not (isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error))):
             raise
         raise RunError(
-            f"The run ran out of memory on {experiment.runtime.hardware}. Lower --batch-size from "
-            f"{experiment.objective.recipe.batch_size}, or --image-size, or take a smaller "
+            f"The run ran out of memory on {experiment.runtime.hardware}. Use --grad-checkpointing "
+            "and --no-resident, which keep the protocol. If that is not enough, lower --batch-size "
+            f"from {experiment.objective.recipe.batch_size}, or --image-size, or take a smaller "
             "--backbone or another --device."
         ) from error

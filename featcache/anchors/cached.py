@@ -1,39 +1,48 @@
 """Stored anchors of replayed views. No network runs."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from featcache.anchors.interface import Anchors, Fetched
 from featcache.cache.reading import Cache
-from featcache.runtime import staged
+from featcache.runtime import upload
 from featcache.stores.table import Rows
+from featcache.transfer import Placement, ReadOnDevice
 from featcache.views.parameters import Seeds
 
 
 class CachedAnchors:
-    def __init__(self, cache: Cache, device: torch.device) -> None:
+    def __init__(
+        self, cache: Cache, device: torch.device, placement: Placement | None = None
+    ) -> None:
         self.shapes = cache.manifest.shapes
-        self._cache = cache
         self._views = cache.views
         self._device = device
 
+        def of_all_views(name: str, read: Callable[[Rows, Rows], NDArray[Any]]) -> ReadOnDevice:
+            """One table, with view k of row r at K r + k."""
+            return (placement or Placement(device)).table(
+                name, lambda places: read(*np.divmod(places, len(cache.views))), cache.views.size
+            )
+
+        self._tables = {"sketches": of_all_views("sketches", cache.sketches)}
+        if not self.shapes.embedding_is_pooled:
+            self._tables["embeddings"] = of_all_views("embeddings", cache.view_embeddings)
+
     def fetch(self, rows: Rows, seeds: Seeds) -> Fetched:
         numbers = (seeds % len(self._views)).astype(np.int64)
-        views = self._views[numbers, rows]
-        arrays: dict[str, np.ndarray] = {
-            "sketches": self._cache.sketches(rows, numbers),
-            "seeds": views["sketch_seed"].astype(np.int64),
-        }
-        if not self.shapes.embedding_is_pooled:
-            arrays["embedding"] = self._cache.view_embeddings(rows, numbers)
-        return Fetched(views, {name: staged(array, self._device) for name, array in arrays.items()})
+        views, places = self._views[numbers, rows], len(self._views) * rows + numbers
+        stored = {name: read(places) for name, read in self._tables.items()}
+        stored["seeds"] = upload(views["sketch_seed"].astype(np.int64), self._device)
+        return Fetched(views, stored)
 
     def anchors(self, fetched: Fetched, images: Tensor) -> Anchors:
-        stored = {
-            name: tensor.to(images.device, non_blocking=True)
-            for name, tensor in fetched.stored.items()
-        }
+        stored = fetched.stored
         taps = stored["sketches"].float().split(list(self.shapes.taps.values()), dim=1)
-        embedding = stored["embedding"].float() if "embedding" in stored else taps[-1][:, :, 0]
+        embedding = stored["embeddings"].float() if "embeddings" in stored else taps[-1][:, :, 0]
         return Anchors(embedding, taps, stored["seeds"])

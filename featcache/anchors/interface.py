@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -37,9 +37,8 @@ class Anchors:
         return (tuned - frozen).square().sum(dim=2).mean(dim=0)
 
 
-@dataclass(frozen=True)
-class Fetched:
-    """The views to render, and whatever their source has already read for them."""
+class Fetched(NamedTuple):
+    """The views to render, and whatever their source has already sent to the device for them."""
 
     views: Views
     stored: dict[str, Tensor]
@@ -50,7 +49,7 @@ class AnchorSource(Protocol):
     def shapes(self) -> Shapes: ...
 
     def fetch(self, rows: Rows, seeds: Seeds) -> Fetched:
-        """Pick a view of each row by its seed. Host work only, safe in any thread."""
+        """Pick a view of each row by its seed. Runs no network, and is safe in any thread."""
 
     def anchors(self, fetched: Fetched, images: Tensor) -> Anchors:
         """The anchors of `images`, which are those views rendered, on their device."""

@@ -2,10 +2,14 @@ import numpy as np
 import pytest
 import torch
 
+from featcache.backbones.backbone import load_backbone
+from featcache.runtime import Runtime, upload
 from featcache.sketch import signs
+from featcache.transfer import sent_ahead
 from featcache.views.parameters import draw_views
 from featcache.views.rendering import render
 from tests.features.samples import sizes_of
+from trainer.encoding import needs_checkpointing
 from trainer.experiment import prepare
 from trainer.methods.registry import METHODS
 from trainer.selection.weights import WeightSum
@@ -31,11 +35,41 @@ def test_a_run_follows_the_cpus(train, precision):
     assert on_gpu == pytest.approx(train().metrics[0]["losses"], rel=0.03)
 
 
+@pytest.mark.parametrize(
+    "flags", [{"resident": False}, {"grad_checkpointing": True}, {"compile": True}], ids=str
+)
+def test_each_way_through_the_gpu_gives_the_same_losses(train, flags):
+    usual, changed = train(device="cuda", out="usual"), train(device="cuda", **flags)
+    assert "Loading sketches" in usual.messages
+    assert changed.metrics[-1]["losses"] == pytest.approx(usual.metrics[-1]["losses"], rel=0.01)
+
+
+def test_the_side_stream_delivers_every_batch_whole_while_the_gpu_is_busy():
+    device, busy = torch.device("cuda", 0), torch.rand(2048, 2048, device="cuda")
+
+    def send(number):
+        return upload(np.full(2**20, number, np.float64), device)
+
+    means = []
+    for values in sent_ahead(send, range(100), 4, device):
+        busy @ busy
+        means.append(values.mean())
+    assert torch.stack(means).tolist() == list(range(100))
+
+
+def test_checkpointing_starts_by_itself_for_a_batch_too_large(random_weights):
+    backbone = load_backbone("test_resnet", 32, random_weights("test_resnet")).cuda()
+    runtime = Runtime.choose("cuda")
+    assert not needs_checkpointing(backbone, runtime, 8)
+    assert needs_checkpointing(backbone, runtime, 10**9)
+
+
+@pytest.mark.parametrize("resident", [True, False])
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("algorithm", ["cached", *METHODS])
-def test_a_step_never_waits_for_the_gpu(shared_cache, live, algorithm, precision):
+def test_a_step_never_waits_for_the_gpu(shared_cache, live, algorithm, precision, resident):
     flags = {"cache": shared_cache} if algorithm == "cached" else live | {"algorithm": algorithm}
-    flags |= {"device": "cuda", "precision": precision, "batch_size": 4}
+    flags |= {"device": "cuda", "precision": precision, "batch_size": 4, "resident": resident}
     experiment = prepare(TrainSettings(**flags))
     split = make_split(experiment.index, experiment.protocol, "red", 0)
     learner, batches = assemble(experiment, split)

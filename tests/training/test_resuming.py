@@ -128,4 +128,6 @@ def test_a_loss_that_is_not_finite_says_what_to_change(train):
 
 def test_running_out_of_memory_says_what_to_change(train, at_step):
     at_step(1, lambda: torch.empty(2**60, dtype=torch.uint8))
-    assert "Lower --batch-size from 4" in train(fails=True)
+    message = " ".join(train(fails=True).split())
+    assert "Use --grad-checkpointing" in message
+    assert "lower --batch-size from 4" in message

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -128,10 +127,3 @@ def test_a_cached_run_makes_no_frozen_pass_in_its_loop(train, live, monkeypatch)
 
     assert passes_between_steps() == ["pp"] * 3
     assert passes_between_steps(**live) == ["ppp"] * 3
-
-
-def test_a_compiled_backbone_gives_the_same_losses(train, monkeypatch):
-    # Traced in full, taps included, but without the minutes that generating kernels takes.
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager", fullgraph=True))
-    compiled, eager = train(compile=True, out="compiled"), train()
-    assert compiled.metrics[-1]["losses"] == pytest.approx(eager.metrics[-1]["losses"], rel=1e-4)

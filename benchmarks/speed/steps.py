@@ -1,0 +1,117 @@
+"""Four kinds of step, timed in one process and in interleaved rounds."""
+
+import dataclasses
+import statistics
+import time
+
+import torch
+from torch.nn import functional as F
+
+from benchmarks.speed.plain import PlainDccl
+from trainer.encoding import Encoder
+from trainer.experiment import prepare
+from trainer.selection.weights import WeightSum
+from trainer.splits import make_split
+from trainer.training import assemble
+
+WARM_UP_ROUNDS = 2
+STEPS_A_ROUND = {"cpu": 1, "cuda": 20}
+GRADIENT_BATCHES = 3
+
+
+def first_split(experiment):
+    return make_split(experiment.index, experiment.protocol, experiment.test_domains[0], seed=0)
+
+
+class OurStep:
+    """All that the loop does for a step: reading, augmenting, learning and averaging."""
+
+    def __init__(self, settings):
+        self.experiment = prepare(settings)
+        self.learner, self.batches = assemble(self.experiment, first_split(self.experiment))
+        self.ahead = self.batches.read_ahead(range(10**9))
+        self.average = WeightSum(self.learner.predicting_parameters())
+        self.seconds_waiting, self.seconds_rendering = [], []
+
+    def __call__(self):
+        started = time.perf_counter()
+        read = next(self.ahead)
+        arrived = time.perf_counter()
+        batch = self.batches.render(read)
+        self.seconds_waiting.append(arrived - started)
+        self.seconds_rendering.append(time.perf_counter() - arrived)
+        self.learner.step(batch)
+        self.average.add()
+
+    def next_batch(self):
+        return self.batches.render(next(self.ahead))
+
+
+def time_steps(cached_settings, rounds):
+    cached = OurStep(cached_settings)
+    live = OurStep(dataclasses.replace(cached_settings, cache=None))
+    plain, batch = PlainDccl(live.experiment), cached.next_batch()
+    views = batch.fresh[0], batch.anchored.images
+    device, learner = cached.experiment.runtime.device, cached.learner
+
+    def floor():
+        sum(learner.encode(view).embedding.sum() for view in views).backward()
+        learner.backbone.zero_grad()
+
+    contenders = {
+        "plain": lambda: plain.step(*views, batch.labels),
+        "live": live,
+        "cached": cached,
+        "floor": floor,
+    }
+    count = STEPS_A_ROUND[device.type]
+    every = [
+        {name: seconds_a_call(step, count, device) for name, step in contenders.items()}
+        for _ in range(WARM_UP_ROUNDS + rounds)
+    ]
+    timed = every[WARM_UP_ROUNDS:]
+
+    def ratio(above, below):
+        return statistics.median(one[above] / one[below] for one in timed)
+
+    def share_of_cached(seconds):
+        return sum(seconds[WARM_UP_ROUNDS * count :]) / count / sum(one["cached"] for one in timed)
+
+    return {
+        "images_a_step": len(batch.labels),
+        "seconds": {name: statistics.median(one[name] for one in timed) for name in contenders},
+        "plain_over_cached": ratio("plain", "cached"),
+        "plain_over_live": ratio("plain", "live"),
+        "live_over_cached": ratio("live", "cached"),
+        "cached_over_floor": ratio("cached", "floor"),
+        "share_waiting_for_data": share_of_cached(cached.seconds_waiting),
+        "share_augmenting": share_of_cached(cached.seconds_rendering),
+        "gradient_cosines": [
+            gradient_cosine(learner, cached.next_batch()) for _ in range(GRADIENT_BATCHES)
+        ],
+        "warm_up_rounds": every[:WARM_UP_ROUNDS],
+        "rounds": timed,
+    }
+
+
+def seconds_a_call(step, count, device):
+    started = time.perf_counter()
+    for _ in range(count):
+        step()
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return (time.perf_counter() - started) / count
+
+
+def gradient_cosine(learner, batch):
+    """Between the backbone's gradient in the learner's precision and in fp32, on one batch."""
+    own = learner.encode
+    fp32 = dataclasses.replace(learner.runtime, precision="fp32")
+    gradients = []
+    for encode in (Encoder(learner.backbone, fp32, checkpointed=True), own):
+        learner.encode = encode
+        learner.backpropagate(batch)
+        gradients.append(torch.cat([one.grad.flatten() for one in learner.backbone.parameters()]))
+        learner.backbone.zero_grad()
+        learner.method.zero_grad()
+    return F.cosine_similarity(*(gradient.double() for gradient in gradients), dim=0).item()

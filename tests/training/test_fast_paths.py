@@ -1,0 +1,120 @@
+"""What makes a run faster or smaller must not change what it learns."""
+
+import json
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+from benchmarks import workload
+from benchmarks.speed.__main__ import main as run_benchmark
+from benchmarks.speed.plain import PlainDccl
+from benchmarks.speed.steps import OurStep, gradient_cosine
+from featcache.backbones.backbone import load_backbone
+from featcache.runtime import Runtime
+from featcache.stores.reader import TableReader
+from featcache.transfer import Placement
+from trainer import training
+from trainer.encoding import Encoder, activation_bytes
+from trainer.learner import Learner
+from trainer.settings import TrainSettings
+
+CPU = Runtime.choose("cpu", "fp32")
+
+
+@pytest.mark.parametrize("is_cached", [True, False])
+def test_resident_data_train_the_same_model(train, live, is_cached):
+    flags = {} if is_cached else live
+    assert train(resident=True, out="resident", **flags).model_bytes == train(**flags).model_bytes
+
+
+def test_a_resident_run_reads_nothing_after_its_first_step(train, monkeypatch):
+    events = []
+    read, step = TableReader.read_into, Learner.step
+    monkeypatch.setattr(TableReader, "read_into", lambda *args: events.append("r") or read(*args))
+    monkeypatch.setattr(Learner, "step", lambda *args: events.append("|") or step(*args))
+    train(resident=True)
+    assert "".join(events).strip("r") == "||||"
+    assert events[-1] == "|"
+
+
+def test_tables_stay_on_the_device_only_while_there_is_room():
+    values, rows = np.arange(200.0).reshape(100, 2), np.array([99, 0, 64, 0])
+    placement = Placement(CPU.device, room=1.5 * values.nbytes)
+    kept, streamed = (placement.table(name, values.__getitem__, 100) for name in "ab")
+    before = values[rows]
+    values += 1
+    assert kept(rows).tolist() == before.tolist()
+    assert streamed(rows).tolist() == (before + 1).tolist()
+
+
+@pytest.mark.parametrize("name", ["test_resnet", "test_vit"])
+def test_checkpointing_keeps_the_gradients_and_drops_the_activations(random_weights, name):
+    backbone, images = load_backbone(name, 32, random_weights(name)), torch.rand(11, 3, 32, 32)
+
+    def gradients_and_kept_bytes(checkpointed):
+        kept = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
+            embedding, maps = Encoder(backbone, CPU, checkpointed=checkpointed)(images)
+        loss = sum(values.square().mean() for values in (embedding, *maps))
+        return torch.autograd.grad(loss, list(backbone.parameters())), sum(x.nbytes for x in kept)
+
+    (usual, usual_bytes), (again, few_bytes) = map(gradients_and_kept_bytes, (False, True))
+    torch.testing.assert_close(again, usual, atol=1e-5, rtol=1e-3)
+    assert few_bytes <= images.nbytes
+    assert images.nbytes < len(images) * activation_bytes(backbone, CPU) < usual_bytes
+
+
+@pytest.mark.parametrize("flags", [{"grad_checkpointing": True}, {"compile": True}])
+def test_checkpointed_and_compiled_runs_give_the_same_losses(train, monkeypatch, flags):
+    # Traced in full, taps included, but without the minutes that generating kernels takes.
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager", fullgraph=True))
+    changed, usual = train(out="changed", **flags), train()
+    assert changed.metrics[-1]["losses"] == pytest.approx(usual.metrics[-1]["losses"], rel=1e-4)
+
+
+def test_a_broken_compiler_stops_only_a_run_that_asked_for_it(train, monkeypatch):
+    def broken(graph, inputs):
+        raise OSError("no compiler")
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=broken))
+    assert "Use --no-compile" in train(fails=True, compile=True)
+    monkeypatch.setattr(training, "compiling_pays", lambda *_: True)
+    unasked = train(out="unasked")
+    assert "goes on without it" in unasked.messages
+    assert unasked.model_bytes == train(compile=False).model_bytes
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_a_half_precision_gradient_points_the_same_way(shared_cache, precision):
+    ours = OurStep(
+        TrainSettings(cache=shared_cache, batch_size=8, device="cpu", precision=precision)
+    )
+    for _ in range(4):  # fp16's loss scale comes down to what the gradients allow
+        ours()
+    assert 0.98 < gradient_cosine(ours.learner, ours.next_batch()) < 1
+
+
+def test_the_plain_baseline_takes_the_same_steps_as_ours(live):
+    ours = OurStep(TrainSettings(**live, batch_size=4))
+    plain, backbone = PlainDccl(ours.experiment), ours.learner.backbone
+    plain.load_state_dict(ours.learner.method.state_dict(), strict=False)
+    for _ in range(3):
+        batch = ours.next_batch()
+        views = (batch.fresh[0], batch.anchored.images)
+        terms = plain.step(*((x - backbone.mean) / backbone.deviation for x in views), batch.labels)
+        own = {name: term.item() for name, term in ours.learner.step(batch).items()}
+        assert own == pytest.approx(terms, rel=1e-3)
+
+
+def test_the_speed_benchmark_runs(tmp_path, monkeypatch):
+    monkeypatch.setattr(workload, "in_new_process", lambda function, *args: function(*args))
+    flags = "--backbone test_resnet --image-size 32 --images 56 --batch-size 2 --steps 2 "
+    run_benchmark(
+        f"{flags} --eval-every 2 --rounds 1 --device cpu --precision fp32 --out .".split()
+    )
+    figures = json.loads((tmp_path / "speed-cpu-fp32.json").read_text())
+    assert set(figures["step"]["seconds"]) == {"plain", "live", "cached", "floor"}
+    assert figures["run"]["cached"]["steps"] == figures["run"]["plain"]["steps"] == 2
+    assert figures["build"]["share_of_bare_rate"] > 0
