@@ -27,11 +27,12 @@ def test_cached_pma_and_gt_follow_the_live_ones(dccl, train, pacs_mini, monkeypa
     cached, live = train(cache=cache, **flags), train(cache=None, **flags)
     assert drift(live).min() > 0.5
     assert pma(cached) == pytest.approx(pma(live), rel=0.06)
-    assert drift(cached) == pytest.approx(drift(live), rel=0.15)
+    # Live runs that differ only in their views drift up to a third apart at this size.
+    assert drift(cached) == pytest.approx(drift(live), rel=0.35)
 
-    # Most of that gap is the luck of the views. Given the same ones, only the sketch is left.
+    # Given the same views, only the sketch is left to differ.
     cpu = torch.device("cpu")
     monkeypatch.setattr(LiveAnchors, "fetch", CachedAnchors(open_cache(cache), cpu).fetch)
     paired = train(cache=None, out="paired", **flags)
-    assert pma(cached) == pytest.approx(pma(paired), rel=0.005)
-    assert drift(cached) == pytest.approx(drift(paired), rel=0.05)
+    assert pma(cached) == pytest.approx(pma(paired), rel=0.002)
+    assert drift(cached) == pytest.approx(drift(paired), rel=0.02)
