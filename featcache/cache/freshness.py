@@ -17,9 +17,10 @@ from featcache.pixels import cache_pixels, is_reachable
 from featcache.runtime import Runtime
 from featcache.stores.table import Rows
 
-# Of the distance between stored and recomputed anchors, over their length. A wrong view or wrong
-# signs give several times more; a GPU's TF32 convolutions set the first.
-_TOLERANCES = {"fp32": 0.02, "fp16": 0.03, "bf16": 0.08}
+# Of the distance between stored and recomputed anchors, over their length. In a ResNet-50, rounding
+# gives up to 0.013 in fp16 and 0.08 in bf16, and a wrong view over 0.5. A GPU may compute fp32
+# convolutions in TF32, which has the digits of fp16.
+_TOLERANCES = {"fp32": 0.05, "fp16": 0.05, "bf16": 0.25}
 
 
 def source_changes(
@@ -96,7 +97,9 @@ def check_anchors(cache: Cache, backbone: Backbone, runtime: Runtime, rows: Rows
     errors = np.concatenate(
         [_errors(cache, backbone, exact, rows[batch], numbers[batch]) for batch in batches]
     )
-    if errors.max() > _TOLERANCES[cache.identity.precision]:
+    # Pooled maps alone move less, under rounding and between views alike.
+    tolerance = _TOLERANCES[cache.identity.precision] * (1 if cache.identity.probes else 0.5)
+    if errors.max() > tolerance:
         raise CacheError(
             f"The cache {cache.path} does not hold what {backbone.name} computes here: the anchors "
             f"of {cache.index.paths[rows[errors.argmax()]]} are {errors.max():.0%} off. "

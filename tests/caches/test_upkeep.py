@@ -59,15 +59,36 @@ def test_verify_names_every_damaged_file(dccl, cache):
     assert [line.split()[0] for line in report["damaged"]] == harmed
 
 
-def test_verify_finds_wrong_anchors_under_right_checksums(dccl, cache, train):
-    opened = open_cache(cache)
-    manifest, table = opened.manifest, opened.manifest.tables["sketches_1"]
-    record = write_shard(cache, STORES["zarr"], table, 0, opened.sketches(range(54), 0))
-    shards = manifest.shards | {table.name: [record]}
+def store_as_view_1(cache, sketches):
+    manifest = open_cache(cache).manifest
+    record = write_shard(cache, STORES["zarr"], manifest.tables["sketches_1"], 0, sketches)
+    shards = manifest.shards | {"sketches_1": [record]}
     write_manifest(cache, dataclasses.replace(manifest, shards=shards))
+
+
+def test_verify_finds_wrong_anchors_under_right_checksums(dccl, cache, train):
+    store_as_view_1(cache, open_cache(cache).sketches(range(54), 0))
     assert dccl("cache", "verify", cache, "--json", sample=0).json["sound"]
     assert "does not hold what test_resnet" in dccl("cache", "verify", cache, fails=True).err
     assert "does not hold what test_resnet" in train(cache=cache, fails=True).err
+
+
+@pytest.mark.parametrize(
+    ("precision", "probes", "error", "is_sound"),
+    [
+        ("bf16", 3, 0.15, True),
+        ("bf16", 3, 0.4, False),
+        ("bf16", 0, 0.2, False),
+        ("fp32", 3, 0.1, False),
+    ],
+)
+def test_verify_allows_for_the_rounding_of_a_deep_network_and_no_more(
+    dccl, build, precision, probes, error, is_sound
+):
+    cache = build(precision=precision, probes=probes)
+    store_as_view_1(cache, open_cache(cache).sketches(range(54), 1) * (1 + error))
+    report = dccl("cache", "verify", cache, "--json", sample=2, fails=not is_sound).json
+    assert is_sound or "does not hold what test_resnet" in report["error"]
 
 
 def test_verify_checks_the_weights_given(dccl, cache, random_weights):
