@@ -115,7 +115,7 @@ def _as_it_is(plan: BuildPlan) -> BuildResult:
 def _drop_unfinished_pixels(folder: Path) -> None:
     """--no-pixels is a remedy for a full disk, so it frees what a stopped build took for them."""
     before = _manifest_in(folder)
-    if before and not before.finished:
+    if before and not (before.finished and before.has_pixels):
         for path in own_files(folder):
             if path.relative_to(folder).as_posix().startswith(f"{TABLES}/{PIXELS}"):
                 path.unlink()

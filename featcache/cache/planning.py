@@ -1,6 +1,8 @@
 """From build settings to the cache that they describe, before anything is written."""
 
+import logging
 import re
+import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +25,8 @@ from featcache.runtime import Runtime
 from featcache.settings import DEFAULT_BACKBONE, DEFAULT_IMAGE_SIZE, BuildSettings
 from featcache.stores import STORES
 from featcache.views.parameters import VIEW, Views, draw_views, stored_seeds
+
+log = logging.getLogger(__name__)
 
 DEFAULT_VIEWS = 4
 DEFAULT_PROBES = 3
@@ -132,9 +136,17 @@ def _place(
     settings: BuildSettings, dataset: str, identity: Identity
 ) -> tuple[Path, Manifest | None]:
     """The cache's folder, under whatever name it has by now, and its manifest if it has one."""
-    for folder, manifest in readable_manifests(settings.cache_dir).items():
-        if (manifest.identity, manifest.format) == (identity, settings.format):
-            return folder, manifest
+    found = [
+        (folder, manifest)
+        for folder, manifest in readable_manifests(settings.cache_dir).items()
+        if (manifest.identity, manifest.format) == (identity, settings.format)
+    ]
+    for twin, _ in found[1:]:
+        if not twin.samefile(found[0][0]):
+            command = shlex.join(["dccl", "cache", "copy", str(found[0][0]), str(twin)])
+            log.warning(f"{twin} is a second copy, and is left as it is. To mend it:\n  {command}")
+    if found:
+        return found[0]
     words = [
         re.sub(r"\W+", "_", dataset)[:40],
         identity.backbone.partition(".")[0],

@@ -18,7 +18,7 @@ from featcache.cache.layout import MANIFEST
 from featcache.datasets.decoding import read_canvas
 from featcache.datasets.index import Decoding
 from featcache.errors import CacheError, DatasetError
-from featcache.pixels import has_hash
+from featcache.pixels import has_hash, is_reachable
 from featcache.prefetch import prefetched
 from featcache.progress import Advance
 from featcache.runtime import Runtime
@@ -122,6 +122,11 @@ def _canvases(task: ShardTask) -> NDArray[np.uint8]:
 
     def decode(place: int) -> NDArray[np.uint8]:
         path = task.root / task.paths[place]
+        if not is_reachable(path):
+            raise DatasetError(
+                f"{path} was there when the build began, and cannot be read now. Put it back, and "
+                "run the same command again. On a cluster, every worker must see it at that path."
+            )
         if not has_hash(path, task.hashes[place]):
             raise DatasetError(
                 f"{path} changed after it was indexed. Touch it, and run the same command again."

@@ -1,6 +1,7 @@
 """The real command in processes of its own, forked from a server that has imported torch once."""
 
 import ctypes
+import gc
 import multiprocessing
 import multiprocessing.forkserver
 import os
@@ -11,17 +12,22 @@ import tempfile
 import time
 from pathlib import Path
 
+import pytest
+
 from cli.main import main
 from tests.conftest import Outcome, as_flags
 
 PATIENCE = 300  # seconds
 _PRELOADED = ["cli.main", "featcache.cache.building", "featcache.cache.dispatching"]
 _PRELOADED += ["trainer.training", "torch._dynamo", "pytest", "hypothesis"]
+_PRELOADED += ["torch.utils.tensorboard", "tensorboard.compat.tensorflow_stub", "timm"]
 
 
 def warm_forkserver():
     multiprocessing.set_forkserver_preload(_PRELOADED)
-    multiprocessing.forkserver.ensure_running()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OMP_NUM_THREADS", "1")  # as in this process, so that both round alike
+        multiprocessing.forkserver.ensure_running()
     return multiprocessing.get_context("forkserver")
 
 
@@ -46,6 +52,7 @@ class Started:
 
 
 def _run(arguments, logs, first):
+    gc.freeze()  # a collection would copy every page that the fork shares
     for descriptor, name in ((1, "out"), (2, "err")):
         os.dup2(os.open(logs / name, os.O_WRONLY | os.O_CREAT), descriptor)
     signal.signal(signal.SIGINT, signal.default_int_handler)

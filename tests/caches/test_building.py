@@ -1,3 +1,4 @@
+import shlex
 import shutil
 import signal
 import time
@@ -88,6 +89,34 @@ def test_no_pixels_frees_the_pixels_of_a_stopped_build(dccl, large):
     assert not stamps(the_cache() / "tables/pixels.zarr")
 
 
+def test_no_pixels_frees_those_that_a_finished_cache_was_being_given(dccl, build, large):
+    cache = build(pixels=False, **large)
+    before = stamps(cache)
+    stop = partial(signal_self_at_shard, 2, signal.SIGKILL)
+    Started("cache", "build", first=stop, pixels=True, **large).end()
+    assert shard_stamps(cache / "tables/pixels.zarr")
+    assert dccl("cache", "verify", cache, "--json", sample=0).json["sound"]
+    build(pixels=False, **large)
+    assert stamps(cache) == before
+
+
+@pytest.mark.parametrize(
+    ("harm", "cause"), [(Path.unlink, "cannot be read now"), (flip_a_bit, "changed after it was")]
+)
+def test_an_image_that_goes_or_changes_during_a_build_is_named(build, shapes, tiny, harm, cause):
+    folder, image = build(), shapes / "red/bar/000.png"
+    shutil.rmtree(folder)
+    with locked(folder, wait=False):
+        started = Started("cache", "build", dataset=shapes, views=2, **tiny)
+        wait_until(lambda: started.has_said("Waiting for it"))
+        harm(image)
+    outcome = started.end()
+    assert outcome.code == 1
+    assert str(image) in outcome.err
+    assert cause in outcome.err
+    assert not shard_stamps(folder)
+
+
 def test_a_build_that_cannot_fit_is_refused_before_it_writes(dccl, shapes, tiny, monkeypatch):
     nearly_full = shutil.disk_usage(".")._replace(free=1000)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: nearly_full)
@@ -118,6 +147,15 @@ def test_the_command_in_the_error_mends_only_what_is_damaged(dccl, cache, shared
     assert (result["shards_built"], result["shards_reused"]) == (1, 3)
     assert {name for name, _ in shard_stamps(cache).items() - before.items()} == {SHARD}
     assert values(cache) == values(shared_cache)
+
+
+def test_a_build_says_how_to_mend_a_second_copy_beside_the_first(dccl, cache):
+    twin = shutil.copytree(cache, Path("caches/the twin"))
+    flip_a_bit(twin / SHARD)
+    built = dccl(*remedy(dccl("cache", "verify", twin, fails=True)))
+    (line,) = (line for line in built.err.splitlines() if "dccl cache copy" in line)
+    dccl(*shlex.split(line)[1:])
+    assert values(twin) == values(cache)
 
 
 def test_more_views_reuse_the_shards_that_exist(dccl, build, shapes, tiny):
