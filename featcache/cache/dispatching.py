@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from concurrent.futures import CancelledError
 
 from distributed import Client, Future, KilledWorker
-from distributed.comm import CommClosedError
+from distributed.comm.core import CommClosedError
 from distributed.utils import silence_logging_cmgr
 
 from featcache.cache.tasks import Finished, ShardTask, run_task
@@ -18,6 +18,8 @@ from featcache.errors import CacheError, DcclError
 from featcache.progress import Advance
 from featcache.settings import BuildSettings
 from featcache.stores.shards import ShardRecord
+
+Outcome = dict[str, ShardRecord] | DcclError | OSError
 
 log = logging.getLogger(__name__)
 
@@ -45,9 +47,9 @@ def on_cluster(
 
 def _as_they_end(
     client: Client, waiting: deque[ShardTask], scheduler: str | None
-) -> Iterator[tuple[ShardTask, Future]]:
-    running: dict[Future, ShardTask] = {}
-    ended: queue.SimpleQueue[Future] = queue.SimpleQueue()
+) -> Iterator[tuple[ShardTask, "Future[Outcome]"]]:
+    running: dict[Future[Outcome], ShardTask] = {}
+    ended: queue.SimpleQueue[Future[Outcome]] = queue.SimpleQueue()
     threads = None
     while waiting or running:
         threads_before, threads = threads, _worker_threads(client)
@@ -74,7 +76,7 @@ def _worker_threads(client: Client) -> int:
     return int(sum(client.nthreads().values()))
 
 
-def _attempt(task: ShardTask) -> dict[str, ShardRecord] | DcclError | OSError:
+def _attempt(task: ShardTask) -> Outcome:
     """Expected failures are returned: Dask would log a raised one with its task and traceback."""
     try:
         return run_task(task)
@@ -82,9 +84,9 @@ def _attempt(task: ShardTask) -> dict[str, ShardRecord] | DcclError | OSError:
         return error
 
 
-def _records(task: ShardTask, future: Future) -> dict[str, ShardRecord]:
+def _records(task: ShardTask, future: "Future[Outcome]") -> dict[str, ShardRecord]:
     try:
-        outcome: dict[str, ShardRecord] | DcclError | OSError = future.result()
+        outcome = future.result()
     except CancelledError:
         raise
     except KilledWorker as error:

@@ -3,7 +3,8 @@
 import functools
 from collections.abc import Iterator
 
-import dask
+from dask.base import compute
+from dask.delayed import delayed
 
 from featcache.cache.reuse import ShardId
 from featcache.cache.tasks import Finished, ShardTask, frozen_network, run_task
@@ -31,8 +32,8 @@ def run_tasks(tasks: list[ShardTask], settings: BuildSettings) -> dict[ShardId, 
 
 def _in_process(tasks: list[ShardTask], advance: Advance) -> Iterator[Finished]:
     # Wrapped, because Dask would take a dataclass apart to look for tasks inside it.
-    graph = [dask.delayed(functools.partial(run_task, task, advance))() for task in tasks]
+    graph = [delayed(functools.partial(run_task, task, advance))() for task in tasks]
     try:
-        yield from zip(tasks, dask.compute(*graph, scheduler="synchronous"), strict=True)
+        yield from zip(tasks, compute(*graph, scheduler="synchronous"), strict=True)
     finally:
         frozen_network.cache_clear()

@@ -63,7 +63,7 @@ class TableReader:
         self._offsets[span.start : span.stop] = self._store.row_offsets(path, self.table, len(span))
         self._paths[shard] = bytes(path)
 
-    def _fetch(self, rows: Rows, shards: list[int], values: Sequence[NDArray[Any]]) -> None:
+    def _fetch(self, rows: Rows, shards: list[int], values: Sequence[Any]) -> None:
         for shard, offset, value in zip(shards, self._offsets[rows].tolist(), values, strict=True):
             descriptor = os.open(self._paths[shard], os.O_RDONLY)
             try:
