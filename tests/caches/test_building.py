@@ -49,7 +49,8 @@ def weights_in(path):
 def test_building_a_sound_cache_again_writes_nothing(build, format_name):
     cache = build(format=format_name)
     before = stamps(cache)
-    time.sleep(1)  # HDF5 can note the second at which a file was made
+    if format_name == "hdf5":
+        time.sleep(1)  # it can note the second at which a file was made
     assert build(format=format_name) == cache
     assert stamps(cache) == before
 

@@ -151,11 +151,10 @@ def test_caches_that_differ_in_more_than_views_are_not_chosen_between(build, tra
     assert train(use_cache=True, image_size=16).json[0]["image_size"] == 16
 
 
-@pytest.mark.parametrize("format_name", ["zarr", "hdf5"])
 def test_eight_processes_train_from_one_read_only_cache_whose_source_is_gone(
-    build, train, shapes, brief, format_name
+    build, train, shapes, brief
 ):
-    cache = build(format=format_name)
+    cache = build(format="hdf5")  # both share one reader, and only HDF5's library could take locks
     flags = brief | {"cache": cache, "test_domain": "red", "steps": 2, "batch_size": 2}
     alone = [train(seed=seed, out="alone", **flags).json[0] for seed in range(8)]
     shutil.rmtree(shapes)
