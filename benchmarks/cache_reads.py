@@ -5,7 +5,6 @@ python -m benchmarks.cache_reads --folder /a/large/disk
 
 import argparse
 import multiprocessing
-import re
 import tempfile
 import time
 from collections.abc import Callable
@@ -14,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.figures import keep
+from benchmarks.figures import keep, peak_memory
 from featcache.cache.identity import SHARD_ROWS
 from featcache.cache.reading import open_cache
 from featcache.datasets.catalogue import CATALOGUE
@@ -58,11 +57,6 @@ def measure(path: Path, sample: int) -> dict[str, float]:
         figures[f"{state}_rows_a_second"] = round(rows.size / seconds)
         figures[f"{state}_rows_a_cpu_second"] = round(rows.size / cpu_seconds)
     return figures | {"cache_bytes": cache.manifest.size, "reader_peak_bytes": peak_memory()}
-
-
-def peak_memory() -> int:
-    """Linux's `ru_maxrss` would start from the parent's peak."""
-    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 def main() -> None:
