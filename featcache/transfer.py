@@ -1,5 +1,6 @@
 """Rows on their way to the device: kept there if they fit, else sent ahead on a side stream."""
 
+import functools
 import math
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
@@ -68,7 +69,7 @@ def sent_ahead(
     if device.type != "cuda":
         yield from prefetched(work, items, threads)
         return
-    side, main = torch.cuda.Stream(device), torch.cuda.current_stream(device)
+    side, main = _side_stream(device), torch.cuda.current_stream(device)
 
     def work_aside(item: Item) -> tuple[Result, torch.cuda.Event]:
         with torch.cuda.device(device), torch.cuda.stream(side):
@@ -81,3 +82,9 @@ def sent_ahead(
                 if isinstance(leaf, Tensor):
                     leaf.record_stream(main)  # or the side stream could reuse its memory too soon
             yield result
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for good: torch keeps freed memory for each stream that it was used on."""
+    return torch.cuda.Stream(device)

@@ -47,6 +47,7 @@ def parse(words):
 
 
 def measure(options, runtime, folder):
+    """Yields each stage's name and figures."""
     if options.dataset:
         images = workload.copy_sample(options.dataset, folder / "images", options.images)
     else:
@@ -60,6 +61,7 @@ def measure(options, runtime, folder):
         )
 
     cache, build = workload.in_new_process(time_build, BuildSettings(**shared))
+    yield "build", build
     settings = TrainSettings(
         **shared,
         **{name: getattr(options, name) for name in ("batch_size", "steps", "eval_every")},
@@ -69,34 +71,32 @@ def measure(options, runtime, folder):
         tolerance=NEVER_STOP_EARLY,
         compile=options.compile,
     )
-    figures = {
-        "build": build,
-        "step": workload.in_new_process(time_steps, settings, options.rounds),
-    }
-    if not options.no_runs:
-        ours, plain = (
-            workload.in_new_process(run, settings) for run in (time_our_run, time_plain_run)
-        )
-        ratio = plain["seconds"] / ours["seconds"]
-        figures["run"] = {"cached": ours, "plain": plain, "plain_over_cached": ratio}
-        if runtime.is_cuda:
-            whole = dataclasses.replace(settings, steps=PROTOCOL_STEPS)
-            figures["protocol_run"] = workload.in_new_process(time_our_run, whole)
-    return figures
+    yield "step", workload.in_new_process(time_steps, settings, options.rounds)
+    if options.no_runs:
+        return
+    if runtime.is_cuda:
+        whole = dataclasses.replace(settings, steps=PROTOCOL_STEPS)
+        yield "protocol_run", workload.in_new_process(time_our_run, whole)
+    ours = workload.in_new_process(time_our_run, settings)
+    yield "cached_run", ours
+    plain = workload.in_new_process(time_plain_run, settings)
+    yield "plain_run", plain | {"over_cached": plain["seconds"] / ours["seconds"]}
 
 
 def main(words):
     options = parse(words)
     runtime = Runtime.choose(options.device, options.precision)
-    with tempfile.TemporaryDirectory() as folder:
-        figures = measure(options, runtime, Path(folder))
     given = vars(options) | {
         "dataset": options.dataset.name if options.dataset else "synthetic",
         "precision": runtime.precision,
     }
     del given["out"]
     name = f"speed-{runtime.device.type}-{runtime.precision}" + "-compiled" * options.compile
-    keep(name, {"settings": given, **figures}, runtime, options.out)
+    figures = {"settings": given}
+    with tempfile.TemporaryDirectory() as folder:
+        for stage, found in measure(options, runtime, Path(folder)):
+            figures[stage] = found
+            keep(name, figures, runtime, options.out)  # so that a later failure loses nothing
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ from featcache.views.parameters import JITTER_STRENGTHS
 from trainer.losses.contrast import same, supervised_contrast
 from trainer.losses.transformation import Variances
 
-LOADER_WORKERS = min(8, os.cpu_count())
+LOADER_WORKERS = min(16, os.cpu_count())
 EVALUATION_BATCH = 128
 
 
@@ -106,23 +106,24 @@ def plain_run(experiment, split):
         experiment.runtime.device,
     )
 
-    def batches(rows_of_each, is_training):
-        files = Files(experiment, is_training)
-        loader = DataLoader(
-            files,
+    def loader(rows_of_each, is_training):
+        return DataLoader(
+            Files(experiment, is_training),
             batch_sampler=rows_of_each,
             num_workers=LOADER_WORKERS,
             multiprocessing_context="fork",
+            persistent_workers=True,
         )
-        return ([tensor.to(device) for tensor in batch] for batch in loader)
+
+    def loader_of(rows):
+        return loader(np.split(rows, range(EVALUATION_BATCH, len(rows), EVALUATION_BATCH)), False)
 
     @torch.no_grad()
-    def accuracy(rows):
-        pieces = np.split(rows, range(EVALUATION_BATCH, len(rows), EVALUATION_BATCH))
+    def right_answers(batches):
         return sum(
-            (model.classifier(taps(model.tuned, images)[0]).argmax(dim=1) == labels).sum().item()
-            for images, labels in batches(pieces, is_training=False)
-        ) / len(rows)
+            (model.classifier(taps(model.tuned, x.to(device))[0]).argmax(1).cpu() == y).sum().item()
+            for x, y in batches
+        )
 
     rng = np.random.default_rng(0)
     drawn = [
@@ -131,12 +132,13 @@ def plain_run(experiment, split):
     ]
     weights = [parameter.detach() for parameter in model.predicting_parameters()]
     means = [weight.clone() for weight in weights]
-    for step, batch in enumerate(batches(drawn, is_training=True), 1):
-        model.step(*batch)
+    validation = loader_of(np.concatenate(split.validation))
+    for step, batch in enumerate(loader(drawn, is_training=True), 1):
+        model.step(*(tensor.to(device) for tensor in batch))
         for mean, weight in zip(means, weights, strict=True):
             mean.lerp_(weight, 1 / step)
         if step % recipe.eval_every == 0:
-            accuracy(np.concatenate(split.validation))
+            right_answers(validation)
     for mean, weight in zip(means, weights, strict=True):
         weight.copy_(mean)
-    return accuracy(split.test)
+    return right_answers(loader_of(split.test)) / len(split.test)

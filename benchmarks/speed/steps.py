@@ -16,6 +16,7 @@ from trainer.training import assemble
 
 WARM_UP_ROUNDS = 2
 STEPS_A_ROUND = {"cpu": 1, "cuda": 20}
+UNBROKEN_STEPS = 5
 GRADIENT_BATCHES = 3
 
 
@@ -74,9 +75,6 @@ def time_steps(cached_settings, rounds):
     def ratio(above, below):
         return statistics.median(one[above] / one[below] for one in timed)
 
-    def share_of_cached(seconds):
-        return sum(seconds[WARM_UP_ROUNDS * count :]) / count / sum(one["cached"] for one in timed)
-
     return {
         "images_a_step": len(batch.labels),
         "seconds": {name: statistics.median(one[name] for one in timed) for name in contenders},
@@ -84,13 +82,23 @@ def time_steps(cached_settings, rounds):
         "plain_over_live": ratio("plain", "live"),
         "live_over_cached": ratio("live", "cached"),
         "cached_over_floor": ratio("cached", "floor"),
-        "share_waiting_for_data": share_of_cached(cached.seconds_waiting),
-        "share_augmenting": share_of_cached(cached.seconds_rendering),
-        "gradient_cosines": [
-            gradient_cosine(learner, cached.next_batch()) for _ in range(GRADIENT_BATCHES)
-        ],
+        **data_shares(cached, max(count, UNBROKEN_STEPS), device),
+        # timm starts a random network with its residual branches off, which would prove little.
+        "gradient_cosines": None
+        if cached_settings.weights
+        else [gradient_cosine(learner, cached.next_batch()) for _ in range(GRADIENT_BATCHES)],
         "warm_up_rounds": every[:WARM_UP_ROUNDS],
         "rounds": timed,
+    }
+
+
+def data_shares(ours, count, device):
+    """Of the host's time, in a row of steps, once the batches read ahead before it are used up."""
+    seconds_a_call(ours, ours.batches.threads + 1, device)
+    seconds = count * seconds_a_call(ours, count, device)
+    return {
+        "share_waiting_for_data": sum(ours.seconds_waiting[-count:]) / seconds,
+        "share_augmenting": sum(ours.seconds_rendering[-count:]) / seconds,
     }
 
 
@@ -110,7 +118,8 @@ def gradient_cosine(learner, batch):
     gradients = []
     for encode in (Encoder(learner.backbone, fp32, checkpointed=True), own):
         learner.encode = encode
-        learner.backpropagate(batch)
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            learner.backpropagate(batch)
         gradients.append(torch.cat([one.grad.flatten() for one in learner.backbone.parameters()]))
         learner.backbone.zero_grad()
         learner.method.zero_grad()

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -42,6 +44,16 @@ def test_each_way_through_the_gpu_gives_the_same_losses(train, flags):
     usual, changed = train(device="cuda", out="usual"), train(device="cuda", **flags)
     assert "Loading sketches" in usual.messages
     assert changed.metrics[-1]["losses"] == pytest.approx(usual.metrics[-1]["losses"], rel=0.01)
+
+
+def test_a_small_cards_defaults_serve_one_run_after_another(train):
+    flags = {"device": "cuda", "precision": "auto", "test_domain": None}
+    usual, small = (
+        train(out="usual", **flags),
+        train(compile=True, grad_checkpointing=True, **flags),
+    )
+    assert small.metrics[-1]["losses"] == pytest.approx(usual.metrics[-1]["losses"], rel=0.03)
+    assert len(list(Path("runs").glob("*/result.json"))) == 3
 
 
 def test_the_side_stream_delivers_every_batch_whole_while_the_gpu_is_busy():

@@ -66,11 +66,11 @@ def test_checkpointing_keeps_the_gradients_and_drops_the_activations(random_weig
     assert images.nbytes < len(images) * activation_bytes(backbone, CPU) < usual_bytes
 
 
-@pytest.mark.parametrize("flags", [{"grad_checkpointing": True}, {"compile": True}])
+@pytest.mark.parametrize("flags", [{}, {"compile": True}])
 def test_checkpointed_and_compiled_runs_give_the_same_losses(train, monkeypatch, flags):
     # Traced in full, taps included, but without the minutes that generating kernels takes.
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager", fullgraph=True))
-    changed, usual = train(out="changed", **flags), train()
+    changed, usual = train(out="changed", grad_checkpointing=True, **flags), train()
     assert changed.metrics[-1]["losses"] == pytest.approx(usual.metrics[-1]["losses"], rel=1e-4)
 
 
@@ -116,5 +116,5 @@ def test_the_speed_benchmark_runs(tmp_path, monkeypatch):
     )
     figures = json.loads((tmp_path / "speed-cpu-fp32.json").read_text())
     assert set(figures["step"]["seconds"]) == {"plain", "live", "cached", "floor"}
-    assert figures["run"]["cached"]["steps"] == figures["run"]["plain"]["steps"] == 2
+    assert figures["cached_run"]["steps"] == figures["plain_run"]["steps"] == 2
     assert figures["build"]["share_of_bare_rate"] > 0
