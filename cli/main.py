@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from cli import cache, data, demo, report, service, sweep, train
+from cli import analyze, cache, data, demo, models, report, service, sweep, train
 from cli.terminal import MessageHandler, progress_bar, say, tell
 from featcache.errors import DcclError
 from featcache.progress import shown_by
@@ -28,8 +28,13 @@ app.command()(service.serve)
 app.command()(service.status)
 app.command()(service.cancel)
 app.command()(report.report)
+app.command()(models.evaluate)
+app.command()(models.predict)
+app.command()(models.export)
+app.command()(models.soup)
 app.add_typer(cache.app, name="cache")
 app.add_typer(data.app, name="data")
+app.add_typer(analyze.app, name="analyze")
 
 
 def _show_version(asked: bool) -> None:

@@ -1,16 +1,18 @@
 """Loss and accuracy of a classifier on whole, unaugmented images."""
 
+from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from featcache.backbones.backbone import Backbone
 from featcache.datasets.index import Index
-from featcache.runtime import Runtime, upload
+from featcache.runtime import Runtime
 from featcache.stores.table import Rows
 from featcache.transfer import ReadOnDevice, sent_ahead
 from featcache.views.parameters import plain_views
@@ -35,46 +37,52 @@ class Evaluator:
     threads: int
 
     def mean_over(self, groups: list[Rows]) -> Scores:
-        scores = [self.score(rows) for rows in groups]
-        return Scores(
-            float(np.mean([one.loss for one in scores])),
-            float(np.mean([one.accuracy for one in scores])),
-            float(np.mean([one.macro_f1 for one in scores])),
-            min(one.worst_domain_accuracy for one in scores),
-        )
-
-    def score(self, rows: Rows) -> Scores:
-        rows = np.sort(rows)  # neighbours share a shard
-        losses, predictions = self._predict(rows)
-        labels, domains = self.index.labels[rows], self.index.domain_ids[rows]
-        is_right = predictions == labels
-        return Scores(
-            float(losses.mean(dtype=np.float64)),
-            float(is_right.mean()),
-            macro_f1(labels, predictions),
-            min(float(is_right[domains == domain].mean()) for domain in np.unique(domains)),
-        )
+        return mean_scores([self.score(rows) for rows in groups])
 
     @torch.no_grad()
-    def _predict(self, rows: Rows) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
-        device, image_size = self.runtime.device, self.backbone.image_size
-        size = self.runtime.inference_batch(image_size)
-        pieces = np.split(rows, range(size, len(rows), size))
-        ahead = sent_ahead(self.pixels, pieces, self.threads, device)
-        losses, predictions = [], []
+    def score(self, rows: Rows) -> Scores:
+        rows = np.sort(rows)  # neighbours share a shard
+        side, logits = self.backbone.image_size, []
         was_training = self.classifier.training
         self.classifier.eval()
-        for piece, canvases in zip(pieces, ahead, strict=True):
-            views = plain_views(*canvases.shape[:2])
-            images = render(canvases, views, image_size)
+        for images in plain_batches(self.pixels, rows, side, self.runtime, self.threads):
             with self.runtime.autocast():
                 embedding = self.backbone(images).embedding
-            logits = self.classifier(embedding)
-            labels = upload(self.index.labels[piece].astype(np.int64), device)
-            losses.append(F.cross_entropy(logits, labels, reduction="none"))
-            predictions.append(logits.argmax(dim=1))
+            logits.append(self.classifier(embedding))
         self.classifier.train(was_training)
-        return torch.cat(losses).cpu().numpy(), torch.cat(predictions).cpu().numpy()
+        return scores_of(torch.cat(logits).cpu(), self.index, rows)
+
+
+def plain_batches(
+    pixels: ReadOnDevice, rows: Rows, image_size: int, runtime: Runtime, threads: int
+) -> Iterator[Tensor]:
+    size = runtime.inference_batch(image_size)
+    pieces = np.split(rows, range(size, len(rows), size))
+    with closing(sent_ahead(pixels, pieces, threads, runtime.device)) as ahead:
+        for canvases in ahead:
+            yield render(canvases, plain_views(*canvases.shape[:2]), image_size)
+
+
+def scores_of(logits: Tensor, index: Index, rows: Rows) -> Scores:
+    labels, domains = index.labels[rows].astype(np.int64), index.domain_ids[rows]
+    losses = F.cross_entropy(logits, torch.from_numpy(labels), reduction="none")
+    predictions = logits.argmax(dim=1).numpy()
+    is_right = predictions == labels
+    return Scores(
+        float(losses.numpy().mean(dtype=np.float64)),
+        float(is_right.mean()),
+        macro_f1(labels, predictions),
+        min(float(is_right[domains == domain].mean()) for domain in np.unique(domains)),
+    )
+
+
+def mean_scores(scores: list[Scores]) -> Scores:
+    return Scores(
+        float(np.mean([one.loss for one in scores])),
+        float(np.mean([one.accuracy for one in scores])),
+        float(np.mean([one.macro_f1 for one in scores])),
+        min(one.worst_domain_accuracy for one in scores),
+    )
 
 
 def macro_f1(labels: NDArray[np.integer], predictions: NDArray[np.integer]) -> float:

@@ -30,9 +30,9 @@ class TrainSettings(SharedSettings):
     )
     protocol: str | None = setting(
         None,
-        "Leave a domain out, or use a WILDS set's official split.",
+        "Leave a domain out, use a WILDS set's official split, or train on all, to deploy.",
         panel="Protocol",
-        choices=("leave-one-out", "official"),
+        choices=("leave-one-out", "official", "all-domains"),
         shown_default="official where there is one",
     )
     steps: int | None = _recipe("steps", "Steps at most.", "Protocol", by_dataset=True, minimum=1)
@@ -132,6 +132,8 @@ class TrainSettings(SharedSettings):
         super().__post_init__()
         if self.dataset is None and not self.takes_cache:
             raise SettingsError("Name the images with --dataset, or train with --use-cache.")
+        if self.track_test and self.protocol == "all-domains":
+            raise SettingsError("--track-test has no effect: --protocol all-domains has no test.")
         if self.anchor_weights and not self.anchor_backbone:
             raise SettingsError("--anchor-weights has no effect without --anchor-backbone.")
         if self.anchor_backbone and self.gt:

@@ -18,6 +18,8 @@ log = logging.getLogger(__name__)
 LEAVE_ONE_OUT = "leave-one-out"
 OFFICIAL = "official"
 OFFICIAL_TEST = "test"
+ALL_DOMAINS = "all-domains"
+NO_TEST = "none"
 _VALIDATION_SHARE = 0.2
 
 
@@ -25,21 +27,27 @@ _VALIDATION_SHARE = 0.2
 class Split:
     train: list[Rows]  # a batch draws equally from each group
     validation: list[Rows]  # scores are means over these groups
-    test: Rows
+    test: Rows  # empty if all domains are sources
 
 
 def choose_protocol(listing: Listing, asked: str | None) -> str:
     if asked == OFFICIAL and listing.parts is None:
         raise SettingsError(f"{listing.name} has no official split. Leave --protocol out.")
-    if asked == LEAVE_ONE_OUT and _pools_batches(listing):
+    if asked in (LEAVE_ONE_OUT, ALL_DOMAINS) and _pools_batches(listing):
         raise SettingsError(
-            f"{listing.name} has too many domains to leave each out. Use --protocol official."
+            f"{listing.name} has too many domains to draw from each. Use --protocol official."
         )
     return asked or (LEAVE_ONE_OUT if listing.parts is None else OFFICIAL)
 
 
 def held_out_domains(listing: Listing, protocol: str, asked: str | None) -> list[str]:
     """The runs that one command makes."""
+    if protocol == ALL_DOMAINS:
+        if asked not in (None, NO_TEST):
+            raise SettingsError(
+                f"--protocol {ALL_DOMAINS} holds no domain out. Drop --test-domain."
+            )
+        return [NO_TEST]
     if protocol == OFFICIAL:
         if asked not in (None, OFFICIAL_TEST):
             raise SettingsError(
@@ -49,17 +57,22 @@ def held_out_domains(listing: Listing, protocol: str, asked: str | None) -> list
         return [OFFICIAL_TEST]
     if len(listing.domains) < 2:
         raise DatasetError(
-            f"{listing.name} has one domain, {listing.domains[0]}; holding one out takes two."
+            f"{listing.name} has one domain, {listing.domains[0]}; holding one out takes two. "
+            f"--protocol {ALL_DOMAINS} trains without a test."
         )
-    if asked is None or asked in listing.domains:
-        return [asked] if asked else list(listing.domains)
+    return list(listing.domains) if asked is None else [named_domain(listing, asked)]
+
+
+def named_domain(listing: Listing, asked: str, flag: str = "--test-domain") -> str:
+    if asked in listing.domains:
+        return asked
     matches = [domain for domain in listing.domains if _loosely(domain) == _loosely(asked)]
     if len(matches) != 1:
         raise SettingsError(
-            f"--test-domain must be one of {', '.join(listing.domains)}, not {asked!r}."
+            f"{flag} must be one of {', '.join(listing.domains)}, not {asked!r}."
             + nearest(asked, listing.domains)
         )
-    return matches
+    return matches[0]
 
 
 def make_split(
@@ -68,8 +81,9 @@ def make_split(
     if protocol == OFFICIAL:
         split = _official(listing, seed)
     else:
-        split = _leave_one_out(listing, listing.domains.index(test_domain), seed)
-    if not (split.train and split.validation and len(split.test)):
+        held_out = None if protocol == ALL_DOMAINS else listing.domains.index(test_domain)
+        split = _leave_one_out(listing, held_out, seed)
+    if not (split.train and split.validation and (len(split.test) or protocol == ALL_DOMAINS)):
         raise DatasetError(
             f"{listing.name} has too few images to train, validate and test with {test_domain} "
             "held out. A source domain needs five, as a fifth of them validate."
@@ -88,7 +102,7 @@ def domain_split(count: int, seed: int, domain: int) -> tuple[Rows, Rows]:
     return order[validating:], order[:validating]
 
 
-def _leave_one_out(listing: Listing, held_out: int, seed: int) -> Split:
+def _leave_one_out(listing: Listing, held_out: int | None, seed: int) -> Split:
     train, validation = [], []
     for domain in range(len(listing.domains)):
         rows = np.flatnonzero(listing.domain_ids == domain)
@@ -97,8 +111,10 @@ def _leave_one_out(listing: Listing, held_out: int, seed: int) -> Split:
         validation.append(rows[smaller])
         if not len(smaller) and domain != held_out:
             log.warning(f"{listing.domains[domain]} has under five images, so none validates.")
-    test = train.pop(held_out)
-    del validation[held_out]
+    test = np.arange(0)
+    if held_out is not None:
+        test = train.pop(held_out)
+        del validation[held_out]
     return Split(train, [rows for rows in validation if len(rows)], test)
 
 

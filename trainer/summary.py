@@ -16,6 +16,8 @@ def closing_table(results: list[dict[str, Any]]) -> tuple[list[str], list[list[s
     if first["test_worst_domain_accuracy"] != first["test_accuracy"]:  # it tests on several
         columns["test_worst_domain_accuracy"] = "worst domain %"
 
+    columns = {key: title for key, title in columns.items() if first[key] is not None}
+
     def row(
         name: str, runs: list[dict[str, Any]], reduce: Callable[[Iterable[float]], float]
     ) -> list[str]:

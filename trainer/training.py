@@ -24,7 +24,7 @@ from trainer.methods.base import Sizes
 from trainer.preflight import check_cache, check_split, warn_of_heavy_reuse
 from trainer.probe import start_from_probe
 from trainer.runs.folder import Record, RunError, RunFolder
-from trainer.runs.model_file import save_model
+from trainer.runs.model_file import SavedModel, save_model
 from trainer.selection.selectors import BestValidation, Selector, WeightAveraging
 from trainer.selection.weights import WeightSum
 from trainer.settings import TrainSettings
@@ -129,23 +129,25 @@ def _run(experiment: Experiment, test_domain: str, split: Split, folder: RunFold
         if resumed_from := loop.resume():
             log.info(f"Resuming {folder.path} from step {resumed_from}")
         warn_of_heavy_reuse(experiment, split)
-        loop.run(f"Holding out {test_domain}")
+        loop.run(f"Holding out {test_domain}" if len(split.test) else "Training on all domains")
 
         first, last = loop.selector.select()
         _refresh_norms(learner, batches)
-        test = evaluator.score(split.test)
+        test = evaluator.score(split.test) if len(split.test) else None
         ends = [0, *(line["step"] for line in loop.progress.history)]
         outcome = validate(with_oracle=False) | {
-            "test_accuracy": test.accuracy,
-            "test_macro_f1": test.macro_f1,
-            "test_worst_domain_accuracy": test.worst_domain_accuracy,
+            "test_accuracy": test and test.accuracy,
+            "test_macro_f1": test and test.macro_f1,
+            "test_worst_domain_accuracy": test and test.worst_domain_accuracy,
             "steps_run": loop.progress.step,
             "selected_steps": [ends[first] + 1, ends[last + 1]],
             "resumed_from": resumed_from,
             "seconds_per_step": statistics.median(loop.progress.step_seconds),
             "seconds": time.monotonic() - started,
         }
-        save_model(folder.model, learner.backbone, classifier, index, recipe.algorithm)
+        classes = list(index.classes)
+        model = SavedModel(learner.backbone, classifier, classes, index.decoding, recipe.algorithm)
+        save_model(folder.model, model)
         folder.write_result(heading | outcome | _machine(experiment))
         folder.checkpoint.unlink(missing_ok=True)
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from featcache.backbones.description import Shapes, full_name
 from featcache.backbones.folding import fold_batch_norms
 from featcache.backbones.taps import tap_names, unsupported
-from featcache.backbones.weights import pretrained_network, weights_hash
+from featcache.backbones.weights import network_with, pretrained_network, weights_hash
 from featcache.errors import SettingsError
 
 
@@ -89,7 +89,14 @@ def load_backbone(
     name: str, image_size: int, weights: Path | None = None, *, folded: bool = True
 ) -> Backbone:
     """A timm model with its pre-trained weights, or those of a file, on the CPU."""
-    network = pretrained_network(name, weights, image_size)
+    return _prepared(name, pretrained_network(name, weights, image_size), image_size, folded)
+
+
+def backbone_with(name: str, image_size: int, state: dict[str, Tensor]) -> Backbone:
+    return _prepared(name, network_with(name, state, image_size), image_size, folded=True)
+
+
+def _prepared(name: str, network: nn.Module, image_size: int, folded: bool) -> Backbone:
     if folded:
         fold_batch_norms(network)
     network.to(memory_format=torch.channels_last)

@@ -33,7 +33,7 @@ _CLASSIFIER_PREFIXES = ("fc.", "head.", "classifier.")
 def pretrained_network(backbone: str, weights: Path | None, image_size: int) -> nn.Module:
     """The network without its classifier."""
     name = full_name(backbone)
-    options = _options(name, image_size)
+    options = network_options(name, image_size)
     if weights is not None:
         return _with_weights(name, options, _read_file(weights), str(weights))
     try:
@@ -48,6 +48,10 @@ def pretrained_network(backbone: str, weights: Path | None, image_size: int) -> 
     return _with_weights(name, options, _read_file(Path(file)), _RESNET18_REPOSITORY)
 
 
+def network_with(name: str, state: dict[str, Tensor], image_size: int) -> nn.Module:
+    return _with_weights(name, network_options(name, image_size), state, "of the saved model")
+
+
 def weights_hash(network: nn.Module) -> str:
     """A hash of the values, whatever file they came from."""
     digest = hashlib.sha256()
@@ -57,7 +61,7 @@ def weights_hash(network: nn.Module) -> str:
     return digest.hexdigest()
 
 
-def _options(name: str, image_size: int) -> dict[str, Any]:
+def network_options(name: str, image_size: int) -> dict[str, Any]:
     if not timm.is_model(name):
         raise SettingsError(f"timm has no model {name!r}.{nearest(name, timm.list_models())}")
     try:

@@ -1,15 +1,16 @@
 """Run folders of every released format version still open, and still resume."""
 
-import json
 import shutil
 from pathlib import Path
 
 import pytest
-import safetensors
 import timm
+import torch
 from timm.models.resnet import BasicBlock, ResNet
 
 from trainer.experiment import prepare
+from trainer.models.settings import UseSettings
+from trainer.models.trained import open_model
 from trainer.runs.folder import RunError, RunFolder
 from trainer.settings import TrainSettings
 
@@ -31,9 +32,9 @@ def test_a_finished_run_of_version_1_opens_whole():
     assert (result["format_version"], result["algorithm"]) == (1, "dccl")
     assert folder.read_settings()["recipe"] == result["recipe"]
     assert [line["step"] for line in folder.read_metrics()] == [2, 4]
-    with safetensors.safe_open(folder.model, "pt") as file:
-        assert json.loads(file.metadata()["dccl"])["classes"] == ["bar", "disc", "post"]
-        assert file.get_tensor("classifier.weight").shape == (3, 4)
+    model = open_model(folder.path, UseSettings(device="cpu"))
+    assert model.classes == ["bar", "disc", "post"]
+    assert model(torch.rand(2, 3, 32, 32)).logits.shape == (2, 3)
 
 
 def test_an_unfinished_run_of_version_1_resumes(train, live, brief, random_weights):

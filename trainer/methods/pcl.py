@@ -10,6 +10,17 @@ from trainer.recipe import Recipe
 _HIDDEN = 512
 
 
+def pcl_classifier(embedding_width: int, width: int, classes: int) -> nn.Sequential:
+    encoder = nn.Sequential(
+        nn.Linear(embedding_width, _HIDDEN),
+        nn.BatchNorm1d(_HIDDEN),
+        nn.ReLU(),
+        nn.Dropout(0.25),
+        nn.Linear(_HIDDEN, width),
+    )
+    return nn.Sequential(encoder, nn.Linear(width, classes, bias=False))
+
+
 class Pcl(Method):
     options = ("pcl_width", "pcl_alignment")
     classifier: nn.Sequential
@@ -17,14 +28,7 @@ class Pcl(Method):
     def __init__(self, recipe: Recipe, sizes: Sizes) -> None:
         super().__init__(recipe, sizes)
         width = recipe.pcl_width
-        encoder = nn.Sequential(
-            nn.Linear(sizes.backbone.width, _HIDDEN),
-            nn.BatchNorm1d(_HIDDEN),
-            nn.ReLU(),
-            nn.Dropout(0.25),
-            nn.Linear(_HIDDEN, width),
-        )
-        self.classifier = nn.Sequential(encoder, nn.Linear(width, sizes.classes, bias=False))
+        self.classifier = pcl_classifier(sizes.backbone.width, width, sizes.classes)
         self.sample_projection = nn.Linear(width, width, bias=False)
         self.proxy_projection = nn.Linear(width, width, bias=False)
 

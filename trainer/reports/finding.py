@@ -1,6 +1,7 @@
 """Every run under a folder: finished, begun or only planned, and each of them once."""
 
 import json
+import logging
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -9,6 +10,8 @@ from pathlib import Path
 from trainer.reports.run import Run, State
 from trainer.runs.folder import Record, RunError, refuse_newer
 from trainer.service.jobs import Job
+
+log = logging.getLogger(__name__)
 
 _SIGNS_OF_A_RUN = {"settings.json", "result.json", "metrics.jsonl"}
 
@@ -33,7 +36,11 @@ def find_runs(directory: Path) -> Findings:
     runs = []
     for path, state, file in _records(directory, findings.unreadable):
         try:
-            runs.append(Run.from_record(_read(file, state), path, state))
+            record = _read(file, state)
+            if record.get("protocol") == "all-domains":
+                log.info(f"{path} held no domain out, so it has no place in the tables.")
+            else:
+                runs.append(Run.from_record(record, path, state))
         except (RunError, OSError, ValueError, TypeError) as error:
             reason = error.strerror if isinstance(error, OSError) else error
             findings.unreadable.append(LeftOut(path, f"{file.name}: {reason}"))

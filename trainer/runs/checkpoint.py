@@ -31,7 +31,7 @@ def save_checkpoint(path: Path, state: dict[str, Any]) -> None:
     metadata = {
         "format_version": str(FORMAT_VERSION),
         "state": text,
-        "checksum": _checksum(text, tensors),
+        "checksum": checksum(text, tensors),
     }
     save_tensors(path, tensors, metadata)
 
@@ -45,7 +45,7 @@ def load_checkpoint(path: Path, device: torch.device) -> dict[str, Any] | None:
             metadata = file.metadata() or {}
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         refuse_newer(int(metadata["format_version"]), path)
-        is_sound = metadata["checksum"] == _checksum(metadata["state"], tensors)
+        is_sound = metadata["checksum"] == checksum(metadata["state"], tensors)
     except (safetensors.SafetensorError, KeyError, ValueError):
         is_sound = False
     if not is_sound:
@@ -72,7 +72,7 @@ def save_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str
         ) from error
 
 
-def _checksum(text: str, tensors: dict[str, Tensor]) -> str:
+def checksum(text: str, tensors: dict[str, Tensor]) -> str:
     digest = xxhash.xxh3_128(text.encode())
     for name in sorted(tensors):
         tensor = tensors[name]

@@ -41,6 +41,20 @@ class RunFolder:
     def is_finished(self) -> bool:
         return (self.path / "result.json").is_file()
 
+    @property
+    def is_soup(self) -> bool:
+        return (self.path / "soup.json").is_file()
+
+    def soup_models(self, networks: int) -> list[Path]:
+        others = [self.path / f"model-{number}.safetensors" for number in range(2, networks + 1)]
+        return [self.model, *others]
+
+    def read_soup(self) -> Record:
+        return self._read("soup.json")
+
+    def write_soup(self, soup: Record) -> None:
+        self._write("soup.json", soup)
+
     def read_settings(self) -> Record:
         return self._read("settings.json")
 

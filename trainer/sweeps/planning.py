@@ -11,13 +11,14 @@ from featcache.cache.reading import Cache
 from featcache.datasets.catalogue import DIGITS, bare, benchmark_named
 from featcache.datasets.index import Index
 from featcache.datasets.locating import absolute, find_dataset
+from featcache.errors import SettingsError
 from featcache.runtime import Runtime
 from trainer.experiment import Experiment, prepare
 from trainer.objective import resolve_objective
 from trainer.runs.folder import Record, RunError
 from trainer.service.jobs import Job
 from trainer.settings import TrainSettings
-from trainer.splits import choose_protocol, held_out_domains
+from trainer.splits import ALL_DOMAINS, choose_protocol, held_out_domains
 from trainer.sweeps.caches import NeededCache, choose_caches, wish
 from trainer.sweeps.completing import completed
 from trainer.sweeps.definition import Sweep
@@ -79,6 +80,8 @@ def plan_sweep(sweep: Sweep, native_precision: NativePrecision) -> Plan:
         dataclasses.replace(row, settings=_portable(row.settings, native_precision))
         for row in fitted(completed(sweep.combinations))
     ]
+    if any(row.settings.protocol == ALL_DOMAINS for row in rows):
+        raise SettingsError(f"--protocol {ALL_DOMAINS} has no test to compare. Use `dccl train`.")
     caches = choose_caches([row for row in rows if row.settings.takes_cache], _earlier(plan.out))
     experiments = _Experiments()
     planned = []

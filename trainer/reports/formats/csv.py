@@ -23,7 +23,7 @@ def render(report: Report) -> str:
     writer.writeheader()
     for table in report.tables:
         for line in _lines(table):
-            writer.writerow({name: _inert(cell) for name, cell in line.items()})
+            writer.writerow({name: inert(cell) for name, cell in line.items()})
     for heading, items in left_out(report).items():
         for item in items:
             log.warning(f"{heading}: {item}")
@@ -69,7 +69,7 @@ def _measured(row: Row, column: Column) -> dict[str, str]:
     return line
 
 
-def _inert(cell: str) -> str:
+def inert(cell: str) -> str:
     """A spreadsheet would run a cell that starts like a formula."""
     cell = visible(cell)
     return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell

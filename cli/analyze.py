@@ -1,0 +1,77 @@
+"""`dccl analyze`: the papers' analyses."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from cli.models import DomainOption, RunArgument
+from cli.options import given, with_options
+from cli.terminal import JsonFlag, print_json, print_table, say
+from trainer.models.settings import UseSettings
+
+app = typer.Typer(
+    help="Look into an embedding: connectivity, t-SNE, activation maps.", no_args_is_help=True
+)
+
+OutOption = Annotated[Path, typer.Option(help="A .png, .pdf or .svg file.")]
+_SOURCE = "A cache, for the pre-trained embedding, or a run."
+
+
+@app.command()
+@with_options(UseSettings)
+def connectivity(
+    source: Annotated[Path, typer.Argument(help=_SOURCE)], as_json: JsonFlag = False, **flags: Any
+) -> None:
+    """How well each class hangs together across domains. Lower is better."""
+    settings = UseSettings.from_mapping(given(flags))
+    from trainer.analyses.connectivity import analyze_connectivity
+
+    found = analyze_connectivity(source, settings)
+    if as_json:
+        print_json(found)
+        return
+    say(f"\nThe {found['embedding']} embedding of {found['dataset']}", "bold")
+    print_table(["class", "connectivity"], [[k, f"{v:.2f}"] for k, v in found["by_class"].items()])
+    say(f"Mean {found['mean']:.2f}, maximum {found['max']:.2f}. Lower is better.")
+
+
+@app.command()
+@with_options(UseSettings)
+def tsne(
+    sources: Annotated[list[Path], typer.Argument(help=f"{_SOURCE} Each gets a panel.")],
+    out: OutOption = Path("tsne.png"),
+    images: Annotated[int, typer.Option(min=3, max=20_000, help="At most so many.")] = 2000,
+    as_json: JsonFlag = False,
+    **flags: Any,
+) -> None:
+    """Draw embeddings of the same images side by side, coloured by class."""
+    settings = UseSettings.from_mapping(given(flags))
+    from trainer.analyses.tsne import draw_tsne
+
+    drawn = draw_tsne(sources, out, settings, images)
+    if as_json:
+        print_json(drawn)
+    else:
+        say(f"Drew {drawn['images']:,} images in {out}")
+
+
+@app.command()
+@with_options(UseSettings, only=["dataset", "cache", "data_dir", "skip_unreadable", "device"])
+def cam(
+    run: RunArgument,
+    out: OutOption = Path("cam.png"),
+    domain: DomainOption = None,
+    images: Annotated[int, typer.Option(min=1, max=64, help="How many.")] = 8,
+    as_json: JsonFlag = False,
+    **flags: Any,
+) -> None:
+    """Draw where a model finds its class, in held-out images."""
+    settings = UseSettings.from_mapping(given(flags))
+    from trainer.analyses.cam import draw_cam
+
+    drawn = draw_cam(run, out, settings, domain, images)
+    if as_json:
+        print_json(drawn)
+    else:
+        say(f"Drew {len(drawn['images'])} images in {out}")

@@ -1,0 +1,134 @@
+"""`dccl evaluate`, `predict`, `export` and `soup`: using a trained model."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from cli.options import given, with_options
+from cli.terminal import JsonFlag, print_json, print_table, say
+from trainer.models.settings import UseSettings
+
+RunArgument = Annotated[Path, typer.Argument(help="A finished run's folder, or a soup's.")]
+DomainOption = Annotated[
+    str | None, typer.Option(help="Only this domain. Default: the run's held-out one.")
+]
+
+_WIDEST_MATRIX = 12
+_MISTAKES_SHOWN = 15
+
+
+class Format(StrEnum):
+    TABLE = "table"
+    CSV = "csv"
+    JSON = "json"
+
+
+@with_options(UseSettings)
+def evaluate(
+    run: RunArgument,
+    domain: DomainOption = None,
+    all_images: Annotated[
+        bool, typer.Option("--all-images", help="Also the images that the run trained on.")
+    ] = False,
+    as_json: JsonFlag = False,
+    **flags: Any,
+) -> None:
+    """Score a trained model on any dataset or domain, by class too."""
+    settings = UseSettings.from_mapping(given(flags))
+    from trainer.models import evaluating
+
+    found = evaluating.evaluate(run, settings, domain, all_images=all_images)
+    if as_json:
+        print_json(found)
+        return
+    say(
+        f"\n{found['dataset']}, {found['part']} images ({found['images']:,}): accuracy "
+        f"{_percent(found['accuracy'])}%, macro F1 {_percent(found['macro_f1'])}",
+        "bold",
+    )
+    for kind in ("domain", "class"):
+        print_table(
+            [kind, "images", "accuracy %"],
+            [
+                [name, f"{one['images']:,}", _percent(one["accuracy"])]
+                for name, one in found[f"by_{kind}"].items()
+            ],
+        )
+    classes = found["classes"]
+    if len(classes) <= _WIDEST_MATRIX:
+        rows = [[name, *counts] for name, counts in zip(classes, found["confusion"], strict=True)]
+        print_table(["true \\ predicted", *classes], rows)
+    else:
+        mistakes = evaluating.commonest_mistakes(found, _MISTAKES_SHOWN)
+        print_table(["true", "taken for", "images"], mistakes, text_columns=2)
+        say("These are the commonest mistakes. --json gives the whole confusion matrix.")
+
+
+@with_options(UseSettings, only=["skip_unreadable", "device", "precision"])
+def predict(
+    run: RunArgument,
+    images: Annotated[list[Path], typer.Argument(help="Image files, or folders of them.")],
+    form: Annotated[Format, typer.Option("--format", case_sensitive=False)] = Format.TABLE,
+    as_json: JsonFlag = False,
+    **flags: Any,
+) -> None:
+    """Label images with a trained model."""
+    settings = UseSettings.from_mapping(given(flags))
+    from trainer.models import predicting
+
+    predictions = predicting.predict(run, images, settings)
+    if as_json or form is Format.JSON:
+        print_json(predictions)
+    elif form is Format.CSV:
+        print(predicting.as_csv(predictions), end="")
+    else:
+        rows = [[one["path"], one["label"], f"{one['probability']:.3f}"] for one in predictions]
+        print_table(predicting.COLUMNS, rows, text_columns=2)
+
+
+def export(
+    run: RunArgument,
+    dest: Annotated[Path, typer.Argument(help="A new or empty folder.")],
+    onnx: Annotated[bool, typer.Option("--onnx", help="Write model.onnx too.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Write a folder that timm loads without dccl."""
+    from trainer.models import exporting
+
+    written = exporting.export(run, dest, onnx=onnx)
+    if as_json:
+        print_json(written)
+        return
+    say(f"Wrote {', '.join(written['files'])} in {written['path']}. In Python:")
+    say(f"  timm.create_model({'local-dir:' + written['path']!r}, pretrained=True).eval()")
+
+
+@with_options(UseSettings)
+def soup(
+    runs: Annotated[list[Path], typer.Argument(help="Runs with one held-out domain and seed.")],
+    out: Annotated[Path, typer.Option(help="A new or empty folder.")] = Path("soup"),
+    ensemble: Annotated[
+        bool, typer.Option("--ensemble", help="Average the predictions, not the weights.")
+    ] = False,
+    as_json: JsonFlag = False,
+    **flags: Any,
+) -> None:
+    """Combine runs into one model, keeping those that help on source validation."""
+    settings = UseSettings.from_mapping(given(flags))
+    from trainer.models.soup import make_soup
+
+    made = make_soup(runs, out, settings, ensemble=ensemble)
+    if as_json:
+        print_json(made)
+        return
+    score = f"val_{made['metric']}"
+    rows = [[one["path"], _percent(one[score]), "yes" * one["chosen"], ""] for one in made["runs"]]
+    whole = [made["algorithm"], _percent(made[score]), "", _percent(made[f"test_{made['metric']}"])]
+    print_table(["", "validation %", "chosen", "test %"], [*rows, whole])
+    say(f"Wrote {out}. It serves wherever a run does.")
+
+
+def _percent(share: float | None) -> str:
+    return "-" if share is None else f"{100 * share:.1f}"

@@ -1,0 +1,103 @@
+import itertools
+import runpy
+import tracemalloc
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from featcache.backbones.backbone import Backbone, load_backbone
+from trainer.analyses import connectivity as module
+from trainer.analyses.cam import activation_maps
+from trainer.analyses.connectivity import connectivity
+from trainer.analyses.sources import Source
+from trainer.runs.model_file import SavedModel, load_model
+
+
+def slow_connectivity(points):
+    pairs = itertools.combinations(range(len(points)), 2)
+    distances = {(a, b): np.linalg.norm(points[a] - points[b]) for a, b in pairs}
+    island = list(range(len(points)))
+    for (a, b), threshold in sorted(distances.items(), key=lambda item: item[1]):
+        island = [island[a] if one == island[b] else one for one in island]
+        if len(set(island)) == 1:
+            values = np.array(list(distances.values()))
+            return (threshold - values.mean()) / values.std()
+    raise AssertionError("never connected")
+
+
+@given(st.integers(0, 1000), st.integers(3, 20))
+def test_connectivity_follows_its_definition(seed, count):
+    points = np.random.default_rng(seed).normal(size=(count, 5))
+    points[0] = points[1]  # a distance of zero is an edge too
+    assert connectivity(points) == pytest.approx(slow_connectivity(points), abs=1e-6)
+
+
+def test_a_caches_connectivity_runs_no_network(dccl, shared_cache, learnt, monkeypatch):
+    tuned = dccl("analyze", "connectivity", learnt["path"], "--json").json
+    monkeypatch.delattr(Backbone, "forward")
+    found = dccl("analyze", "connectivity", shared_cache, "--json").json
+    assert found["max"] == max(found["by_class"].values()) > found["mean"] != tuned["mean"]
+    assert "Lower is better" in dccl("analyze", "connectivity", shared_cache).out
+
+
+def test_a_huge_class_is_sampled_and_a_tiny_one_left_out(dccl, monkeypatch):
+    labels = np.repeat([0, 1], [200_000, 2])
+    index = SimpleNamespace(name="synthetic", classes=("huge", "tiny"), labels=labels)
+    source = Source("synthetic", index, lambda rows: np.random.rand(len(rows), 2048))
+    monkeypatch.setattr(module, "open_source", lambda *_: source)
+    tracemalloc.start()
+    outcome = dccl("analyze", "connectivity", "anything", "--json")
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 10**9
+    assert outcome.json["sampled"] == list(outcome.json["by_class"]) == ["huge"]
+    assert "A sample of 5,000 images" in outcome.err
+
+
+def test_tsne_gives_each_source_a_panel(dccl, shared_cache, learnt, trained, shapes, tiny):
+    dccl("analyze", "tsne", shared_cache, learnt["path"], out="both.svg")
+    drawing = Path("both.svg").read_text()
+    assert all(f"<!-- {text} -->" in drawing for text in ("pre-trained", "dccl", "held out: red"))
+    assert ".png" in dccl("analyze", "tsne", shared_cache, out="x.doc", fails=True).err
+
+    for domain in shapes.iterdir():
+        (domain / "bar").rename(domain / r"_$\bad$")
+    other = trained(**tiny, cache=None, dataset=shapes, algorithm="erm")["path"]
+    assert "different images" in dccl("analyze", "tsne", shared_cache, other, fails=True).err
+    dccl("analyze", "tsne", other, out="odd.svg")
+    assert r"<!-- _$\bad$ -->" in Path("odd.svg").read_text()
+
+
+def test_a_resnets_map_is_its_classifiers_weights_on_the_last_tap(learnt):
+    model = load_model(learnt["path"] / "model.safetensors", torch.device("cpu"))
+    images = torch.rand(3, 3, 96, 96)
+    predictions, heat = activation_maps(model, images)
+    last = model.backbone(images).maps[-1]
+    expected = (last * model.classifier.weight[predictions][:, None]).sum(dim=2).relu() / 9
+    assert heat.sum() > 0
+    torch.testing.assert_close(heat.flatten(1), expected)
+
+
+def test_a_vits_map_covers_its_patches(random_weights):
+    backbone = load_backbone("test_vit", 64, random_weights("test_vit"))
+    model = SavedModel(backbone, torch.nn.Linear(backbone.shapes.width, 2), [], "viewer", "erm")
+    _, heat = activation_maps(model, torch.rand(4, 3, 64, 64))
+    assert heat.shape == (4, 4, 4)
+    assert heat.sum() > 0
+
+
+def test_cam_draws_held_out_images_of_every_class(dccl, learnt):
+    shown = dccl("analyze", "cam", learnt["path"], "--json", images=3).json["images"]
+    assert [str(Path(one["path"]).parent) for one in shown] == ["red/bar", "red/disc", "red/post"]
+    assert Image.open("cam.png").width > 500
+
+
+def test_the_toy_embedding_is_always_wrong_on_the_second_domain(capsys):
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "toy.py"))
+    assert "circle: 100% right on the first domain, 0% on the second" in capsys.readouterr().out

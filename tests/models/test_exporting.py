@@ -1,0 +1,60 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+
+from trainer.models.settings import UseSettings
+from trainer.models.trained import open_model
+
+WITHOUT_DCCL = """
+import json, sys
+sys.modules.update(featcache=None, trainer=None, cli=None)
+import numpy, timm, torch
+
+for name in sys.argv[1:]:
+    model = timm.create_model(f"local-dir:{name}", pretrained=True).eval()
+    config = timm.data.resolve_model_data_config(model)
+    mean, std = (torch.tensor(config[key]).view(3, 1, 1) for key in ("mean", "std"))
+    logits = model((torch.from_numpy(numpy.load("images.npy")) - mean) / std)
+    print(json.dumps([logits.tolist(), model.pretrained_cfg["label_names"], config["input_size"]]))
+"""
+
+
+def own_logits(run, images):
+    return open_model(run["path"], UseSettings(device="cpu"))(images).logits.numpy()
+
+
+def test_timm_alone_gives_the_same_logits(dccl, trained, learnt, tiny, source, random_weights):
+    vit = {"backbone": "test_vit", "weights": random_weights("test_vit"), "algorithm": "erm"}
+    runs = {"resnet": learnt, "vit": trained(**tiny | vit, cache=None, dataset=source)}
+    images = torch.rand(4, 3, 32, 32)
+    np.save("images.npy", images.numpy())
+    for name, run in runs.items():
+        dccl("export", run["path"], name)
+    done = subprocess.run([sys.executable, "-c", WITHOUT_DCCL, *runs], capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+    for line, run in zip(done.stdout.splitlines(), runs.values(), strict=True):
+        logits, names, size = json.loads(line)
+        assert np.array(logits) == pytest.approx(own_logits(run, images), abs=1e-4)
+        assert (names, size) == (["bar", "disc", "post"], [3, 32, 32])
+
+
+def test_onnx_gives_the_same_logits_for_any_batch(dccl, learnt):
+    assert "model.onnx" in dccl("export", learnt["path"], "out", "--json", onnx=True).json["files"]
+    config = json.loads(Path("out/config.json").read_text())["pretrained_cfg"]
+    mean, std = (torch.tensor(config[key]).view(3, 1, 1) for key in ("mean", "std"))
+    session = onnxruntime.InferenceSession("out/model.onnx", providers=["CPUExecutionProvider"])
+    for images in torch.rand(6, 3, 32, 32).split(5):
+        (logits,) = session.run(None, {"images": ((images - mean) / std).numpy()})
+        assert logits == pytest.approx(own_logits(learnt, images), abs=1e-4)
+
+
+def test_export_overwrites_nothing_and_leaves_nothing_when_it_cannot(dccl, trained, learnt):
+    assert "already holds" in dccl("export", learnt["path"], learnt["path"], fails=True).err
+    assert "several layers" in dccl("export", trained(algorithm="pcl")["path"], "x", fails=True).err
+    assert not list(Path().iterdir())

@@ -1,0 +1,64 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+
+from trainer.models.settings import UseSettings
+from trainer.models.trained import open_model
+
+
+@pytest.fixture
+def twins(trained, learnt):
+    return [learnt, trained(steps=40, eval_every=20, lr=0.99e-3)]
+
+
+def weights(folder):
+    return safetensors.torch.load_file(Path(folder) / "model.safetensors")
+
+
+def test_a_soup_is_the_mean_of_the_runs_that_help(dccl, twins):
+    made = dccl("soup", *(run["path"] for run in twins), "--json").json
+    assert [one["val_accuracy"] for one in made["runs"]] == [run["val_accuracy"] for run in twins]
+    assert [one["chosen"] for one in made["runs"]] == [True, True]
+    first, second = (weights(run["path"]) for run in twins)
+    mean = {name: ((first[name] + second[name]) / 2).to(first[name]) for name in first}
+    torch.testing.assert_close(weights("soup"), mean)
+    assert dccl("evaluate", "soup", "--json").json["accuracy"] == made["test_accuracy"]
+    dccl("export", "soup", "exported")
+
+
+def test_a_run_that_harms_validation_stays_out_whatever_its_test_score(dccl, trained, learnt):
+    bad = shutil.copytree(trained(lr=0.05, algorithm="erm")["path"], Path("bad"))
+    result = json.loads((bad / "result.json").read_text()) | {"test_accuracy": 1.0}
+    (bad / "result.json").write_text(json.dumps(result))
+    made = dccl("soup", bad, learnt["path"], "--json").json
+    assert [one["chosen"] for one in made["runs"]] == [False, True]
+    torch.testing.assert_close(weights("soup"), weights(learnt["path"]))
+
+
+def test_an_ensemble_averages_probabilities(dccl, twins):
+    paths, images = [run["path"] for run in twins], torch.rand(3, 3, 32, 32)
+    assert "ensemble" in dccl("soup", *paths, ensemble=True).out
+    both, first, second = (
+        open_model(path, UseSettings(device="cpu"))(images).logits.softmax(dim=1)
+        for path in (Path("soup"), *paths)
+    )
+    torch.testing.assert_close(both, (first + second) / 2)
+    assert "is an ensemble" in dccl("export", "soup", "out", fails=True).err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"seed": 1}, "draws the split"),
+        ({"test_domain": "blue"}, "held-out domain"),
+        ({"algorithm": "pcl"}, "--ensemble"),
+        ({}, "each named once"),
+    ],
+)
+def test_runs_that_do_not_belong_together_are_refused(dccl, trained, flags, message):
+    assert message in dccl("soup", trained()["path"], trained(**flags)["path"], fails=True).err
+    assert not Path("soup").exists()

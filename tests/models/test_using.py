@@ -1,0 +1,110 @@
+"""`evaluate` and `predict`, and training on every domain."""
+
+import csv
+import io
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.pictures import write_dataset
+
+
+@pytest.mark.parametrize("flags", [{}, {"algorithm": "pcl"}, {"precision": "bf16"}], ids=str)
+def test_the_saved_model_gives_the_accuracy_that_its_run_reported(dccl, trained, learnt, flags):
+    run = trained(**flags) if flags else learnt
+    found = dccl("evaluate", run["path"], "--json", precision=run["precision"]).json
+    assert (found["accuracy"], found["macro_f1"]) == (run["test_accuracy"], run["test_macro_f1"])
+    assert (found["part"], list(found["by_domain"]), found["images"]) == ("test", ["red"], 15)
+    assert np.trace(found["confusion"]) / 15 == found["accuracy"]
+    assert np.sum(found["confusion"], 1).tolist() == [
+        one["images"] for one in found["by_class"].values()
+    ]
+
+
+def test_a_source_domain_is_scored_on_its_validation_part(dccl, learnt):
+    scores = [dccl("evaluate", learnt["path"], "--json", domain=d).json for d in ("Blue", "green")]
+    assert {(one["part"], one["images"]) for one in scores} == {("validation", 3)}
+    assert np.mean([one["accuracy"] for one in scores]) == pytest.approx(learnt["val_accuracy"])
+    assert "all images (54)" in dccl("evaluate", learnt["path"], all_images=True).out
+
+
+def test_another_datasets_classes_are_matched_by_name(dccl, learnt):
+    other = write_dataset(Path("other"), seed=5)
+    whole = dccl("evaluate", learnt["path"], "--json", dataset=other).json["by_class"]
+    for domain in other.iterdir():
+        shutil.rmtree(domain / "bar")
+    fewer = dccl("evaluate", learnt["path"], "--json", dataset=other).json["by_class"]
+    assert fewer == {name: whole[name] for name in ("disc", "post")}
+    (other / "red" / "disc").rename(other / "red" / "ring")
+    assert "knows no class ring" in dccl("evaluate", learnt["path"], dataset=other, fails=True).err
+
+
+def test_changed_or_moved_images_are_not_taken_for_the_runs_own(dccl, trained, shapes, tiny):
+    run = trained(**tiny, cache=None, dataset=shapes, algorithm="erm", seed=3)
+    assert dccl("evaluate", run["path"], "--json").json["accuracy"] == run["test_accuracy"]
+    moved = shapes.rename("moved")
+    assert "--dataset or --cache" in dccl("evaluate", run["path"], fails=True).err
+    assert dccl("evaluate", run["path"], "--json", dataset=moved).json["part"] == "test"
+    (moved.rename(shapes) / "red" / "bar" / "000.png").unlink()
+    assert "no longer those" in dccl("evaluate", run["path"], fails=True).err
+
+
+def test_predictions_come_in_the_order_given_and_agree_with_evaluation(dccl, learnt, source):
+    first = source / "red" / "post" / "003.png"
+    lines = dccl("predict", learnt["path"], first, source / "blue", "--json").json
+    assert [Path(one["path"]) for one in lines] == [first, *sorted(source.glob("blue/*/*"))]
+    right = np.mean([one["label"] == Path(one["path"]).parent.name for one in lines[1:]])
+    blue = dccl("evaluate", learnt["path"], "--json", domain="blue", all_images=True).json
+    assert right == blue["accuracy"] > 0.6
+
+
+def test_a_photo_saved_sideways_gets_the_upright_ones_answer(dccl, learnt, source):
+    upright, exif = source / "blue" / "bar" / "000.png", Image.Exif()
+    exif[0x0112] = 6
+    Image.open(upright).transpose(Image.Transpose.ROTATE_90).save("phone.png", exif=exif)
+    one, other = dccl("predict", learnt["path"], upright, "phone.png", format="json").json
+    assert other == one | {"path": "phone.png", "probability": pytest.approx(one["probability"])}
+
+
+def test_awkward_and_unreadable_files(dccl, learnt, source):
+    name = '=1+1,"[red]".png'
+    shutil.copy(source / "red" / "bar" / "000.png", name)
+    Path("broken.jpg").write_text("no image")
+    words = "predict", learnt["path"], "broken.jpg", name
+    assert "Cannot read broken.jpg" in dccl(*words, fails=True).err
+    outcome = dccl(*words, skip_unreadable=True, format="csv")
+    assert [line["path"] for line in csv.DictReader(io.StringIO(outcome.out))] == [f"'{name}"]
+    assert "broken.jpg" in outcome.err
+    assert name in dccl(*words, skip_unreadable=True).out
+    assert "no file or folder absent" in dccl(*words, "absent", fails=True).err
+
+
+def test_what_is_no_sound_run_is_refused(dccl, learnt):
+    assert "Name one of them" in dccl("evaluate", learnt["path"].parent, fails=True).err
+    run = shutil.copytree(learnt["path"], Path("run"))
+    content = bytearray((run / "model.safetensors").read_bytes())
+    content[-5] ^= 1
+    (run / "model.safetensors").write_bytes(content)
+    assert "damaged" in dccl("evaluate", run, fails=True).err
+    (run / "result.json").unlink()
+    assert "unfinished" in dccl("evaluate", run, fails=True).err
+
+
+def test_a_model_to_deploy_trains_on_every_domain(dccl, shared_cache, brief):
+    flags = {"cache": shared_cache, "protocol": "all-domains"} | brief
+    shown = dccl("train", **flags).out
+    assert "validation %" in shown
+    assert "test %" not in shown
+    (run,) = dccl("train", "--json", **flags).json
+    found = dccl("evaluate", run["path"], "--json").json
+    assert run["test_accuracy"] is None
+    assert list(found["by_domain"]) == ["blue", "green", "red"]
+    assert found["accuracy"] == pytest.approx(run["val_accuracy"])
+
+    assert "Drop --test-domain" in dccl("train", test_domain="red", fails=True, **flags).err
+    assert "no test to compare" in dccl("sweep", "positives", dry_run=True, fails=True, **flags).err
+    dccl("train", cache=shared_cache, test_domain="red", **brief)
+    assert "held no domain out" in dccl("report", "runs").err

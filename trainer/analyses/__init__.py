@@ -1,0 +1,1 @@
+"""The papers' analyses: connectivity, t-SNE and class activation maps."""

@@ -1,0 +1,61 @@
+"""How well each class hangs together across domains (Wei et al. 2025). Lower is better."""
+
+import logging
+import statistics
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.cluster.hierarchy import single
+from scipy.spatial.distance import squareform
+from sklearn.metrics import euclidean_distances
+
+from featcache.datasets.wording import some
+from featcache.errors import DatasetError
+from trainer.analyses.sources import at_most, open_source
+from trainer.models.settings import UseSettings
+from trainer.runs.folder import Record
+
+log = logging.getLogger(__name__)
+
+# All distances among this many take 200 MB.
+IMAGES_A_CLASS = 5000
+
+
+def connectivity(embeddings: NDArray[np.floating]) -> float | None:
+    """(tau - mean) / deviation of the pairwise distances; None if those are all alike.
+
+    tau is the smallest threshold that connects all points: single linkage's last merge.
+    """
+    distances = squareform(euclidean_distances(embeddings.astype(np.float64)), checks=False)
+    if len(distances) < 2 or not (deviation := distances.std()):
+        return None
+    return float((single(distances)[-1, 2] - distances.mean()) / deviation)
+
+
+def analyze_connectivity(path: Path, settings: UseSettings) -> Record:
+    source = open_source(path, settings)
+    by_class, sampled, left_out = {}, [], []
+    for label, name in enumerate(source.index.classes):
+        rows = np.flatnonzero(source.index.labels == label)
+        if len(rows) > IMAGES_A_CLASS:
+            sampled.append(name)
+        value = connectivity(source.embed(at_most(IMAGES_A_CLASS, rows))) if len(rows) else None
+        if value is None:
+            left_out.append(name)
+        else:
+            by_class[name] = value
+    if not by_class:
+        raise DatasetError("Connectivity needs a class with three different images.")
+    if sampled:
+        log.warning(f"A sample of {IMAGES_A_CLASS:,} images stands for each of {some(sampled)}.")
+    if left_out:
+        log.warning(f"Left out, for want of three different images: {some(left_out)}.")
+    return {
+        "embedding": source.name,
+        "dataset": source.index.name,
+        "mean": statistics.fmean(by_class.values()),
+        "max": max(by_class.values()),
+        "by_class": by_class,
+        "sampled": sampled,
+    }

@@ -1,0 +1,30 @@
+"""What the pictures share."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from featcache.durable import replacing
+from featcache.errors import SettingsError
+
+_SUFFIXES = (".png", ".pdf", ".svg")
+# A name with dollar signs is no formula, and journals want fonts that are not outlines.
+_STYLE = {"text.parse_math": False, "font.size": 9, "pdf.fonttype": 42}
+
+
+def check_suffix(out: Path) -> None:
+    if out.suffix.lower() not in _SUFFIXES:
+        raise SettingsError(f"--out must end in one of {', '.join(_SUFFIXES)}, and is {out}.")
+
+
+@contextmanager
+def drawing(out: Path, width: float, height: float) -> Iterator[Figure]:
+    """A figure of that many inches, saved once it is drawn."""
+    with matplotlib.rc_context(_STYLE):
+        figure = Figure((width, height), layout="constrained")
+        yield figure
+        with replacing(out) as partial:
+            figure.savefig(partial, format=out.suffix[1:].lower(), dpi=200, bbox_inches="tight")

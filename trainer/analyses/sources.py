@@ -1,0 +1,48 @@
+"""Embeddings to analyse: a cache's stored ones, which take no network, or a trained model's."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from featcache.cache.layout import MANIFEST
+from featcache.datasets.index import Index
+from featcache.errors import SettingsError
+from featcache.stores.table import Rows
+from trainer.models.images import images_for, open_named_cache
+from trainer.models.settings import UseSettings
+from trainer.models.trained import open_model
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    index: Index
+    embed: Callable[[Rows], NDArray[np.float32]]
+    test: Rows | None = None  # a run's test images, if these are its own
+
+
+def open_source(path: Path, settings: UseSettings) -> Source:
+    if (path / MANIFEST).is_file():
+        if settings.cache and not settings.cache.samefile(path):
+            raise SettingsError(f"{path} is a cache itself, so --cache has no effect. Drop it.")
+        cache = open_named_cache(path, settings)
+        return Source(
+            "pre-trained", cache.index, lambda rows: cache.embeddings(rows).astype(np.float32)
+        )
+    model = open_model(path, settings)
+    images = images_for(model, settings)
+
+    def embed(rows: Rows) -> NDArray[np.float32]:
+        batches = model.over(images.pixels, rows)
+        return np.concatenate([outputs.embeddings.cpu().numpy() for outputs in batches])
+
+    test = images.split.test if images.split else None
+    return Source(model.record["algorithm"], images.index, embed, test)
+
+
+def at_most(count: int, rows: Rows) -> Rows:
+    """A sample that is the same for every source of one dataset."""
+    return np.sort(np.random.RandomState(0).permutation(rows)[:count])

@@ -1,0 +1,86 @@
+"""t-SNE of several embeddings of the same images, side by side."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.lines import Line2D
+from numpy.typing import NDArray
+from sklearn.manifold import TSNE
+
+from featcache.errors import DatasetError
+from featcache.stores.table import Rows
+from trainer.analyses.figures import check_suffix, drawing
+from trainer.analyses.sources import Source, at_most, open_source
+from trainer.models.settings import UseSettings
+from trainer.runs.folder import Record
+
+log = logging.getLogger(__name__)
+
+_COLOURS = 10
+_MARKERS = "o^sDvPX*"
+_PERPLEXITY = 30
+
+
+def draw_tsne(paths: Sequence[Path], out: Path, settings: UseSettings, images: int) -> Record:
+    check_suffix(out)
+    sources = [open_source(path, settings) for path in paths]
+    index = sources[0].index
+    for path, source in zip(paths, sources, strict=True):
+        if source.index.fingerprint != index.fingerprint:
+            raise DatasetError(f"{paths[0]} and {path} are of different images.")
+    counts = np.bincount(index.labels)
+    classes = np.sort(np.argsort(-counts, kind="stable")[:_COLOURS])
+    if len(counts) > _COLOURS:
+        log.warning(f"Only the {_COLOURS} largest of {len(counts):,} classes are drawn.")
+    rows = at_most(images, np.flatnonzero(np.isin(index.labels, classes)))
+    if len(rows) < 3:
+        raise DatasetError("t-SNE needs three images.")
+    groups = _marker_groups(sources, rows)
+    palette = matplotlib.colormaps["tab10"]
+    colours = palette(np.searchsorted(classes, index.labels[rows]))
+
+    with drawing(out, 3.2 * len(sources) + 1.2, 3.3) as figure:
+        for place, source in enumerate(sources, 1):
+            tsne = TSNE(perplexity=min(_PERPLEXITY, (len(rows) - 1) / 3), random_state=0)
+            points = tsne.fit_transform(source.embed(rows))
+            axes = figure.add_subplot(1, len(sources), place, xticks=[], yticks=[])
+            axes.set_title(source.name)
+            axes.set_box_aspect(1)
+            for members, style in groups.values():
+                axes.scatter(*points[members].T, c=colours[members], s=9, alpha=0.8, **style)
+        handles = [_key("s", palette(number)) for number in range(len(classes))]
+        handles += [_key(style["marker"], "grey") for _, style in groups.values()]
+        names = [*(index.classes[label] for label in classes), *groups]
+        figure.legend(handles, names, loc="outside right center", frameon=False)
+    return {"path": str(out), "images": len(rows), "panels": [source.name for source in sources]}
+
+
+def _marker_groups(
+    sources: list[Source], rows: Rows
+) -> dict[str, tuple[NDArray[np.bool_], dict[str, Any]]]:
+    """Source against held-out domains, where the runs agree on those; else each domain."""
+    index = sources[0].index
+    domains = index.domain_ids[rows]
+    tests = (source.test for source in sources if source.test is not None)
+    held_out = {tuple(np.unique(index.domain_ids[test])) for test in tests}
+    if len(held_out) == 1 and (own := held_out.pop()):
+        name = f"held out: {index.domains[own[0]]}" if len(own) == 1 else "held out"
+        outlined = {"marker": "^", "edgecolors": "black", "linewidths": 0.25}
+        return {
+            "source domains": (~np.isin(domains, own), {"marker": "o", "linewidths": 0}),
+            name: (np.isin(domains, own), outlined),
+        }
+    if len(index.domains) > len(_MARKERS):
+        return {"all domains": (np.ones(len(rows), bool), {"marker": "o", "linewidths": 0})}
+    return {
+        name: (domains == number, {"marker": _MARKERS[number], "linewidths": 0})
+        for number, name in enumerate(index.domains)
+    }
+
+
+def _key(marker: str, colour: Any) -> Line2D:
+    return Line2D([], [], linestyle="none", marker=marker, color=colour)

@@ -1,0 +1,1 @@
+"""Using what training made: evaluating, predicting, exporting and combining."""

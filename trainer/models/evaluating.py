@@ -1,0 +1,89 @@
+"""A trained model's accuracy on labelled images, by domain and by class."""
+
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from featcache.datasets.wording import some
+from featcache.errors import DatasetError, SettingsError
+from featcache.stores.table import Rows
+from trainer.evaluation import macro_f1
+from trainer.models.images import Images, images_for
+from trainer.models.settings import UseSettings
+from trainer.models.trained import open_model
+from trainer.runs.folder import Record
+from trainer.splits import named_domain
+
+
+def evaluate(
+    run: Path, settings: UseSettings, domain: str | None = None, *, all_images: bool = False
+) -> Record:
+    model = open_model(run, settings)
+    images = images_for(model, settings)
+    index = images.index
+    part, rows = chosen_rows(images, domain, all_images)
+    labels = labels_by_name(images, rows, model.classes)
+    predictions = model.logits(images.pixels, rows).argmax(dim=1).numpy()
+    is_right = predictions == labels
+
+    def tally(names: list[str], ids: NDArray[np.integer]) -> Record:
+        return {
+            names[one]: {"images": int((ids == one).sum()), "accuracy": is_right[ids == one].mean()}
+            for one in np.unique(ids).tolist()
+        }
+
+    confusion = np.zeros((len(model.classes),) * 2, np.int64)
+    np.add.at(confusion, (labels, predictions), 1)
+    return {
+        "run": str(run),
+        "dataset": index.name,
+        "part": part,
+        "precision": model.runtime.precision,
+        "images": len(rows),
+        "accuracy": float(is_right.mean()),
+        "macro_f1": macro_f1(labels, predictions),
+        "by_domain": tally(list(index.domains), index.domain_ids[rows]),
+        "by_class": tally(model.classes, labels),
+        "classes": model.classes,
+        "confusion": confusion.tolist(),
+    }
+
+
+def chosen_rows(images: Images, domain: str | None, all_images: bool = False) -> tuple[str, Rows]:
+    """Of a run's own dataset, never images that it trained on, unless all are asked for."""
+    index, split = images.index, images.split
+    rows = np.arange(len(index))
+    if domain is not None:
+        rows = images.rows_of(named_domain(index, domain, "--domain"))
+    if split is None or all_images:
+        return "all", rows
+    for part, own in (("test", split.test), ("validation", np.concatenate(split.validation))):
+        if len(unseen := np.intersect1d(rows, own)):
+            return part, unseen
+    raise SettingsError(
+        f"No image of {domain} is in the run's test or validation part. Use --all-images."
+    )
+
+
+def labels_by_name(images: Images, rows: Rows, classes: list[str]) -> NDArray[np.int64]:
+    """The rows' labels as the model numbers them: another dataset may have fewer classes."""
+    numbers = {name.casefold(): number for number, name in enumerate(classes)}
+    exact = {name: number for number, name in enumerate(classes)}
+    theirs, own = images.index.classes, images.index.labels[rows]
+    labels = np.array([exact.get(name, numbers.get(name.casefold(), -1)) for name in theirs])[own]
+    if unknown := [theirs[label] for label in np.unique(own[labels < 0])]:
+        raise DatasetError(
+            f"The model knows no class {some(unknown)}. Its classes are {some(classes)}. Rename "
+            "or remove the others, or label their images with `dccl predict`."
+        )
+    return labels
+
+
+def commonest_mistakes(evaluation: Record, count: int) -> list[tuple[str, str, int]]:
+    """The true class, the predicted one, and how often."""
+    confusion, classes = np.array(evaluation["confusion"]), evaluation["classes"]
+    np.fill_diagonal(confusion, 0)
+    worst = np.argsort(-confusion, axis=None, kind="stable")[:count]
+    cells = zip(*np.unravel_index(worst, confusion.shape), strict=True)
+    return [(classes[a], classes[b], int(confusion[a, b])) for a, b in cells if confusion[a, b]]

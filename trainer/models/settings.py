@@ -1,0 +1,29 @@
+"""The flags of the commands that use a trained model."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from featcache.settings import PRECISIONS, Settings, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class UseSettings(Settings):
+    dataset: str | None = setting(
+        None,
+        "A known name, a folder of <domain>/<class>/<image>, or a CSV file.",
+        panel="Data",
+        shown_default="the run's own",
+    )
+    cache: Path | None = setting(None, "Read the images from this cache.", panel="Data")
+    data_dir: Path = setting(
+        "data", "Where named datasets lie.", panel="Data", variable="DCCL_DATA"
+    )
+    skip_unreadable: bool = setting(False, "Leave out files that are no image.", panel="Data")
+    device: str = setting("auto", "auto, cpu, cuda or cuda:N.", panel="Machine")
+    precision: str = setting(
+        "auto",
+        "The number format inside the network.",
+        panel="Machine",
+        choices=PRECISIONS,
+        shown_default="the run's, if this device has it",
+    )
