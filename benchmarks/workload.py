@@ -42,7 +42,11 @@ def write_random_weights(backbone: str, path: Path) -> Path:
     return path
 
 
+def new_process():
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
 def in_new_process(function, *arguments):
     """So that its peak memory and its allocator are its own."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+    with new_process() as process:
         return process.submit(function, *arguments).result()

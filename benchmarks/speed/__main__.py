@@ -1,4 +1,4 @@
-"""Times a cache build, four kinds of step and two whole runs. With no flags it downloads nothing.
+"""Times a cache build, each kind of step and two whole runs. With no flags it downloads nothing.
 
 python -m benchmarks.speed
 """

@@ -1,14 +1,14 @@
-"""Four kinds of step, timed in one process and in interleaved rounds."""
+"""Kinds of step, timed in one process and in interleaved rounds."""
 
 import dataclasses
+import functools
 import statistics
 import time
 
 import torch
-from torch.nn import functional as F
 
 from benchmarks.speed.plain import PlainDccl
-from trainer.encoding import Encoder
+from benchmarks.workload import new_process
 from trainer.experiment import prepare
 from trainer.selection.weights import WeightSum
 from trainer.splits import make_split
@@ -17,7 +17,6 @@ from trainer.training import assemble
 WARM_UP_ROUNDS = 2
 STEPS_A_ROUND = {"cpu": 1, "cuda": 20}
 UNBROKEN_STEPS = 5
-GRADIENT_BATCHES = 3
 
 
 def first_split(experiment):
@@ -48,9 +47,20 @@ class OurStep:
         return self.batches.render(next(self.ahead))
 
 
+@functools.cache
+def _plain_step_on_noise(settings, images):
+    plain, side = PlainDccl(prepare(settings)), settings.image_size
+    views, labels = torch.rand(2, images, 3, side, side), torch.arange(images) % 2
+    return functools.partial(plain.step, *views, labels)
+
+
+def take_plain_step(settings, images):
+    _plain_step_on_noise(settings, images)()
+
+
 def time_steps(cached_settings, rounds):
-    cached = OurStep(cached_settings)
-    live = OurStep(dataclasses.replace(cached_settings, cache=None))
+    live_settings = dataclasses.replace(cached_settings, cache=None)
+    cached, live = OurStep(cached_settings), OurStep(live_settings)
     plain, batch = PlainDccl(live.experiment), cached.next_batch()
     views = batch.fresh[0], batch.anchored.images
     device, learner = cached.experiment.runtime.device, cached.learner
@@ -66,10 +76,16 @@ def time_steps(cached_settings, rounds):
         "floor": floor,
     }
     count = STEPS_A_ROUND[device.type]
-    every = [
-        {name: seconds_a_call(step, count, device) for name, step in contenders.items()}
-        for _ in range(WARM_UP_ROUNDS + rounds)
-    ]
+    with new_process() as other:
+        if device.type == "cpu":
+            # Our allocator settings hold for a whole process, so they speed up "plain" too.
+            contenders["plain_alone"] = lambda: other.submit(
+                take_plain_step, live_settings, len(batch.labels)
+            ).result()
+        every = [
+            {name: seconds_a_call(step, count, device) for name, step in contenders.items()}
+            for _ in range(WARM_UP_ROUNDS + rounds)
+        ]
     timed = every[WARM_UP_ROUNDS:]
 
     def ratio(above, below):
@@ -78,15 +94,11 @@ def time_steps(cached_settings, rounds):
     return {
         "images_a_step": len(batch.labels),
         "seconds": {name: statistics.median(one[name] for one in timed) for name in contenders},
-        "plain_over_cached": ratio("plain", "cached"),
+        "over_cached": {name: ratio(name, "cached") for name in contenders},
         "plain_over_live": ratio("plain", "live"),
-        "live_over_cached": ratio("live", "cached"),
+        "plain_over_floor": ratio("plain", "floor"),
         "cached_over_floor": ratio("cached", "floor"),
         **data_shares(cached, max(count, UNBROKEN_STEPS), device),
-        # timm starts a random network with its residual branches off, which would prove little.
-        "gradient_cosines": None
-        if cached_settings.weights
-        else [gradient_cosine(learner, cached.next_batch()) for _ in range(GRADIENT_BATCHES)],
         "warm_up_rounds": every[:WARM_UP_ROUNDS],
         "rounds": timed,
     }
@@ -109,18 +121,3 @@ def seconds_a_call(step, count, device):
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     return (time.perf_counter() - started) / count
-
-
-def gradient_cosine(learner, batch):
-    """Between the backbone's gradient in the learner's precision and in fp32, on one batch."""
-    own = learner.encode
-    fp32 = dataclasses.replace(learner.runtime, precision="fp32")
-    gradients = []
-    for encode in (Encoder(learner.backbone, fp32, checkpointed=True), own):
-        learner.encode = encode
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            learner.backpropagate(batch)
-        gradients.append(torch.cat([one.grad.flatten() for one in learner.backbone.parameters()]))
-        learner.backbone.zero_grad()
-        learner.method.zero_grad()
-    return F.cosine_similarity(*(gradient.double() for gradient in gradients), dim=0).item()

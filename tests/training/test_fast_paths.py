@@ -1,6 +1,7 @@
 """What makes a run faster or smaller must not change what it learns."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -8,9 +9,11 @@ import pytest
 import torch
 
 from benchmarks import workload
+from benchmarks.precision import cosine, gradient
+from benchmarks.speed import steps
 from benchmarks.speed.__main__ import main as run_benchmark
 from benchmarks.speed.plain import PlainDccl
-from benchmarks.speed.steps import OurStep, gradient_cosine
+from benchmarks.speed.steps import OurStep
 from featcache.backbones.backbone import load_backbone
 from featcache.runtime import Runtime
 from featcache.stores.reader import TableReader
@@ -93,7 +96,8 @@ def test_a_half_precision_gradient_points_the_same_way(shared_cache, precision):
     )
     for _ in range(4):  # fp16's loss scale comes down to what the gradients allow
         ours()
-    assert 0.98 < gradient_cosine(ours.learner, ours.next_batch()) < 1
+    learner, batch = ours.learner, ours.next_batch()
+    assert 0.98 < cosine(gradient(learner, batch, precision), gradient(learner, batch, "fp32")) < 1
 
 
 def test_the_plain_baseline_takes_the_same_steps_as_ours(live):
@@ -109,12 +113,13 @@ def test_the_plain_baseline_takes_the_same_steps_as_ours(live):
 
 
 def test_the_speed_benchmark_runs(tmp_path, monkeypatch):
-    monkeypatch.setattr(workload, "in_new_process", lambda function, *args: function(*args))
+    for module in (workload, steps):  # a process takes seconds to start
+        monkeypatch.setattr(module, "new_process", ThreadPoolExecutor)
     flags = "--backbone test_resnet --image-size 32 --images 56 --batch-size 2 --steps 2 "
     run_benchmark(
         f"{flags} --eval-every 2 --rounds 1 --device cpu --precision fp32 --out .".split()
     )
     figures = json.loads((tmp_path / "speed-cpu-fp32.json").read_text())
-    assert set(figures["step"]["seconds"]) == {"plain", "live", "cached", "floor"}
+    assert set(figures["step"]["seconds"]) == {"plain", "plain_alone", "live", "cached", "floor"}
     assert figures["cached_run"]["steps"] == figures["plain_run"]["steps"] == 2
     assert figures["build"]["share_of_bare_rate"] > 0
