@@ -48,6 +48,8 @@ def evaluate(
         f"{_percent(found['accuracy'])}%, macro F1 {_percent(found['macro_f1'])}",
         "bold",
     )
+    if len(found["by_domain"]) > 1:
+        say(f"The mean over domains is {_percent(found['mean_domain_accuracy'])}%.")
     for kind in ("domain", "class"):
         print_table(
             [kind, "images", "accuracy %"],

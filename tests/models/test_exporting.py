@@ -7,6 +7,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from timm.models import ResNet
 
 from trainer.models.settings import UseSettings
 from trainer.models.trained import open_model
@@ -52,6 +53,12 @@ def test_onnx_gives_the_same_logits_for_any_batch(dccl, learnt):
     for images in torch.rand(6, 3, 32, 32).split(5):
         (logits,) = session.run(None, {"images": ((images - mean) / std).numpy()})
         assert logits == pytest.approx(own_logits(learnt, images), abs=1e-4)
+
+
+def test_a_timm_head_that_would_give_other_logits_is_refused(dccl, learnt, monkeypatch):
+    head = ResNet.forward_head
+    monkeypatch.setattr(ResNet, "forward_head", lambda self, x: head(self, x) + self.num_classes)
+    assert "not one linear layer" in dccl("export", learnt["path"], "out", fails=True).err
 
 
 def test_export_overwrites_nothing_and_leaves_nothing_when_it_cannot(dccl, trained, learnt):

@@ -50,6 +50,30 @@ def test_changed_or_moved_images_are_not_taken_for_the_runs_own(dccl, trained, s
     assert dccl("evaluate", run["path"], "--json", dataset=moved).json["part"] == "test"
     (moved.rename(shapes) / "red" / "bar" / "000.png").unlink()
     assert "no longer those" in dccl("evaluate", run["path"], fails=True).err
+    assert "trained on blue, green" in dccl("evaluate", run["path"], dataset=shapes).err
+
+
+def test_a_run_is_evaluated_from_its_cache_after_the_source_has_grown(dccl, trained, shapes, tiny):
+    run = trained(
+        cache=dccl("cache", "build", "--json", dataset=shapes, **tiny).json["path"], seed=4
+    )
+    write_dataset(shapes, per_class=7, seed=2)
+    assert dccl("evaluate", run["path"], "--json").json["accuracy"] == run["test_accuracy"]
+
+
+def test_a_classifier_that_only_looks_linear_is_refused(dccl, trained):
+    Path("scaled.py").write_text(
+        "from torch import nn\n"
+        "from trainer.methods.erm import Erm\n"
+        "class Head(nn.Linear):\n"
+        "    def forward(self, z): return super().forward(z / z.norm(dim=1, keepdim=True))\n"
+        "class Scaled(Erm):\n"
+        "    def __init__(self, recipe, sizes):\n"
+        "        super().__init__(recipe, sizes)\n"
+        "        self.classifier = Head(sizes.backbone.width, sizes.classes)\n"
+    )
+    run = trained(algorithm="scaled.py")
+    assert "its method's own file" in dccl("evaluate", run["path"], fails=True).err
 
 
 def test_predictions_come_in_the_order_given_and_agree_with_evaluation(dccl, learnt, source):
@@ -102,7 +126,7 @@ def test_a_model_to_deploy_trains_on_every_domain(dccl, shared_cache, brief):
     found = dccl("evaluate", run["path"], "--json").json
     assert run["test_accuracy"] is None
     assert list(found["by_domain"]) == ["blue", "green", "red"]
-    assert found["accuracy"] == pytest.approx(run["val_accuracy"])
+    assert found["mean_domain_accuracy"] == pytest.approx(run["val_accuracy"])
 
     assert "Drop --test-domain" in dccl("train", test_domain="red", fails=True, **flags).err
     assert "no test to compare" in dccl("sweep", "positives", dry_run=True, fails=True, **flags).err

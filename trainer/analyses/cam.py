@@ -17,6 +17,7 @@ from trainer.models.evaluating import chosen_rows
 from trainer.models.images import images_for
 from trainer.models.settings import UseSettings
 from trainer.models.trained import open_model
+from trainer.reports.sheet import visible
 from trainer.runs.folder import Record
 from trainer.runs.model_file import SavedModel
 
@@ -69,8 +70,10 @@ def draw_cam(run: Path, out: Path, settings: UseSettings, domain: str | None, co
                 figure.add_subplot(2 * lines, columns, at, xticks=[], yticks=[])
                 for at in (cell, cell + columns)
             )
-            above.set_title(truth)
-            below.set_xlabel(f"→ {label}", color="black" if label == truth else "firebrick")
+            above.set_title(visible(truth))
+            below.set_xlabel(
+                visible(f"→ {label}"), color="black" if label == truth else "firebrick"
+            )
             for axes in (above, below):
                 axes.imshow(canvas[0].cpu().numpy())
             below.imshow(heat.cpu().numpy(), cmap="inferno", alpha=0.6, vmin=0)

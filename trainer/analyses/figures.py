@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
@@ -12,7 +13,7 @@ from featcache.errors import SettingsError
 
 _SUFFIXES = (".png", ".pdf", ".svg")
 # A name with dollar signs is no formula, and journals want fonts that are not outlines.
-_STYLE = {"text.parse_math": False, "font.size": 9, "pdf.fonttype": 42}
+_STYLE: dict[Any, Any] = {"text.parse_math": False, "font.size": 9, "pdf.fonttype": 42}
 
 
 def check_suffix(out: Path) -> None:

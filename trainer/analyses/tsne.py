@@ -16,6 +16,7 @@ from featcache.stores.table import Rows
 from trainer.analyses.figures import check_suffix, drawing
 from trainer.analyses.sources import Source, at_most, open_source
 from trainer.models.settings import UseSettings
+from trainer.reports.sheet import visible
 from trainer.runs.folder import Record
 
 log = logging.getLogger(__name__)
@@ -48,14 +49,15 @@ def draw_tsne(paths: Sequence[Path], out: Path, settings: UseSettings, images: i
             tsne = TSNE(perplexity=min(_PERPLEXITY, (len(rows) - 1) / 3), random_state=0)
             points = tsne.fit_transform(source.embed(rows))
             axes = figure.add_subplot(1, len(sources), place, xticks=[], yticks=[])
-            axes.set_title(source.name)
+            axes.set_title(visible(source.name))
             axes.set_box_aspect(1)
             for members, style in groups.values():
-                axes.scatter(*points[members].T, c=colours[members], s=9, alpha=0.8, **style)
+                x, y = points[members].T
+                axes.scatter(x, y, c=colours[members], s=9, alpha=0.8, **style)
         handles = [_key("s", palette(number)) for number in range(len(classes))]
         handles += [_key(style["marker"], "grey") for _, style in groups.values()]
         names = [*(index.classes[label] for label in classes), *groups]
-        figure.legend(handles, names, loc="outside right center", frameon=False)
+        figure.legend(handles, list(map(visible, names)), loc="outside right center", frameon=False)
     return {"path": str(out), "images": len(rows), "panels": [source.name for source in sources]}
 
 

@@ -10,25 +10,26 @@ from trainer.recipe import Recipe
 _HIDDEN = 512
 
 
-def pcl_classifier(embedding_width: int, width: int, classes: int) -> nn.Sequential:
-    encoder = nn.Sequential(
-        nn.Linear(embedding_width, _HIDDEN),
-        nn.BatchNorm1d(_HIDDEN),
-        nn.ReLU(),
-        nn.Dropout(0.25),
-        nn.Linear(_HIDDEN, width),
-    )
-    return nn.Sequential(encoder, nn.Linear(width, classes, bias=False))
+class PclClassifier(nn.Sequential):
+    def __init__(self, embedding_width: int, width: int, classes: int) -> None:
+        encoder = nn.Sequential(
+            nn.Linear(embedding_width, _HIDDEN),
+            nn.BatchNorm1d(_HIDDEN),
+            nn.ReLU(),
+            nn.Dropout(0.25),
+            nn.Linear(_HIDDEN, width),
+        )
+        super().__init__(encoder, nn.Linear(width, classes, bias=False))
 
 
 class Pcl(Method):
     options = ("pcl_width", "pcl_alignment")
-    classifier: nn.Sequential
+    classifier: PclClassifier
 
     def __init__(self, recipe: Recipe, sizes: Sizes) -> None:
         super().__init__(recipe, sizes)
         width = recipe.pcl_width
-        self.classifier = pcl_classifier(sizes.backbone.width, width, sizes.classes)
+        self.classifier = PclClassifier(sizes.backbone.width, width, sizes.classes)
         self.sample_projection = nn.Linear(width, width, bias=False)
         self.proxy_projection = nn.Linear(width, width, bias=False)
 

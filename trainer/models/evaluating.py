@@ -33,6 +33,7 @@ def evaluate(
             for one in np.unique(ids).tolist()
         }
 
+    by_domain = tally(list(index.domains), index.domain_ids[rows])
     confusion = np.zeros((len(model.classes),) * 2, np.int64)
     np.add.at(confusion, (labels, predictions), 1)
     return {
@@ -42,8 +43,9 @@ def evaluate(
         "precision": model.runtime.precision,
         "images": len(rows),
         "accuracy": float(is_right.mean()),
+        "mean_domain_accuracy": float(np.mean([one["accuracy"] for one in by_domain.values()])),
         "macro_f1": macro_f1(labels, predictions),
-        "by_domain": tally(list(index.domains), index.domain_ids[rows]),
+        "by_domain": by_domain,
         "by_class": tally(model.classes, labels),
         "classes": model.classes,
         "confusion": confusion.tolist(),

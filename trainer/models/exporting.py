@@ -1,6 +1,7 @@
 """A model as a folder that timm loads, with no code of ours; and as ONNX."""
 
 import importlib.util
+import itertools
 import json
 import tempfile
 from pathlib import Path
@@ -29,15 +30,14 @@ def export(run: Path, destination: Path, *, onnx: bool = False) -> Record:
     network, config = as_timm(saved)
 
     destination = destination.resolve()
-    destination.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".export", dir=destination.parent) as name:
-        folder = Path(name) / "model"
+    destination.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".export", dir=destination) as name:
+        folder = Path(name)
         tensors = {key: tensor.contiguous() for key, tensor in network.state_dict().items()}
         save_tensors(folder / "model.safetensors", tensors, {"format": "pt"})
         (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
         if onnx:
             _write_onnx(network, saved.backbone.image_size, folder / "model.onnx")
-        destination.mkdir(exist_ok=True)
         # timm looks for the config first, so it comes last.
         for file in sorted(folder.iterdir(), reverse=True):
             file.rename(destination / file.name)
@@ -53,14 +53,16 @@ def as_timm(saved: SavedModel) -> tuple[nn.Module, Record]:
             "one. Use `dccl predict`."
         )
     side = backbone.image_size
-    options = network_options(backbone.name, side) | {"num_classes": len(classes)}
+    options: Record = network_options(backbone.name, side) | {"num_classes": len(classes)}
     network: Any = timm.create_model(backbone.name, **options).eval()
     heads = network.pretrained_cfg["classifier"]
-    state: dict[str, Tensor] = backbone.network.state_dict()
-    for head in [heads] if isinstance(heads, str) else heads:  # a distilled model averages two
-        for name, tensor in saved.classifier.state_dict().items():
-            state[f"{head}.{name}"] = tensor.view_as(network.get_parameter(f"{head}.{name}"))
-    network.load_state_dict(state)
+    try:
+        _fill(network, saved, [heads] if isinstance(heads, str) else heads)
+    except (RuntimeError, AttributeError, AssertionError) as error:
+        raise RunError(
+            f"timm's {backbone.name} has a head that is not one linear layer on the embedding, so "
+            "it cannot hold this model. Use `dccl predict`."
+        ) from error
     return network, {
         "architecture": backbone.name.partition(".")[0],
         "num_classes": len(classes),
@@ -78,6 +80,22 @@ def as_timm(saved: SavedModel) -> tuple[nn.Module, Record]:
         },
         "dccl": {"decoding": saved.decoding, "canvas_size": canvas_size(side)},
     }
+
+
+@torch.no_grad()
+def _fill(network: nn.Module, saved: SavedModel, heads: list[str]) -> None:
+    """A distilled model has two heads, and averages them."""
+    backbone, own = saved.backbone, saved.classifier.state_dict()
+    own.setdefault("bias", torch.zeros(len(saved.classes)))
+    state: dict[str, Tensor] = backbone.network.state_dict()
+    for head, (name, tensor) in itertools.product(heads, own.items()):
+        state[f"{head}.{name}"] = tensor.view_as(network.get_parameter(f"{head}.{name}"))
+    network.load_state_dict(state)
+
+    images = torch.rand(2, 3, backbone.image_size, backbone.image_size)
+    expected = saved.classifier(backbone(images).embedding)
+    found = network((images - backbone.mean) / backbone.deviation)
+    torch.testing.assert_close(found, expected, atol=1e-3 * expected.abs().max().item(), rtol=0)
 
 
 def _write_onnx(network: nn.Module, side: int, path: Path) -> None:

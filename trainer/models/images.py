@@ -1,6 +1,7 @@
 """The labelled images that a model is looked at on: by default, those of its own run."""
 
 import dataclasses
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,10 +9,11 @@ import numpy as np
 
 from featcache.cache.choosing import CacheRequest, named_cache
 from featcache.cache.layout import MANIFEST
-from featcache.cache.reading import Cache
+from featcache.cache.reading import Cache, open_cache
 from featcache.datasets.index import Index
 from featcache.datasets.indexing import index_dataset
 from featcache.datasets.locating import find_dataset, list_dataset
+from featcache.datasets.wording import some
 from featcache.errors import DatasetError
 from featcache.pixels import cache_pixels, source_pixels
 from featcache.stores.table import Rows
@@ -20,6 +22,8 @@ from trainer.models.settings import UseSettings
 from trainer.models.trained import TrainedModel
 from trainer.runs.folder import RunFolder
 from trainer.splits import Split, make_split
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,12 @@ def images_for(model: TrainedModel, settings: UseSettings) -> Images:
     if not is_named:
         settings = _as_trained(model, settings)
     if settings.cache:
-        cache = open_named_cache(settings.cache, settings, model.image_size)
+        # The run's own cache holds the very images that it saw, whatever became of the source.
+        cache = (
+            open_named_cache(settings.cache, settings, model.image_size)
+            if is_named
+            else open_cache(settings.cache)
+        )
         index, read = cache.index, cache_pixels(cache)
     else:
         assert settings.dataset is not None
@@ -52,6 +61,11 @@ def images_for(model: TrainedModel, settings: UseSettings) -> Images:
         raise DatasetError(
             f"The images in {index.source} are no longer those that {model.path} trained on. "
             "Name the original ones with --dataset, or these to use them all the same."
+        )
+    elif shared := sorted(set(index.domains) & set(record["domains"]) - {record["test_domain"]}):
+        log.warning(
+            f"These are not the run's images, so its split does not apply. Yet it trained on "
+            f"{some(shared)}, which may flatter the figures there."
         )
     return Images(index, Placement(model.runtime.device).table("pixels", read, len(index)), split)
 

@@ -33,7 +33,7 @@ def predict(run: Path, places: Sequence[Path], settings: UseSettings) -> list[Re
 
     def canvas(row: int) -> NDArray[np.uint8]:
         try:
-            return read_canvas(files[row], side, model.decoding)
+            return read_canvas(files[row], side, "viewer")
         except UnreadableImageError as error:
             if not settings.skip_unreadable:
                 raise DatasetError(f"{error} --skip-unreadable leaves such files out.") from error

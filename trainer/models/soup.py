@@ -19,6 +19,7 @@ from trainer.models.settings import UseSettings
 from trainer.models.trained import TrainedModel, open_model, pooled
 from trainer.runs.folder import Record, RunError, RunFolder
 from trainer.runs.model_file import SavedModel, save_model
+from trainer.splits import OFFICIAL
 
 # Else one run would have trained on what another validates or tests on, or read other pixels.
 _SAME_FOR_ANY = {
@@ -30,7 +31,7 @@ _SAME_FOR_ANY = {
     "image_size": "image size",
 }
 _SAME_TO_AVERAGE = {"backbone": "backbone", "weights_hash": "pre-trained weights"}
-_INHERITED = (*_SAME_FOR_ANY, "dataset", "metric", "precision", "cache")
+_INHERITED = (*_SAME_FOR_ANY, "dataset", "domains", "metric", "precision", "cache")
 
 
 def make_soup(runs: Sequence[Path], out: Path, settings: UseSettings, *, ensemble: bool) -> Record:
@@ -81,7 +82,8 @@ def _refuse_strangers(models: list[TrainedModel], ensemble: bool) -> None:
         if not RunFolder(model.path).is_finished:
             raise RunError(f"{model.path} is a soup itself. Name the runs that it was made of.")
         for key, meaning in (_SAME_FOR_ANY | ({} if ensemble else _SAME_TO_AVERAGE)).items():
-            if model.record[key] != first.record[key]:
+            is_free = key == "seed" and first.record["protocol"] == OFFICIAL  # one split for all
+            if model.record[key] != first.record[key] and not is_free:
                 hint = " --ensemble can combine them." if key in _SAME_TO_AVERAGE else ""
                 raise RunError(
                     f"{first.path} and {model.path} do not belong together: they differ in their "

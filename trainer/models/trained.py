@@ -1,16 +1,15 @@
 """The model of a finished run or of a soup, ready to classify canvases."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from featcache.datasets.decoding import canvas_size
-from featcache.datasets.index import Decoding
 from featcache.progress import track
 from featcache.runtime import Runtime
 from featcache.stores.table import Rows
@@ -47,10 +46,6 @@ class TrainedModel:
     def canvas_size(self) -> int:
         return canvas_size(self.image_size)
 
-    @property
-    def decoding(self) -> Decoding:
-        return self.members[0].decoding
-
     def only_member(self, purpose: str) -> SavedModel:
         if len(self.members) > 1:
             raise RunError(f"{self.path} is an ensemble, and {purpose} takes one network.")
@@ -79,7 +74,7 @@ class TrainedModel:
 
 def pooled(logits: list[Tensor]) -> Tensor:
     """The logarithm of the members' mean probabilities."""
-    return torch.stack(logits).log_softmax(dim=2).logsumexp(dim=0) - np.log(len(logits)).item()
+    return torch.stack(logits).log_softmax(dim=2).logsumexp(dim=0) - math.log(len(logits))
 
 
 def open_model(path: Path, settings: UseSettings) -> TrainedModel:
@@ -92,8 +87,11 @@ def open_model(path: Path, settings: UseSettings) -> TrainedModel:
     else:
         raise RunError(_why_no_model(path))
     runtime = Runtime.choose(settings.device, settings.precision)
-    if settings.precision == "auto" and record["precision"] == "fp32":
-        runtime = Runtime(runtime.device, "fp32")
+    is_at_hand = record["precision"] == "fp32" or (
+        record["precision"] == "fp16" and runtime.is_cuda
+    )
+    if settings.precision == "auto" and is_at_hand:
+        runtime = Runtime(runtime.device, record["precision"])
     runtime.tune_process()
     return TrainedModel(path, record, [load_model(file, runtime.device) for file in files], runtime)
 

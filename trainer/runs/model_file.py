@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from featcache.backbones.backbone import Backbone, backbone_with
 from featcache.datasets.decoding import canvas_size
 from featcache.datasets.index import Decoding
-from trainer.methods.pcl import pcl_classifier
+from trainer.methods.pcl import PclClassifier
 from trainer.runs.checkpoint import checksum, save_tensors
 from trainer.runs.folder import FORMAT_VERSION, RunError, refuse_newer
 
@@ -36,6 +36,7 @@ def save_model(path: Path, model: SavedModel) -> None:
         "algorithm": model.algorithm,
         "backbone": backbone.name,
         "classes": model.classes,
+        "classifier": _kind(model),
         "preprocessing": {
             "decoding": model.decoding,
             "canvas_size": canvas_size(backbone.image_size),
@@ -69,7 +70,19 @@ def load_model(path: Path, device: torch.device) -> SavedModel:
     backbone = backbone_with(
         description["backbone"], preprocessing["image_size"], part("backbone.")
     )
-    classifier = _classifier(part("classifier."), backbone.shapes.width, len(classes), path)
+    state, width = part("classifier."), backbone.shapes.width
+    classifier: nn.Module
+    match description["classifier"]:
+        case "linear":
+            classifier = nn.Linear(width, len(classes), bias="bias" in state)
+        case "pcl":
+            classifier = PclClassifier(width, state["1.weight"].shape[1], len(classes))
+        case _:
+            raise RunError(
+                f"{path} has a classifier that its method's own file defined. No code is loaded "
+                "from a run, so load its `classifier.*` tensors into that module yourself."
+            )
+    classifier.load_state_dict(state)
     return SavedModel(
         backbone.to(device),
         classifier.to(device).eval(),
@@ -79,15 +92,8 @@ def load_model(path: Path, device: torch.device) -> SavedModel:
     )
 
 
-def _classifier(state: dict[str, Tensor], width: int, classes: int, path: Path) -> nn.Module:
-    classifier: nn.Module = nn.Linear(width, classes, bias="bias" in state)
-    if "1.weight" in state:
-        classifier = pcl_classifier(width, state["1.weight"].shape[-1], classes)
-    try:
-        classifier.load_state_dict(state)
-    except RuntimeError as error:
-        raise RunError(
-            f"{path} has a classifier that its method's own file defined. No code is loaded from "
-            "a run, so load its `classifier.*` tensors into that module yourself."
-        ) from error
-    return classifier
+def _kind(model: SavedModel) -> str:
+    """Tensors alone cannot tell: a cosine head has those of a linear one."""
+    if type(model.classifier) is nn.Linear:
+        return "linear"
+    return "pcl" if type(model.classifier) is PclClassifier else "other"
