@@ -36,7 +36,7 @@ def parse(words):
     parser.add_argument("--device", default="auto")
     parser.add_argument("--precision", default="auto")
     parser.add_argument("--compile", action="store_true")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--no-runs", action="store_true", help="time the build and the steps only")
     parser.add_argument("--out", type=Path, default=RESULTS)
     for size in SIZES["cpu"]:
