@@ -6,11 +6,13 @@ import re
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Annotated
 
 import typer
 from rich import box, progress
 from rich.console import Console
+from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
@@ -99,8 +101,13 @@ def progress_bar(description: str, total: int | None, unit: str) -> Iterator[Adv
 
 def _status(done: int, total: int | None, unit: str, seconds: float) -> str:
     rate = done / max(seconds, 1e-6)
-    speed = f"{rate:,.{0 if rate >= 100 else 1 if rate >= 10 else 2}f}/s"
+    if unit == "bytes":
+        amount = decimal(done) if total is None else f"{decimal(done)} of {decimal(total)}"
+        speed = decimal(round(rate))
+    else:
+        amount = f"{done:,} {unit}" if total is None else f"{done:,}/{total:,} {unit}"
+        speed = f"{rate:,.{0 if rate >= 100 else 1 if rate >= 10 else 2}f}"
     if total is None or not done:
-        return f"{done:,} {unit}, {speed}"
-    minutes, rest = divmod(round((total - done) / rate), 60)
-    return f"{done:,}/{total:,} {unit}, {speed}, {minutes}:{rest:02} left"
+        return f"{amount}, {speed}/s"
+    left = str(timedelta(seconds=round((total - done) / rate))).removeprefix("0:")
+    return f"{amount}, {speed}/s, {left} left"

@@ -213,7 +213,8 @@ def test_domainnet_pools_the_files_that_the_hub_lists(server, data_dir):
 def test_a_download_that_breaks_off_goes_on_next_time(server, data_dir, vlcs, second_try):
     # Past the size of one buffer, so that something reaches the disk before the break.
     vlcs["VLCS/padding"] = os.urandom(huggingface_hub.constants.DOWNLOAD_CHUNK_SIZE + 2_000_000)
-    benchmark = served(server, VLCS, zipped(vlcs))
+    archive = zipped(vlcs)
+    benchmark = served(server, VLCS, archive)
     server.faults = ["break off", 503, second_try]
     assert "goes on from 10 MB" in refusal(benchmark, data_dir)
 
@@ -227,7 +228,8 @@ def test_a_download_that_breaks_off_goes_on_next_time(server, data_dir, vlcs, se
         download(benchmark, data_dir)
     assert members(data_dir / "VLCS", "VLCS/") == vlcs
     assert server.requests[2][1] == huggingface_hub.constants.DOWNLOAD_CHUNK_SIZE
-    assert totals.get("Resuming") == (None if second_try else 2)
+    rest = len(archive) - huggingface_hub.constants.DOWNLOAD_CHUNK_SIZE
+    assert totals.get("Resuming") == (None if second_try else rest)
 
 
 @pytest.mark.parametrize(("status", "cause"), [(403, "403 Forbidden"), (404, "404 Not Found")])

@@ -9,6 +9,7 @@ from functools import partial
 from http import HTTPStatus
 from http.client import responses
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, cast
 
 # It speaks to any host. `hf_hub_download` would start every file afresh on a second run.
@@ -72,27 +73,15 @@ def _transfer(remote: RemoteFile, path: Path, headers: Mapping[str, str]) -> Non
             get()
 
 
-class _Megabytes:
-    """Takes counts of bytes, as a tqdm bar does, and passes whole megabytes on."""
-
-    def __init__(self, advance: progress.Advance) -> None:
-        self._advance = advance
-        self._bytes = 0
-
-    def update(self, count: int) -> None:
-        before, self._bytes = self._bytes, self._bytes + count
-        if megabytes := self._bytes // MEGABYTE - before // MEGABYTE:
-            self._advance(megabytes)
-
-
 @contextmanager
 def _reporting(
     remote: RemoteFile, *, total: int | None, initial: int, **_: object
-) -> Iterator[_Megabytes]:
+) -> Iterator[SimpleNamespace]:
+    """Stands in for a tqdm bar, of which the hub calls only `update`."""
     size = total or remote.size
-    left = (size - initial) // MEGABYTE if size else None
-    with progress.track("Resuming" if initial else "Downloading", left, "MB") as advance:
-        yield _Megabytes(advance)
+    left = size - initial if size else None
+    with progress.track("Resuming" if initial else "Downloading", left, "bytes") as advance:
+        yield SimpleNamespace(update=advance)
 
 
 def _fault(remote: RemoteFile, path: Path) -> str | None:
