@@ -1,6 +1,7 @@
 """Fixtures: the real command, run in this process, on a tiny dataset with a tiny network."""
 
 import json
+import signal
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +23,8 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("quick")
 # Tensors this small gain nothing from threads, and lose much on a busy machine.
 torch.set_num_threads(1)
+# A shell's background jobs, and their children, ignore the Ctrl-C that some tests send.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):
