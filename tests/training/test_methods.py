@@ -136,6 +136,12 @@ def test_the_method_in_the_docs_runs_from_outside_the_project(train, tmp_path):
     assert not torch.equal(coral.weights[stem], train(algorithm="swad").weights[stem])
 
 
+def test_a_method_without_forward_is_refused_before_it_trains(train, tmp_path):
+    (tmp_path / "bare.py").write_text("from trainer import Method\nclass Bare(Method): pass\n")
+    assert "Bare must define forward" in train(algorithm="bare.py", fails=True)
+    assert not Path("runs").exists()
+
+
 @pytest.mark.parametrize(
     ("benchmark", "algorithm", "expected"),
     [

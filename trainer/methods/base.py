@@ -1,5 +1,6 @@
 """What the one loop asks of a method, and what it hands it."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import ClassVar
@@ -42,7 +43,7 @@ class Sizes:
     anchors: Shapes  # the backbone's own, unless anchors come from another
 
 
-class Method(nn.Module):
+class Method(nn.Module, ABC):
     """Subclass it, and write `forward`. It runs in float32; only `encode` may not."""
 
     options: ClassVar[tuple[str, ...]] = ()  # the recipe's fields that it reads
@@ -69,6 +70,6 @@ class Method(nn.Module):
         """Its differences from the recipe's defaults, given those of the benchmark."""
         return paper
 
+    @abstractmethod
     def forward(self, encode: Encode, batch: Batch) -> dict[str, Tensor]:
         """The unweighted loss terms, by name."""
-        raise NotImplementedError

@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib.util
+import inspect
 import sys
 from pathlib import Path
 
@@ -57,6 +58,8 @@ def _from_file(path: Path) -> tuple[str, type[Method]]:
     if len(methods) != 1:
         raise SettingsError(f"{path} must define one subclass of Method, and has {len(methods)}.")
     (method,) = methods
+    if inspect.isabstract(method):
+        raise SettingsError(f"{path}: {method.__name__} must define forward(self, encode, batch).")
     for attribute, choices in (("augment", AUGMENTS), ("selection", ("swad", "best-validation"))):
         if getattr(method, attribute) not in choices:
             raise SettingsError(f"{path}: {attribute} must be {' or '.join(map(repr, choices))}.")
