@@ -7,12 +7,12 @@ from typing import Annotated, Any
 import typer
 
 from cli.options import given, with_options
-from cli.terminal import JsonFlag, print_json, print_table, say
+from cli.terminal import JsonFlag, fits_on_a_line, print_json, print_table, say
 from trainer.models.settings import UseSettings
 
 RunArgument = Annotated[Path, typer.Argument(help="A finished run's folder, or a soup's.")]
 DomainOption = Annotated[
-    str | None, typer.Option(help="Only this domain. Default: the run's held-out one.")
+    str | None, typer.Option(help="Only this domain. Default: the run's test images.")
 ]
 
 _WIDEST_MATRIX = 12
@@ -30,7 +30,7 @@ def evaluate(
     run: RunArgument,
     domain: DomainOption = None,
     all_images: Annotated[
-        bool, typer.Option("--all-images", help="Also the images that the run trained on.")
+        bool, typer.Option("--all-images", help="Every image, also those that it trained on.")
     ] = False,
     as_json: JsonFlag = False,
     **flags: Any,
@@ -58,10 +58,8 @@ def evaluate(
                 for name, one in found[f"by_{kind}"].items()
             ],
         )
-    classes = found["classes"]
-    if len(classes) <= _WIDEST_MATRIX:
-        rows = [[name, *counts] for name, counts in zip(classes, found["confusion"], strict=True)]
-        print_table(["true \\ predicted", *classes], rows)
+    if len(found["classes"]) <= _WIDEST_MATRIX:
+        _print_confusion(found["classes"], found["confusion"])
     else:
         mistakes = evaluating.commonest_mistakes(found, _MISTAKES_SHOWN)
         print_table(["true", "taken for", "images"], mistakes, text_columns=2)
@@ -129,7 +127,16 @@ def soup(
     rows = [[one["path"], _percent(one[score]), "yes" * one["chosen"], ""] for one in made["runs"]]
     whole = [made["algorithm"], _percent(made[score]), "", _percent(made[f"test_{made['metric']}"])]
     print_table(["", "validation %", "chosen", "test %"], [*rows, whole])
-    say(f"Wrote {out}. It serves wherever a run does.")
+    say(f"Wrote {out}. Give it to `dccl evaluate` or `dccl predict`, as you would a run.")
+
+
+def _print_confusion(classes: list[str], confusion: list[list[int]]) -> None:
+    corner, columns = "true \\ predicted", classes
+    if not fits_on_a_line([max(corner, *classes, key=len), *classes]):
+        columns = [str(number) for number in range(1, len(classes) + 1)]
+        classes = [f"{number:>2} {name}" for number, name in zip(columns, classes, strict=True)]
+    rows = [[name, *counts] for name, counts in zip(classes, confusion, strict=True)]
+    print_table([corner, *columns], rows)
 
 
 def _percent(share: float | None) -> str:

@@ -25,6 +25,7 @@ messages = Console(stderr=True, highlight=False, markup=False, emoji=False)
 
 _UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _SECONDS_BETWEEN_LOG_LINES = 15
+_BETWEEN_CELLS = 3
 
 
 def plain(value: object, style: str = "") -> Text:
@@ -57,6 +58,12 @@ def print_table(
     # A pipe has no width to fold names at.
     console = results if results.is_terminal else Console(width=10_000)
     console.print(table)
+
+
+def fits_on_a_line(cells: Sequence[str]) -> bool:
+    """Whether `print_table` can set these side by side without folding one."""
+    width = sum(plain(cell).cell_len + _BETWEEN_CELLS for cell in cells)
+    return not results.is_terminal or width <= results.width
 
 
 class MessageHandler(logging.Handler):

@@ -21,6 +21,7 @@ from featcache.datasets.decoding import canvas_size
 from featcache.datasets.index import Index, Listing
 from featcache.datasets.indexing import index_dataset
 from featcache.datasets.locating import list_dataset
+from featcache.datasets.tabulating import Use
 from featcache.errors import CacheError
 from featcache.pixels import cache_pixels, source_pixels
 from featcache.runtime import Runtime
@@ -128,6 +129,7 @@ class Experiment:
         return {
             "algorithm": objective.recipe.algorithm,
             "dataset": index.name,
+            "source": str(index.source),
             "benchmark": index.benchmark,
             "images": len(index),
             "domains": index.domains,
@@ -172,7 +174,7 @@ def prepare(settings: TrainSettings) -> Experiment:
         listing = cache.index
     else:
         assert settings.dataset is not None
-        listing = list_dataset(settings.dataset, settings.data_dir)
+        listing = list_dataset(settings.dataset, settings.data_dir, use=Use.TRAIN)
     protocol = choose_protocol(listing, settings.protocol)
     test_domains = held_out_domains(listing, protocol, settings.test_domain)
     index = cache.index if cache else _indexed(listing, settings)

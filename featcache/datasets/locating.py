@@ -12,7 +12,7 @@ from featcache.datasets.index import Listing
 from featcache.datasets.layouts.class_folders import SPLIT_NAMES
 from featcache.datasets.layouts.wilds import METADATA
 from featcache.datasets.recognising import are_domains_of, count_report, edition
-from featcache.datasets.tabulating import tabulate
+from featcache.datasets.tabulating import Use, tabulate
 from featcache.datasets.walking import subfolders
 from featcache.datasets.wording import some
 from featcache.errors import DatasetError
@@ -46,18 +46,21 @@ def find_dataset(name_or_path: str, data_dir: Path) -> Path | None:
         raise DatasetError(f"Cannot look at {error.filename}: {error.strerror}.") from error
 
 
-def list_dataset(name_or_path: str, data_dir: Path, *, quiet: bool = False) -> Listing:
+def list_dataset(
+    name_or_path: str, data_dir: Path, *, use: Use = Use.HOLD_OUT, quiet: bool = False
+) -> Listing:
     """List a dataset's images with their domains and labels, opening none of them."""
     try:
         source = find_dataset(name_or_path, data_dir) or _make_or_refuse(name_or_path, data_dir)
-        listing, warnings = tabulate(source, layouts.read(_unwrapped(source)))
+        found = layouts.read(_unwrapped(source), may_be_a_domain=use is Use.SCORE)
+        listing, warnings = tabulate(source, found, use)
     except OSError as error:
         place = error.filename or name_or_path
         raise DatasetError(f"Cannot use {place}: {error.strerror}.") from error
 
     if (typed := absolute(name_or_path)).is_dir() and not typed.samefile(source):
         warnings.append(f"{name_or_path} is taken to be {source}. For {typed}, give that path.")
-    if {domain.casefold() for domain in listing.domains} <= SPLIT_NAMES:
+    if use is not Use.SCORE and {domain.casefold() for domain in listing.domains} <= SPLIT_NAMES:
         warnings.append(f"The domains are {some(listing.domains)}, which sound like splits.")
     asked = benchmark_named(name_or_path)
     if asked and asked.name != listing.benchmark:

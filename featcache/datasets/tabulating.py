@@ -3,6 +3,7 @@
 import unicodedata
 from collections import defaultdict
 from collections.abc import Collection
+from enum import Enum, auto
 from pathlib import Path
 
 import numpy as np
@@ -15,14 +16,24 @@ from featcache.datasets.wording import some
 from featcache.errors import DatasetError
 
 
-def tabulate(source: Path, found: Found) -> tuple[Listing, list[str]]:
+class Use(Enum):
+    """What the images are for, which decides how few domains and classes will do."""
+
+    HOLD_OUT = auto()
+    TRAIN = auto()
+    SCORE = auto()
+
+
+def tabulate(source: Path, found: Found, use: Use) -> tuple[Listing, list[str]]:
     """The listing, under its source's own name, and what a user should be warned of."""
     warnings = list(found.warnings)
     cells = {(row.domain, row.label) for row in found.rows}
     domain_names = _one_spelling("domain", {(domain, domain) for domain, _ in cells}, warnings)
     class_names = _one_spelling("class", cells, warnings)
-    _require_two(source, "domains", set(domain_names.values()))
-    _require_two(source, "classes", set(class_names.values()))
+    if use is Use.HOLD_OUT or not found.rows:
+        _require_two(source, "domains", set(domain_names.values()))
+    if use is not Use.SCORE:
+        _require_two(source, "classes", set(class_names.values()))
 
     if found.benchmark:
         benchmark = CATALOGUE.get(found.benchmark)

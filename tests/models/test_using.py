@@ -8,7 +8,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
+from rich.console import Console
 
+from cli import terminal
 from tests.pictures import write_dataset
 
 
@@ -132,3 +134,43 @@ def test_a_model_to_deploy_trains_on_every_domain(dccl, shared_cache, brief):
     assert "no test to compare" in dccl("sweep", "positives", dry_run=True, fails=True, **flags).err
     dccl("train", cache=shared_cache, test_domain="red", **brief)
     assert "held no domain out" in dccl("report", "runs").err
+
+
+def test_one_new_domain_is_scored_however_it_is_laid_out(dccl, learnt):
+    other = write_dataset(Path("other"), seed=5)
+    flags = {"dataset": other, "domain": "red"}
+    expected = dccl("evaluate", learnt["path"], "--json", **flags).json
+    alone = shutil.copytree(other / "red", Path("alone/red"))
+    rows = [f"{file},red,{file.parent.name}" for file in alone.glob("*/*")]
+    Path("alone.csv").write_text("\n".join(["path,domain,label", *rows]))
+    for dataset in ("alone", "alone/red", "alone.csv"):
+        found = dccl("evaluate", learnt["path"], "--json", dataset=dataset).json
+        assert found == expected | {"dataset": found["dataset"]}
+
+    for name in ("bar", "post"):
+        shutil.rmtree(alone / name)
+    found = dccl("evaluate", learnt["path"], "--json", dataset=alone).json
+    assert found["by_class"] == {"disc": expected["by_class"]["disc"]}
+
+
+def test_a_single_domain_trains_only_with_none_held_out(dccl, shapes, tiny, brief):
+    for name in ("blue", "green"):
+        shutil.rmtree(shapes / name)
+    flags = tiny | brief | {"dataset": shapes}
+    assert "--protocol all-domains" in dccl("train", fails=True, **flags).err
+    (run,) = dccl("train", "--json", protocol="all-domains", **flags).json
+    assert dccl("evaluate", run["path"], "--json").json["accuracy"] == run["val_accuracy"]
+
+
+def test_a_run_finds_its_images_from_another_folder(dccl, shapes, tiny, brief, monkeypatch):
+    dccl("cache", "build", dataset="shapes", **tiny)
+    (run,) = dccl("train", "--json", use_cache=True, test_domain="red", **brief).json
+    folder = Path(run["path"]).resolve()
+    monkeypatch.chdir("runs")
+    assert dccl("evaluate", folder, "--json").json["accuracy"] == run["test_accuracy"]
+
+
+def test_a_narrow_terminal_gets_numbered_columns(dccl, learnt, monkeypatch):
+    assert " 3 post" not in dccl("evaluate", learnt["path"]).out
+    monkeypatch.setattr(terminal, "results", Console(force_terminal=True, width=36))
+    assert " 3 post" in dccl("evaluate", learnt["path"]).out

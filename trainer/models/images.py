@@ -13,9 +13,10 @@ from featcache.cache.reading import Cache, open_cache
 from featcache.datasets.index import Index
 from featcache.datasets.indexing import index_dataset
 from featcache.datasets.locating import find_dataset, list_dataset
+from featcache.datasets.tabulating import Use
 from featcache.datasets.wording import some
 from featcache.errors import DatasetError
-from featcache.pixels import cache_pixels, source_pixels
+from featcache.pixels import cache_pixels, is_reachable, source_pixels
 from featcache.stores.table import Rows
 from featcache.transfer import Placement, ReadOnDevice
 from trainer.models.settings import UseSettings
@@ -50,7 +51,7 @@ def images_for(model: TrainedModel, settings: UseSettings) -> Images:
         index, read = cache.index, cache_pixels(cache)
     else:
         assert settings.dataset is not None
-        listing = list_dataset(settings.dataset, settings.data_dir)
+        listing = list_dataset(settings.dataset, settings.data_dir, use=Use.SCORE)
         index = index_dataset(listing, skip_unreadable=settings.skip_unreadable)
         read = source_pixels(index, model.canvas_size)
 
@@ -87,6 +88,9 @@ def _as_trained(model: TrainedModel, settings: UseSettings) -> UseSettings:
     given = record.get("given") or RunFolder(model.path).read_settings()["given"]
     dataset = given.get("dataset", record["dataset"])
     skips = settings.skip_unreadable or given["skip_unreadable"]
+    source = record.get("source")
+    if source and is_reachable(Path(source)):
+        return dataclasses.replace(settings, dataset=source, skip_unreadable=skips)
     for data_dir in (settings.data_dir, Path(given["data_dir"])):
         if find_dataset(dataset, data_dir):
             return dataclasses.replace(

@@ -10,7 +10,7 @@ from featcache.settings import PRECISIONS, Settings, setting
 class UseSettings(Settings):
     dataset: str | None = setting(
         None,
-        "A known name, a folder of <domain>/<class>/<image>, or a CSV file.",
+        "A known name, a CSV file, a folder of domains, or one of classes.",
         panel="Data",
         shown_default="the run's own",
     )

@@ -23,9 +23,9 @@ LAYOUTS: tuple[Layout, ...] = (
 )
 
 
-def read(source: Path) -> Found:
+def read(source: Path, *, may_be_a_domain: bool = False) -> Found:
     """Read by the first layout that claims the source, or else as plain class folders."""
     for layout in LAYOUTS:
         if found := layout(source):
             return found
-    return class_folders.read(source)
+    return class_folders.read(source, may_be_a_domain=may_be_a_domain)

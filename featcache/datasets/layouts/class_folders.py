@@ -13,9 +13,15 @@ SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testi
 _DEPTH = 2  # folders between the root and an image
 
 
-def read(root: Path, imageless: Collection[str] = ()) -> Found:
-    """`imageless` names folders that are expected to hold no images."""
+def read(root: Path, imageless: Collection[str] = (), *, may_be_a_domain: bool = False) -> Found:
+    """`imageless` names folders that are expected to hold no images.
+
+    With `may_be_a_domain`, a root of `<class>/<image>` is one domain, under its own name.
+    """
     tree = walk(root)
+    depths = [len(folder) for folder, images in tree.images.items() if images]
+    if may_be_a_domain and max(depths, default=0) == _DEPTH - 1:
+        tree.images = {(root.name, *folder): images for folder, images in tree.images.items()}
     _require_depth(root, tree)
     found = Found(root, [], tree.warnings())
     strays = []
