@@ -34,9 +34,18 @@ def test_a_run_that_harms_validation_stays_out_whatever_its_test_score(dccl, tra
     bad = shutil.copytree(trained(lr=0.05, algorithm="erm")["path"], Path("bad"))
     result = json.loads((bad / "result.json").read_text()) | {"test_accuracy": 1.0}
     (bad / "result.json").write_text(json.dumps(result))
-    made = dccl("soup", bad, learnt["path"], "--json").json
-    assert [one["chosen"] for one in made["runs"]] == [False, True]
+    made = dccl("soup", bad, learnt["path"], "--json")
+    assert [one["chosen"] for one in made.json["runs"]] == [False, True]
+    assert f"{learnt['path']} alone" in made.err
     torch.testing.assert_close(weights("soup"), weights(learnt["path"]))
+
+
+def test_a_soup_is_evaluated_in_the_precision_that_scored_it(dccl, trained, learnt):
+    half = trained(precision="bf16")
+    made = dccl("soup", half["path"], learnt["path"], "--json", precision="fp32").json
+    found = dccl("evaluate", "soup", "--json").json
+    assert made["precision"] == found["precision"] == "fp32"
+    assert made["test_accuracy"] == found["accuracy"]
 
 
 def test_an_ensemble_averages_probabilities(dccl, twins):

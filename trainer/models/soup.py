@@ -5,6 +5,7 @@ Members are chosen greedily, on source validation alone.
 
 import copy
 import dataclasses
+import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -21,6 +22,8 @@ from trainer.runs.folder import Record, RunError, RunFolder
 from trainer.runs.model_file import SavedModel, save_model
 from trainer.splits import OFFICIAL
 
+log = logging.getLogger(__name__)
+
 # Else one run would have trained on what another validates or tests on, or read other pixels.
 _SAME_FOR_ANY = {
     "images_hash": "images",
@@ -31,7 +34,7 @@ _SAME_FOR_ANY = {
     "image_size": "image size",
 }
 _SAME_TO_AVERAGE = {"backbone": "backbone", "weights_hash": "pre-trained weights"}
-_INHERITED = (*_SAME_FOR_ANY, "dataset", "domains", "metric", "precision", "cache")
+_INHERITED = (*_SAME_FOR_ANY, "dataset", "domains", "metric", "cache")
 
 
 def make_soup(runs: Sequence[Path], out: Path, settings: UseSettings, *, ensemble: bool) -> Record:
@@ -41,6 +44,8 @@ def make_soup(runs: Sequence[Path], out: Path, settings: UseSettings, *, ensembl
         raise SettingsError(f"{out} already holds something. Name another folder with --out.")
     models = [open_model(run, settings) for run in runs]
     _refuse_strangers(models, ensemble)
+    # One precision chooses, tests and is recorded, or the soup would not give its own scores.
+    models = [dataclasses.replace(model, runtime=models[0].runtime) for model in models]
     images = images_for(models[0], settings)
     if images.split is None:
         raise RunError("Those are not the images that the runs trained on. Leave --dataset out.")
@@ -54,6 +59,11 @@ def make_soup(runs: Sequence[Path], out: Path, settings: UseSettings, *, ensembl
         if getattr(scores := validate([*chosen, number]), metric) >= getattr(best, metric):
             chosen, best = [*chosen, number], scores
 
+    if len(chosen) == 1:
+        log.warning(
+            f"Every other run lowered the validation score, so this is {runs[first]} alone."
+        )
+
     soup = _combined([models[number] for number in chosen], ensemble)
     rows = np.sort(split.test)
     test = scores_of(soup.logits(images.pixels, rows), images.index, rows) if len(rows) else None
@@ -61,6 +71,8 @@ def make_soup(runs: Sequence[Path], out: Path, settings: UseSettings, *, ensembl
         save_model(file, member)
     record = {key: models[0].record[key] for key in _INHERITED} | {
         "given": RunFolder(runs[0]).read_settings()["given"],
+        "source": str(images.index.source),
+        "precision": soup.runtime.precision,
         "algorithm": "ensemble" if ensemble else "soup",
         "networks": len(soup.members),
         "runs": [
