@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -7,6 +8,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from PIL import Image
 from timm.models import ResNet
 
 from trainer.models.settings import UseSettings
@@ -45,8 +47,21 @@ def test_timm_alone_gives_the_same_logits(dccl, trained, learnt, tiny, source, r
         assert (names, size) == (["bar", "disc", "post"], [3, 32, 32])
 
 
+def test_the_manuals_program_agrees_with_predict(dccl, learnt):
+    manual = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
+    (program,) = re.findall(r"```python\n(.*?)```", manual, re.S)
+    dccl("export", learnt["path"], "exported")
+    grain = np.random.default_rng(0).integers(0, 256, (45, 60, 3), np.uint8)
+    Image.fromarray(grain).save("photo.jpg")
+    (expected,) = dccl("predict", learnt["path"], "photo.jpg", "--json").json
+    exec(program, names := {})
+    assert names["label"] == expected["label"]
+    assert names["probabilities"].max().item() == pytest.approx(expected["probability"], abs=2e-3)
+
+
 def test_onnx_gives_the_same_logits_for_any_batch(dccl, learnt):
     assert "model.onnx" in dccl("export", learnt["path"], "out", "--json", onnx=True).json["files"]
+    assert sys.prefix.encode() not in Path("out/model.onnx").read_bytes()
     config = json.loads(Path("out/config.json").read_text())["pretrained_cfg"]
     mean, std = (torch.tensor(config[key]).view(3, 1, 1) for key in ("mean", "std"))
     session = onnxruntime.InferenceSession("out/model.onnx", providers=["CPUExecutionProvider"])

@@ -25,7 +25,7 @@ def export(run: Path, destination: Path, *, onnx: bool = False) -> Record:
     if destination.exists() and (destination.is_file() or any(destination.iterdir())):
         raise SettingsError(f"{destination} already holds something. Name a new or empty folder.")
     if onnx and not importlib.util.find_spec("onnxscript"):
-        raise SettingsError("--onnx needs the `onnx` extra. In a clone: pip install '.[onnx]'")
+        raise SettingsError("--onnx needs the `onnx` extra. In a clone: pip install -e '.[onnx]'")
     saved = open_model(run, UseSettings(device="cpu")).only_member("export")
     network, config = as_timm(saved)
 
@@ -99,13 +99,15 @@ def _fill(network: nn.Module, saved: SavedModel, heads: list[str]) -> None:
 
 
 def _write_onnx(network: nn.Module, side: int, path: Path) -> None:
-    torch.onnx.export(
+    program: Any = torch.onnx.export(
         network,
         (torch.zeros(2, 3, side, side),),
-        path,
         input_names=["images"],
         output_names=["logits"],
         dynamic_shapes=({0: torch.export.Dim.DYNAMIC},),
-        external_data=False,
         verbose=False,
     )
+    # The file is for sharing, and the exporter's stack traces name this machine's folders.
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()
+    program.save(path, external_data=False)
