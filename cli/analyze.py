@@ -42,6 +42,9 @@ def tsne(
     sources: Annotated[list[Path], typer.Argument(help=f"{_SOURCE} Each gets a panel.")],
     out: OutOption = Path("tsne.png"),
     images: Annotated[int, typer.Option(min=3, max=20_000, help="At most so many.")] = 2000,
+    title: Annotated[
+        list[str] | None, typer.Option(help="A panel's title. Repeat it for each source.")
+    ] = None,
     as_json: JsonFlag = False,
     **flags: Any,
 ) -> None:
@@ -49,7 +52,7 @@ def tsne(
     settings = UseSettings.from_mapping(given(flags))
     from trainer.analyses.tsne import draw_tsne
 
-    drawn = draw_tsne(sources, out, settings, images)
+    drawn = draw_tsne(sources, out, settings, images, title or ())
     if as_json:
         print_json(drawn)
     else:
@@ -74,4 +77,4 @@ def cam(
     if as_json:
         print_json(drawn)
     else:
-        say(f"Drew {len(drawn['images'])} images in {out}")
+        say(f"Drew {len(drawn['images'])} images in {out}, with maps of {drawn['tap']}")

@@ -63,7 +63,7 @@ def test_a_huge_class_is_sampled_and_a_tiny_one_left_out(dccl, monkeypatch):
 def test_tsne_gives_each_source_a_panel(dccl, shared_cache, learnt, trained, shapes, tiny):
     dccl("analyze", "tsne", shared_cache, learnt["path"], out="both.svg")
     drawing = Path("both.svg").read_text()
-    assert all(f"<!-- {text} -->" in drawing for text in ("pre-trained", "dccl", "held out: red"))
+    assert all(f"<!-- {text} -->" in drawing for text in ("pre-trained", "DCCL", "held out: red"))
     assert ".png" in dccl("analyze", "tsne", shared_cache, out="x.doc", fails=True).err
 
     for domain in shapes.iterdir():
@@ -72,6 +72,26 @@ def test_tsne_gives_each_source_a_panel(dccl, shared_cache, learnt, trained, sha
     assert "different images" in dccl("analyze", "tsne", shared_cache, other, fails=True).err
     dccl("analyze", "tsne", other, out="odd.svg")
     assert r"<!-- _$\bad$ -->" in Path("odd.svg").read_text()
+
+
+def test_titles_tell_runs_of_one_method_apart(dccl, trained):
+    runs = [trained(**flags)["path"] for flags in ({}, {"seed": 1}, {"cdc": False})]
+    titles = dccl("analyze", "tsne", *runs, "--json").json["titles"]
+    assert titles == ["DCCL\nseed 0", "DCCL\nseed 1", "PMA + GT"]
+    dccl("analyze", "tsne", runs[0], title="Ours", out="own.svg")
+    assert "<!-- Ours -->" in Path("own.svg").read_text()
+    assert "once for each" in dccl("analyze", "tsne", *runs, title="Ours", fails=True).err
+
+
+def test_a_folder_of_caches_is_refused_with_one_of_them(dccl, shared_cache):
+    assert str(shared_cache) in dccl("analyze", "connectivity", shared_cache.parent, fails=True).err
+
+
+def test_a_small_image_is_mapped_on_an_earlier_tap(learnt):
+    model = load_model(learnt["path"] / "model.safetensors", torch.device("cpu"))
+    _, heat = activation_maps(model, torch.rand(3, 3, 32, 32))
+    assert heat.shape == (3, 4, 4)
+    assert heat.flatten(1).std(dim=1).sum() > 0
 
 
 def test_a_resnets_map_is_its_classifiers_weights_on_the_last_tap(learnt):

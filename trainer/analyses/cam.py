@@ -8,34 +8,45 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from featcache.backbones.backbone import Backbone
 from featcache.errors import SettingsError
 from featcache.stores.table import Rows
 from featcache.views.parameters import plain_views
 from featcache.views.rendering import render
-from trainer.analyses.figures import check_suffix, drawing
+from trainer.analyses.figures import check_suffix, drawing, wrapped
 from trainer.models.evaluating import chosen_rows
 from trainer.models.images import images_for
 from trainer.models.settings import UseSettings
 from trainer.models.trained import open_model
-from trainer.reports.sheet import visible
 from trainer.runs.folder import Record
 from trainer.runs.model_file import SavedModel
 
 _COLUMNS = 8
+_NAME_WIDTH = 14
+_FEWEST_POSITIONS = 3 * 3
+
+
+@torch.no_grad()
+def mapped_tap(backbone: Backbone, images: Tensor) -> str:
+    """The last tap with enough positions to point at a place: small images leave few."""
+    maps: list[Tensor] = backbone(images[:1]).maps
+    positions = {name: tap.shape[1] for name, tap in zip(backbone.shapes.taps, maps, strict=True)}
+    # After a ViT's last block only the class token is read, so its patches have no gradient.
+    if getattr(backbone.network, "global_pool", None) == "token":
+        positions.popitem()
+    fewest = min(_FEWEST_POSITIONS, max(positions.values()))
+    return next(name for name in reversed(positions) if positions[name] >= fewest)
 
 
 def activation_maps(model: SavedModel, images: Tensor) -> tuple[Tensor, Tensor]:
-    """The predicted classes, and their maps (B, side, side) over the last tap's positions.
+    """The predicted classes, and their maps (B, side, side) over a tap's positions.
 
-    Channels are weighted by the class's mean gradient (Selvaraju et al. 2017). With a pooled
-    embedding and a linear classifier, that is its own weights (Zhou et al. 2016).
+    Channels are weighted by the class's mean gradient (Selvaraju et al. 2017). On the last tap,
+    with a pooled embedding and a linear classifier, that is its own weights (Zhou et al. 2016).
     """
     outputs: list[Tensor] = []
     backbone = model.backbone
-    names = list(backbone.shapes.taps)
-    # After a ViT's last block only the class token is read, so its patches have no gradient.
-    tap = -2 if getattr(backbone.network, "global_pool", None) == "token" else -1
-    module = backbone.network.get_submodule(names[tap])
+    module = backbone.network.get_submodule(mapped_tap(backbone, images))
     with module.register_forward_hook(lambda _, __, output: outputs.append(output)):
         scores, predictions = model.classifier(backbone(images).embedding).max(dim=1)
     (maps,) = outputs
@@ -70,15 +81,16 @@ def draw_cam(run: Path, out: Path, settings: UseSettings, domain: str | None, co
                 figure.add_subplot(2 * lines, columns, at, xticks=[], yticks=[])
                 for at in (cell, cell + columns)
             )
-            above.set_title(visible(truth))
+            above.set_title(wrapped(truth, _NAME_WIDTH))
             below.set_xlabel(
-                visible(f"→ {label}"), color="black" if label == truth else "firebrick"
+                wrapped(f"→\N{NO-BREAK SPACE}{label}", _NAME_WIDTH),
+                color="black" if label == truth else "firebrick",
             )
             for axes in (above, below):
                 axes.imshow(canvas[0].cpu().numpy())
             below.imshow(heat.cpu().numpy(), cmap="inferno", alpha=0.6, vmin=0)
             shown.append({"path": index.paths[row], "class": truth, "label": label})
-    return {"path": str(out), "images": shown}
+    return {"path": str(out), "images": shown, "tap": mapped_tap(member.backbone, image)}
 
 
 def _across_classes(rows: Rows, labels: np.ndarray, count: int) -> Rows:

@@ -1,5 +1,6 @@
 """What the pictures share."""
 
+import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +11,7 @@ from matplotlib.figure import Figure
 
 from featcache.durable import replacing
 from featcache.errors import SettingsError
+from trainer.reports.sheet import visible
 
 _SUFFIXES = (".png", ".pdf", ".svg")
 # A name with dollar signs is no formula, and journals want fonts that are not outlines.
@@ -19,6 +21,11 @@ _STYLE: dict[Any, Any] = {"text.parse_math": False, "font.size": 9, "pdf.fonttyp
 def check_suffix(out: Path) -> None:
     if out.suffix.lower() not in _SUFFIXES:
         raise SettingsError(f"--out must end in one of {', '.join(_SUFFIXES)}, and is {out}.")
+
+
+def wrapped(text: str, width: int) -> str:
+    """A long name would run into its neighbour."""
+    return "\n".join(textwrap.fill(visible(line), width) for line in text.splitlines())
 
 
 @contextmanager

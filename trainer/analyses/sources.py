@@ -1,7 +1,7 @@
 """Embeddings to analyse: a cache's stored ones, which take no network, or a trained model's."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +14,7 @@ from featcache.stores.table import Rows
 from trainer.models.images import images_for, open_named_cache
 from trainer.models.settings import UseSettings
 from trainer.models.trained import open_model
+from trainer.runs.folder import Record
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Source:
     index: Index
     embed: Callable[[Rows], NDArray[np.float32]]
     test: Rows | None = None  # a run's test images, if these are its own
+    record: Record = field(default_factory=dict)  # a run's result, or a soup's
 
 
 def open_source(path: Path, settings: UseSettings) -> Source:
@@ -32,6 +34,8 @@ def open_source(path: Path, settings: UseSettings) -> Source:
         return Source(
             "pre-trained", cache.index, lambda rows: cache.embeddings(rows).astype(np.float32)
         )
+    if inside := sorted(path.glob(f"*/{MANIFEST}")):
+        raise SettingsError(f"{path} holds caches. Name one of them, such as {inside[0].parent}.")
     model = open_model(path, settings)
     images = images_for(model, settings)
 
@@ -40,7 +44,7 @@ def open_source(path: Path, settings: UseSettings) -> Source:
         return np.concatenate([outputs.embeddings.cpu().numpy() for outputs in batches])
 
     test = images.split.test if images.split else None
-    return Source(model.record["algorithm"], images.index, embed, test)
+    return Source(model.record["algorithm"], images.index, embed, test, model.record)
 
 
 def at_most(count: int, rows: Rows) -> Rows:

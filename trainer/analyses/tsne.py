@@ -7,14 +7,17 @@ from typing import Any
 
 import matplotlib
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
 from numpy.typing import NDArray
 from sklearn.manifold import TSNE
 
-from featcache.errors import DatasetError
+from featcache.errors import DatasetError, SettingsError
 from featcache.stores.table import Rows
-from trainer.analyses.figures import check_suffix, drawing
+from trainer.analyses.figures import check_suffix, drawing, wrapped
 from trainer.analyses.sources import Source, at_most, open_source
+from trainer.analyses.titles import panel_titles
 from trainer.models.settings import UseSettings
 from trainer.reports.sheet import visible
 from trainer.runs.folder import Record
@@ -24,11 +27,17 @@ log = logging.getLogger(__name__)
 _COLOURS = 10
 _MARKERS = "o^sDvPX*"
 _PERPLEXITY = 30
+_TITLE_WIDTH = 36
 
 
-def draw_tsne(paths: Sequence[Path], out: Path, settings: UseSettings, images: int) -> Record:
+def draw_tsne(
+    paths: Sequence[Path], out: Path, settings: UseSettings, images: int, titles: Sequence[str] = ()
+) -> Record:
     check_suffix(out)
+    if titles and len(titles) != len(paths):
+        raise SettingsError(f"Give --title once for each of the {len(paths)} sources, or never.")
     sources = [open_source(path, settings) for path in paths]
+    titles = titles or panel_titles(paths, sources)
     index = sources[0].index
     for path, source in zip(paths, sources, strict=True):
         if source.index.fingerprint != index.fingerprint:
@@ -45,20 +54,21 @@ def draw_tsne(paths: Sequence[Path], out: Path, settings: UseSettings, images: i
     colours = palette(np.searchsorted(classes, index.labels[rows]))
 
     with drawing(out, 3.2 * len(sources) + 1.2, 3.3) as figure:
-        for place, source in enumerate(sources, 1):
+        for place, (source, title) in enumerate(zip(sources, titles, strict=True), 1):
             tsne = TSNE(perplexity=min(_PERPLEXITY, (len(rows) - 1) / 3), random_state=0)
             points = tsne.fit_transform(source.embed(rows))
             axes = figure.add_subplot(1, len(sources), place, xticks=[], yticks=[])
-            axes.set_title(visible(source.name))
+            axes.set_title(wrapped(title, _TITLE_WIDTH))
             axes.set_box_aspect(1)
             for members, style in groups.values():
                 x, y = points[members].T
                 axes.scatter(x, y, c=colours[members], s=9, alpha=0.8, **style)
-        handles = [_key("s", palette(number)) for number in range(len(classes))]
-        handles += [_key(style["marker"], "grey") for _, style in groups.values()]
+        handles: list[Artist] = [Patch(color=palette(number)) for number in range(len(classes))]
+        handles += [_key(style["marker"]) for _, style in groups.values()]
         names = [*(index.classes[label] for label in classes), *groups]
         figure.legend(handles, list(map(visible, names)), loc="outside right center", frameon=False)
-    return {"path": str(out), "images": len(rows), "panels": [source.name for source in sources]}
+    panels = [source.name for source in sources]
+    return {"path": str(out), "images": len(rows), "panels": panels, "titles": titles}
 
 
 def _marker_groups(
@@ -84,5 +94,5 @@ def _marker_groups(
     }
 
 
-def _key(marker: str, colour: Any) -> Line2D:
-    return Line2D([], [], linestyle="none", marker=marker, color=colour)
+def _key(marker: str) -> Line2D:
+    return Line2D([], [], linestyle="none", marker=marker, color="grey")

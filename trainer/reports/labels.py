@@ -51,7 +51,9 @@ class Labels:
 
     def of(self, row: Run, without: Collection[str] = ()) -> str:
         own = self._own[row.setup_key()]
-        return ", ".join([method_name(row), *(own[name] for name in own if name not in without)])
+        return ", ".join(
+            [method_name(row.setup), *(own[name] for name in own if name not in without)]
+        )
 
     def _tell_apart(self, rows: list[Run], ignoring: Collection[str] = ()) -> None:
         """Spell out what the phrases miss, such as two caches of one size."""

@@ -1,6 +1,7 @@
 """What the paper's tables call each method, and the order that they come in."""
 
 from trainer.reports.run import Run
+from trainer.runs.folder import Record
 
 TERMS = ("cdc", "pma", "gt")
 SEARCHED = ("paper_lambda", "paper_beta")
@@ -28,9 +29,9 @@ _ABLATION = {
 }
 
 
-def method_name(run: Run) -> str:
-    algorithm: str = run.setup["algorithm"]
-    return _ABLATION[_terms(run)] if algorithm == "dccl" else _NAMES.get(algorithm, algorithm)
+def method_name(setup: Record) -> str:
+    algorithm: str = setup["algorithm"]
+    return _ABLATION[_terms(setup)] if algorithm == "dccl" else _NAMES.get(algorithm, algorithm)
 
 
 def place(run: Run) -> tuple[object, ...]:
@@ -43,7 +44,7 @@ def place(run: Run) -> tuple[object, ...]:
         setup.get("label_ratio", 1.0),
         list(_NAMES).index(algorithm if algorithm in _NAMES else _YOUR_OWN),
         algorithm,
-        list(_ABLATION).index(_terms(run)),
+        list(_ABLATION).index(_terms(setup)),
         not any(name in run.departures for name in ("augment", "positives")),
         [
             (name, value if isinstance(value, int | float) else 0, str(value))
@@ -61,5 +62,5 @@ def search_point(run: Run) -> dict[str, float]:
     return {name: run.setup[name] for name in SEARCHED if name in run.setup}
 
 
-def _terms(run: Run) -> tuple[str, ...]:
-    return tuple(term for term in TERMS if run.setup.get(term))
+def _terms(setup: Record) -> tuple[str, ...]:
+    return tuple(term for term in TERMS if setup.get(term))

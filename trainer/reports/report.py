@@ -32,7 +32,8 @@ def build_report(directory: Path) -> Report:
         raise RunError(f"No run in {directory} can be read:\n{first_few(problems)}")
     if not found.runs:
         raise RunError(
-            f"There are no runs in {directory}. Make some with dccl train or dccl sweep."
+            f"There are no runs in {directory} with a held-out domain. Make some with dccl train "
+            "or dccl sweep."
         )
     # Equal hashes are equal weights, so one run can vouch for another that read them from a file.
     published_weights = {weights for run in found.runs for weights in run.published_weights}
