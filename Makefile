@@ -4,6 +4,7 @@ PYTHON ?= python3
 
 demo: .venv/.installed
 	.venv/bin/dccl demo
+	@echo "To have dccl on your PATH: source .venv/bin/activate"
 
 test: .venv/.installed-dev
 	.venv/bin/pytest
