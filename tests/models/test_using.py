@@ -174,3 +174,12 @@ def test_a_narrow_terminal_gets_numbered_columns(dccl, learnt, monkeypatch):
     assert " 3 post" not in dccl("evaluate", learnt["path"]).out
     monkeypatch.setattr(terminal, "results", Console(force_terminal=True, width=36))
     assert " 3 post" in dccl("evaluate", learnt["path"]).out
+
+
+def test_a_new_data_folder_wins_over_where_the_images_lay(dccl, trained, tiny):
+    old = write_dataset(Path("data/mine"))
+    run = trained(**tiny, cache=None, dataset="mine", algorithm="erm", seed=5)
+    shutil.copytree(old, "new/mine")
+    shutil.rmtree(old / "red")
+    found = dccl("evaluate", run["path"], "--json", data_dir="new").json
+    assert found["accuracy"] == run["test_accuracy"]

@@ -88,14 +88,14 @@ def _as_trained(model: TrainedModel, settings: UseSettings) -> UseSettings:
     given = record.get("given") or RunFolder(model.path).read_settings()["given"]
     dataset = given.get("dataset", record["dataset"])
     skips = settings.skip_unreadable or given["skip_unreadable"]
-    source = record.get("source")
-    if source and is_reachable(Path(source)):
-        return dataclasses.replace(settings, dataset=source, skip_unreadable=skips)
     for data_dir in (settings.data_dir, Path(given["data_dir"])):
         if find_dataset(dataset, data_dir):
             return dataclasses.replace(
                 settings, dataset=dataset, data_dir=data_dir, skip_unreadable=skips
             )
+    source = record.get("source")
+    if source and is_reachable(Path(source)):
+        return dataclasses.replace(settings, dataset=source, skip_unreadable=skips)
     raise DatasetError(
         f"The images that {model.path} trained on, {dataset}, are not to be found from here. "
         "Name their place with --dataset or --cache."
