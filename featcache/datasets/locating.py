@@ -11,7 +11,7 @@ from featcache.datasets.catalogue import CATALOGUE, DIGITS, bare, benchmark_name
 from featcache.datasets.index import Listing
 from featcache.datasets.layouts.class_folders import SPLIT_NAMES
 from featcache.datasets.layouts.wilds import METADATA
-from featcache.datasets.recognising import are_domains_of, count_report, edition
+from featcache.datasets.recognising import are_domains_of, count_report, edition, has_whole_domains
 from featcache.datasets.tabulating import Use, tabulate
 from featcache.datasets.walking import subfolders
 from featcache.datasets.wording import some
@@ -72,7 +72,8 @@ def list_dataset(
     if listing.benchmark:
         benchmark = CATALOGUE[listing.benchmark]
         if not edition(listing):
-            warnings.append(count_report(benchmark, listing))
+            if not (use is Use.SCORE and has_whole_domains(benchmark, listing)):
+                warnings.append(count_report(benchmark, listing))
         elif benchmark.later_images and not quiet:
             log.info("This is the %s edition of %s.", edition(listing), benchmark.name)
         if edition(listing) or asked is benchmark:

@@ -41,6 +41,10 @@ def edition(listing: Listing) -> str | None:
     return "later" if len(listing) == benchmark.later_images else None
 
 
+def has_whole_domains(benchmark: Benchmark, listing: Listing) -> bool:
+    return listing.domain_counts().items() <= benchmark.counts.items()
+
+
 def count_report(benchmark: Benchmark, listing: Listing) -> str:
     counts = listing.domain_counts()
     lines = [

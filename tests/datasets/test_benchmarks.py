@@ -11,6 +11,7 @@ from featcache.datasets.index import PARTS
 from featcache.datasets.indexing import changes, index_dataset
 from featcache.datasets.locating import find_dataset, list_dataset
 from featcache.datasets.recognising import edition
+from featcache.datasets.tabulating import Use
 from featcache.errors import DatasetError
 from tests.datasets import miniatures
 from tests.datasets.miniatures import LAYOUTS, folders, listed, put, rows_of
@@ -104,6 +105,19 @@ def test_a_whole_copy_takes_the_benchmarks_name(tmp_path, caplog):
             images[0].with_stem(str(number)).hardlink_to(images[0])
     assert listed(tmp_path).name == "PACS"
     assert not caplog.text
+
+
+def test_one_whole_domain_is_scored_without_a_warning(tmp_path, caplog):
+    folders(tmp_path, ["photo"], miniatures.PACS.class_names, images=1)
+    first = tmp_path / "photo/dog/0.png"
+    for number in range(7, miniatures.PACS.counts["photo"]):
+        first.with_stem(str(number)).hardlink_to(first)
+    assert listed(tmp_path / "photo", use=Use.SCORE).benchmark == "PACS"
+    assert not caplog.text
+
+    first.unlink()
+    listed(tmp_path / "photo", use=Use.SCORE)
+    assert "photo: expected 1,670, found 1,669" in caplog.text
 
 
 def test_both_editions_of_terra_incognita_are_whole(tmp_path):
