@@ -1,18 +1,16 @@
 """What the runs of one command share: the images, the cache, the networks and the objective."""
 
 import copy
-import logging
 import re
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
 from featcache.anchors.cached import CachedAnchors
 from featcache.anchors.interface import AnchorSource
 from featcache.anchors.live import LiveAnchors
 from featcache.backbones.backbone import Backbone, load_backbone
 from featcache.cache.choosing import CacheRequest, fitting_cache, named_cache
-from featcache.cache.freshness import check_weights
+from featcache.cache.freshness import network_of
 from featcache.cache.identity import digest
 from featcache.cache.library import known_indexes
 from featcache.cache.reading import Cache
@@ -22,7 +20,6 @@ from featcache.datasets.index import Index, Listing
 from featcache.datasets.indexing import index_dataset
 from featcache.datasets.locating import list_dataset
 from featcache.datasets.tabulating import Use
-from featcache.errors import CacheError
 from featcache.pixels import cache_pixels, source_pixels
 from featcache.runtime import Runtime
 from featcache.settings import DEFAULT_BACKBONE, DEFAULT_IMAGE_SIZE
@@ -31,8 +28,6 @@ from trainer.objective import Objective, resolve_objective
 from trainer.runs.folder import Record, RunFolder
 from trainer.settings import TrainSettings
 from trainer.splits import choose_protocol, held_out_domains
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -77,7 +72,7 @@ class Experiment:
         """The network that runs tune a copy of."""
         settings = self.settings
         if self.cache and not settings.anchor_backbone:
-            return _network_of(self.cache, settings.weights)
+            return network_of(self.cache, settings.weights)
         name = settings.backbone or DEFAULT_BACKBONE
         return load_backbone(name, self.image_size, settings.weights)
 
@@ -88,7 +83,7 @@ class Experiment:
         if not settings.anchor_backbone:
             return self.pretrained
         if self.cache:
-            return _network_of(self.cache, settings.anchor_weights)
+            return network_of(self.cache, settings.anchor_weights)
         return load_backbone(settings.anchor_backbone, self.image_size, settings.anchor_weights)
 
     @cached_property
@@ -200,20 +195,6 @@ def cache_request(settings: TrainSettings) -> CacheRequest:
 def _indexed(listing: Listing, settings: TrainSettings) -> Index:
     known = known_indexes(settings.cache_dir, listing)
     return index_dataset(listing, skip_unreadable=settings.skip_unreadable, known=known)
-
-
-def _network_of(cache: Cache, weights: Path | None) -> Backbone:
-    if weights is None and (file := cache.manifest.origin.weights_file):
-        weights = Path(file)
-        if not weights.is_file():
-            raise CacheError(
-                f"The cache {cache.path} was made with the weights in {weights}, which is gone. "
-                "Name that file's new place with --weights."
-            )
-        log.info(f"Starting from the cache's weights, {weights}")
-    backbone = load_backbone(cache.identity.backbone, cache.identity.image_size, weights)
-    check_weights(cache, backbone)
-    return backbone
 
 
 def _cache_facts(cache: Cache) -> Record:

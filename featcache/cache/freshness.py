@@ -1,6 +1,7 @@
 """Whether a cache still matches its images and its network."""
 
 import dataclasses
+import logging
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,8 @@ from featcache.errors import CacheError, DatasetError, first_few
 from featcache.pixels import cache_pixels, is_reachable
 from featcache.runtime import Runtime
 from featcache.stores.table import Rows
+
+log = logging.getLogger(__name__)
 
 # Of the distance between stored and recomputed anchors, over their length. In a ResNet-50, rounding
 # gives up to 0.013 in fp16 and 0.08 in bf16, and a wrong view over 0.5. A GPU may compute fp32
@@ -73,6 +76,7 @@ def network_of(cache: Cache, weights: Path | None = None) -> Backbone:
                 f"The cache {cache.path} was made with the weights in {weights}, which is gone. "
                 "Name that file's new place with --weights."
             )
+        log.info(f"Using the cache's weights, {weights}")
     backbone = load_backbone(cache.identity.backbone, cache.identity.image_size, weights)
     check_weights(cache, backbone)
     return backbone
