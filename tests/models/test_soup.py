@@ -71,3 +71,22 @@ def test_an_ensemble_averages_probabilities(dccl, twins):
 def test_runs_that_do_not_belong_together_are_refused(dccl, trained, flags, message):
     assert message in dccl("soup", trained()["path"], trained(**flags)["path"], fails=True).err
     assert not Path("soup").exists()
+
+
+def test_a_classifier_without_a_bias_only_joins_an_ensemble(dccl, trained):
+    Path("unbiased.py").write_text(
+        "from trainer.methods.erm import Erm\n"
+        "class Unbiased(Erm):\n"
+        "    def __init__(self, recipe, sizes):\n"
+        "        super().__init__(recipe, sizes)\n"
+        "        self.classifier.bias = None\n"
+    )
+    runs = trained()["path"], trained(algorithm="unbiased.py")["path"]
+    assert "only one has a bias" in dccl("soup", *runs, fails=True).err
+    assert dccl("soup", *runs, "--json", ensemble=True).json["algorithm"] == "ensemble"
+
+
+def test_a_run_that_was_copied_in_part_leaves_no_half_soup(dccl, twins):
+    part = shutil.copytree(twins[0]["path"], "part", ignore=shutil.ignore_patterns("settings.*"))
+    assert "settings.json is missing" in dccl("soup", part, twins[1]["path"], fails=True).err
+    assert not Path("soup").exists()

@@ -44,6 +44,7 @@ def make_soup(runs: Sequence[Path], out: Path, settings: UseSettings, *, ensembl
         raise SettingsError(f"{out} already holds something. Name another folder with --out.")
     models = [open_model(run, settings) for run in runs]
     _refuse_strangers(models, ensemble)
+    given = RunFolder(runs[0]).read_settings()["given"]
     # One precision chooses, tests and is recorded, or the soup would not give its own scores.
     models = [dataclasses.replace(model, runtime=models[0].runtime) for model in models]
     images = images_for(models[0], settings)
@@ -70,7 +71,7 @@ def make_soup(runs: Sequence[Path], out: Path, settings: UseSettings, *, ensembl
     for member, file in zip(soup.members, folder.soup_models(len(soup.members)), strict=True):
         save_model(file, member)
     record = {key: models[0].record[key] for key in _INHERITED} | {
-        "given": RunFolder(runs[0]).read_settings()["given"],
+        "given": given,
         "source": str(images.index.source),
         "precision": soup.runtime.precision,
         "algorithm": "ensemble" if ensemble else "soup",
@@ -105,6 +106,12 @@ def _refuse_strangers(models: list[TrainedModel], ensemble: bool) -> None:
             raise RunError(
                 f"The classifier of {model.path} has batch statistics, which averaged weights "
                 "would not fit. Use --ensemble."
+            )
+        heads = (one.members[0].classifier.state_dict() for one in (first, model))
+        if not ensemble and len(set(map(len, heads))) > 1:
+            raise RunError(
+                f"Of the classifiers of {first.path} and {model.path}, only one has a bias. "
+                "Use --ensemble."
             )
 
 

@@ -103,6 +103,8 @@ class RunFolder:
         try:
             record: Record = json.loads(path.read_bytes())
             refuse_newer(record["format_version"], path)
+        except FileNotFoundError as error:
+            raise RunError(f"{path} is missing. Copy the run's whole folder again.") from error
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise RunError(
                 f"{path} cannot be read ({error}). Remove it to train that run again."
