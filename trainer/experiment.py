@@ -18,7 +18,7 @@ from featcache.datasets.catalogue import CATALOGUE
 from featcache.datasets.decoding import canvas_size
 from featcache.datasets.index import Index, Listing
 from featcache.datasets.indexing import index_dataset
-from featcache.datasets.locating import list_dataset
+from featcache.datasets.locating import absolute, list_dataset
 from featcache.datasets.tabulating import Use
 from featcache.pixels import cache_pixels, source_pixels
 from featcache.runtime import Runtime
@@ -27,7 +27,7 @@ from featcache.transfer import Placement, ReadOnDevice
 from trainer.objective import Objective, resolve_objective
 from trainer.runs.folder import Record, RunFolder
 from trainer.settings import TrainSettings
-from trainer.splits import choose_protocol, held_out_domains
+from trainer.splits import ALL_DOMAINS, choose_protocol, held_out_domains
 
 
 @dataclass(frozen=True)
@@ -169,7 +169,8 @@ def prepare(settings: TrainSettings) -> Experiment:
         listing = cache.index
     else:
         assert settings.dataset is not None
-        listing = list_dataset(settings.dataset, settings.data_dir, use=Use.TRAIN)
+        use = Use.DEPLOY if settings.protocol == ALL_DOMAINS else Use.TRAIN
+        listing = list_dataset(settings.dataset, settings.data_dir, use=use)
     protocol = choose_protocol(listing, settings.protocol)
     test_domains = held_out_domains(listing, protocol, settings.test_domain)
     index = cache.index if cache else _indexed(listing, settings)
@@ -199,4 +200,5 @@ def _indexed(listing: Listing, settings: TrainSettings) -> Index:
 
 def _cache_facts(cache: Cache) -> Record:
     summary = cache.manifest.summary(cache.path)
-    return {name: summary[name] for name in ("path", "identity", "views", "probes", "precision")}
+    facts = {name: summary[name] for name in ("path", "identity", "views", "probes", "precision")}
+    return facts | {"absolute_path": str(absolute(cache.path))}

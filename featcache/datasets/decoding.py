@@ -57,6 +57,10 @@ class Picture(NamedTuple):
     height: int
     cut_short: bool
 
+    def canvas(self, size: int) -> NDArray[np.uint8]:
+        """The whole image, squashed to `size` x `size` x 3."""
+        return np.array(self.image.resize((size, size), Image.Resampling.BILINEAR))
+
 
 def canvas_size(image_size: int) -> int:
     """A little larger than the input, so that a training crop is seldom enlarged."""
@@ -64,10 +68,12 @@ def canvas_size(image_size: int) -> int:
 
 
 def read_canvas(path: Path, size: int, decoding: Decoding) -> NDArray[np.uint8]:
-    """The whole image, squashed to `size` x `size` x 3."""
+    return read_picture(path, size, decoding).canvas(size)
+
+
+def read_picture(path: Path, canvas_size: int, decoding: Decoding) -> Picture:
     with opened(path) as file:
-        picture = decode(file, decoding, at_least=2 * size)
-    return np.array(picture.image.resize((size, size), Image.Resampling.BILINEAR))
+        return decode(file, decoding, at_least=2 * canvas_size)
 
 
 @contextmanager

@@ -39,13 +39,17 @@ def index_dataset(
     )
     if emptied := [domain for domain, count in index.domain_counts().items() if not count]:
         raise DatasetError(f"No image of {some(emptied)} in {listing.root} can be read.")
-    if cut_short := list(compress(index.paths, index.files["cut_short"])):
+    warn_of_cut_short(list(compress(index.paths, index.files["cut_short"])))
+    return index
+
+
+def warn_of_cut_short(paths: list[str]) -> None:
+    if paths:
         log.warning(
             "%s cut short, and decoded as far as the data goes: %s",
-            counted(len(cut_short), "image"),
-            some(cut_short, 100),
+            counted(len(paths), "image"),
+            some(paths, 100),
         )
-    return index
 
 
 def unreadable_error(root: Path, reasons: Mapping[str, str]) -> DatasetError:

@@ -52,7 +52,7 @@ def list_dataset(
     """List a dataset's images with their domains and labels, opening none of them."""
     try:
         source = find_dataset(name_or_path, data_dir) or _make_or_refuse(name_or_path, data_dir)
-        found = layouts.read(_unwrapped(source), may_be_a_domain=use is Use.SCORE)
+        found = layouts.read(_unwrapped(source), may_be_a_domain=use in (Use.DEPLOY, Use.SCORE))
         listing, warnings = tabulate(source, found, use)
     except OSError as error:
         place = error.filename or name_or_path

@@ -21,6 +21,7 @@ class Use(Enum):
 
     HOLD_OUT = auto()
     TRAIN = auto()
+    DEPLOY = auto()  # training with no domain held out
     SCORE = auto()
 
 

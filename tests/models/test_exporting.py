@@ -47,12 +47,13 @@ def test_timm_alone_gives_the_same_logits(dccl, trained, learnt, tiny, source, r
         assert (names, size) == (["bar", "disc", "post"], [3, 32, 32])
 
 
-def test_the_manuals_program_agrees_with_predict(dccl, learnt):
+@pytest.mark.parametrize(("channels", "form"), [(3, "JPEG"), (4, "PNG")])
+def test_the_manuals_program_agrees_with_predict(dccl, learnt, channels, form):
     manual = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
     (program,) = re.findall(r"```python\n(.*?)```", manual, re.S)
     dccl("export", learnt["path"], "exported")
-    grain = np.random.default_rng(0).integers(0, 256, (45, 60, 3), np.uint8)
-    Image.fromarray(grain).save("photo.jpg")
+    grain = np.random.default_rng(0).integers(0, 256, (45, 60, channels), np.uint8)
+    Image.fromarray(grain).save("photo.jpg", form)
     (expected,) = dccl("predict", learnt["path"], "photo.jpg", "--json").json
     exec(program, names := {})
     assert names["label"] == expected["label"]

@@ -105,6 +105,7 @@ def test_awkward_and_unreadable_files(dccl, learnt, source):
     assert [line["path"] for line in csv.DictReader(io.StringIO(outcome.out))] == [f"'{name}"]
     assert "broken.jpg" in outcome.err
     assert name in dccl(*words, skip_unreadable=True).out
+    assert "None of the files" in dccl(*words[:3], skip_unreadable=True, fails=True).err
     assert "no file or folder absent" in dccl(*words, "absent", fails=True).err
 
 
@@ -117,6 +118,8 @@ def test_what_is_no_sound_run_is_refused(dccl, learnt):
     assert "damaged" in dccl("evaluate", run, fails=True).err
     (run / "result.json").unlink()
     assert "unfinished" in dccl("evaluate", run, fails=True).err
+    assert "None of the runs" in dccl("evaluate", ".", fails=True).err
+    assert "no folder typo" in dccl("evaluate", "typo", fails=True).err
 
 
 def test_a_model_to_deploy_trains_on_every_domain(dccl, shared_cache, brief):
@@ -167,7 +170,10 @@ def test_a_run_finds_its_images_from_another_folder(dccl, shapes, tiny, brief, m
     (run,) = dccl("train", "--json", use_cache=True, test_domain="red", **brief).json
     folder = Path(run["path"]).resolve()
     monkeypatch.chdir("runs")
-    assert dccl("evaluate", folder, "--json").json["accuracy"] == run["test_accuracy"]
+    for gone in (Path("../caches"), shapes):
+        gone.rename("aside")
+        assert dccl("evaluate", folder, "--json").json["accuracy"] == run["test_accuracy"]
+        Path("aside").rename(gone)
 
 
 def test_a_narrow_terminal_gets_numbered_columns(dccl, learnt, monkeypatch):
@@ -183,3 +189,49 @@ def test_a_new_data_folder_wins_over_where_the_images_lay(dccl, trained, tiny):
     shutil.rmtree(old / "red")
     found = dccl("evaluate", run["path"], "--json", data_dir="new").json
     assert found["accuracy"] == run["test_accuracy"]
+
+
+def test_another_cache_in_the_place_of_a_runs_own_is_passed_over(dccl, trained, shapes, tiny):
+    def build_at_fixed_place(**flags):
+        built = dccl("cache", "build", "--json", dataset=shapes, **tiny | flags).json["path"]
+        Path(built).rename("fixed")
+
+    build_at_fixed_place()
+    run = trained(cache=Path("fixed"), seed=6)
+    shutil.rmtree("fixed")
+    build_at_fixed_place(image_size=48)
+    assert dccl("evaluate", run["path"], "--json").json["accuracy"] == run["test_accuracy"]
+    shutil.rmtree(shapes)
+    assert "not to be found" in dccl("evaluate", run["path"], fails=True).err
+
+
+def test_a_namesake_of_a_runs_images_is_passed_over(dccl, trained, tiny, monkeypatch):
+    run = trained(**tiny, cache=None, dataset=write_dataset(Path("mine")), algorithm="erm", seed=7)
+    monkeypatch.chdir(write_dataset(Path("elsewhere/mine"), seed=5).parent)
+    found = dccl("evaluate", run["path"], "--json").json
+    assert (found["part"], found["accuracy"]) == ("test", run["test_accuracy"])
+
+
+def test_only_figures_that_may_mislead_get_a_warning(dccl, learnt):
+    other = write_dataset(Path("other"), seed=5)
+    assert "flatter" not in dccl("evaluate", learnt["path"], dataset=other, domain="red").err
+    assert "flatter" in dccl("evaluate", learnt["path"], dataset=other, domain="blue").err
+    assert "close calls" not in dccl("evaluate", learnt["path"]).err
+    assert "scored in fp32" in dccl("evaluate", learnt["path"], precision="bf16").err
+
+
+def test_a_photo_that_was_cut_short_is_labelled_and_named(dccl, learnt):
+    grain = np.random.default_rng(0).integers(0, 256, (90, 90, 3), np.uint8)
+    Image.fromarray(grain).save("whole.jpg")
+    Path("half.jpg").write_bytes(Path("whole.jpg").read_bytes()[:2000])
+    outcome = dccl("predict", learnt["path"], "whole.jpg", "half.jpg", "--json")
+    assert len(outcome.json) == 2
+    assert "1 image cut short, and decoded as far as the data goes: half.jpg" in outcome.err
+
+
+def test_a_folder_of_classes_trains_a_model_to_deploy(dccl, shapes, tiny, brief):
+    flags = tiny | brief | {"dataset": shapes / "red"}
+    assert "If the domains are the folders in" in dccl("train", fails=True, **flags).err
+    (run,) = dccl("train", "--json", protocol="all-domains", **flags).json
+    assert run["domains"] == ["red"]
+    assert dccl("evaluate", run["path"], "--json").json["accuracy"] == run["val_accuracy"]

@@ -1,5 +1,6 @@
 """A trained model's accuracy on labelled images, by domain and by class."""
 
+import logging
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +12,11 @@ from featcache.stores.table import Rows
 from trainer.evaluation import macro_f1
 from trainer.models.images import Images, images_for
 from trainer.models.settings import UseSettings
-from trainer.models.trained import open_model
+from trainer.models.trained import TrainedModel, open_model
 from trainer.runs.folder import Record
 from trainer.splits import named_domain
+
+log = logging.getLogger(__name__)
 
 
 def evaluate(
@@ -34,6 +37,7 @@ def evaluate(
         }
 
     by_domain = tally(list(index.domains), index.domain_ids[rows])
+    _warn_if_not_comparable(model, images, list(by_domain))
     confusion = np.zeros((len(model.classes),) * 2, np.int64)
     np.add.at(confusion, (labels, predictions), 1)
     return {
@@ -50,6 +54,21 @@ def evaluate(
         "classes": model.classes,
         "confusion": confusion.tolist(),
     }
+
+
+def _warn_if_not_comparable(model: TrainedModel, images: Images, domains: list[str]) -> None:
+    record, precision = model.record, model.runtime.precision
+    sources = set(record["domains"]) - {record["test_domain"]}
+    if images.split is None and (shared := sorted(sources.intersection(domains))):
+        log.warning(
+            f"These are not the run's images, so its split does not apply. Yet it trained on "
+            f"{some(shared)}, which may flatter the figures there."
+        )
+    if images.split is not None and precision != record["precision"]:
+        log.warning(
+            f"The run was scored in {record['precision']} and this is {precision}, so close calls "
+            "may differ."
+        )
 
 
 def chosen_rows(images: Images, domain: str | None, all_images: bool = False) -> tuple[str, Rows]:
@@ -70,16 +89,21 @@ def chosen_rows(images: Images, domain: str | None, all_images: bool = False) ->
 
 def labels_by_name(images: Images, rows: Rows, classes: list[str]) -> NDArray[np.int64]:
     """The rows' labels as the model numbers them: another dataset may have fewer classes."""
-    numbers = {name.casefold(): number for number, name in enumerate(classes)}
-    exact = {name: number for number, name in enumerate(classes)}
     theirs, own = images.index.classes, images.index.labels[rows]
-    labels = np.array([exact.get(name, numbers.get(name.casefold(), -1)) for name in theirs])[own]
+    labels = np.array([class_number(name, classes) for name in theirs])[own]
     if unknown := [theirs[label] for label in np.unique(own[labels < 0])]:
         raise DatasetError(
             f"The model knows no class {some(unknown)}. Its classes are {some(classes)}. Rename "
             "or remove the others, or label their images with `dccl predict`."
         )
     return labels
+
+
+def class_number(name: str, classes: list[str]) -> int:
+    """Letter case only breaks a tie. A class that the model lacks is -1."""
+    if name in classes:
+        return classes.index(name)
+    return next((at for at, own in enumerate(classes) if own.casefold() == name.casefold()), -1)
 
 
 def commonest_mistakes(evaluation: Record, count: int) -> list[tuple[str, str, int]]:

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from featcache.datasets.decoding import UnreadableImageError, read_canvas
+from featcache.datasets.decoding import UnreadableImageError, read_picture
+from featcache.datasets.indexing import warn_of_cut_short
 from featcache.datasets.walking import walk
 from featcache.errors import DatasetError
 from featcache.runtime import upload
@@ -29,16 +30,19 @@ def predict(run: Path, places: Sequence[Path], settings: UseSettings) -> list[Re
     """In the order given; a folder stands for the images under it, by name."""
     files = [file for place in places for file in _image_files(place)]
     model = open_model(run, settings)
-    side, skipped = model.canvas_size, {}
+    side, skipped, cut_short = model.canvas_size, {}, set()
 
     def canvas(row: int) -> NDArray[np.uint8]:
         try:
-            return read_canvas(files[row], side, "viewer")
+            picture = read_picture(files[row], side, "viewer")
         except UnreadableImageError as error:
             if not settings.skip_unreadable:
                 raise DatasetError(f"{error} --skip-unreadable leaves such files out.") from error
             skipped[row] = error
             return np.zeros((side, side, 3), np.uint8)
+        if picture.cut_short:
+            cut_short.add(row)
+        return picture.canvas(side)
 
     def pixels(rows: Rows) -> torch.Tensor:
         return upload(np.stack([canvas(row) for row in rows.tolist()]), model.runtime.device)
@@ -49,6 +53,9 @@ def predict(run: Path, places: Sequence[Path], settings: UseSettings) -> list[Re
     probabilities, labels = (torch.cat(column).tolist() for column in zip(*best, strict=True))
     for row in sorted(skipped):
         log.warning(f"{skipped[row]} It is left out.")
+    if len(skipped) == len(files):
+        raise DatasetError("None of the files can be read as an image.")
+    warn_of_cut_short([str(files[row]) for row in sorted(cut_short)])
     return [
         {"path": str(file), "label": model.classes[labels[row]], "probability": probabilities[row]}
         for row, file in enumerate(files)

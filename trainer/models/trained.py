@@ -97,8 +97,12 @@ def open_model(path: Path, settings: UseSettings) -> TrainedModel:
 
 
 def _why_no_model(path: Path) -> str:
+    if not path.exists():
+        return f"There is no folder {path}."
     if (path / "settings.json").is_file():
         return f"The run {path} is unfinished. Repeat its `dccl train` command to finish it."
     if inside := sorted(path.glob("*/result.json")):
         return f"{path} holds runs. Name one of them, such as {inside[0].parent}."
+    if any(path.glob("*/settings.json")):
+        return f"None of the runs in {path} is finished."
     return f"{path} is not the folder of a run or a soup."
