@@ -1,5 +1,6 @@
 import itertools
 import runpy
+import shutil
 import tracemalloc
 from pathlib import Path
 from types import SimpleNamespace
@@ -121,3 +122,30 @@ def test_cam_draws_held_out_images_of_every_class(dccl, learnt):
 def test_the_toy_embedding_is_always_wrong_on_the_second_domain(capsys):
     runpy.run_path(str(Path(__file__).parents[2] / "examples" / "toy.py"))
     assert "circle: 100% right on the first domain, 0% on the second" in capsys.readouterr().out
+
+
+def test_a_cache_is_analysed_as_built_after_its_images_change(dccl, shapes, tiny):
+    cache = dccl("cache", "build", "--json", dataset=shapes, **tiny).json["path"]
+    before = dccl("analyze", "connectivity", cache, "--json")
+    (shapes / "red" / "bar" / "000.png").unlink()
+    after = dccl("analyze", "connectivity", cache, "--json")
+    assert after.json == before.json
+    assert "have changed since" in after.err
+    assert "have changed since" not in before.err
+
+
+def test_cam_marks_only_wrong_labels_and_says_when_the_font_falls_short(dccl, learnt, source):
+    def wrong_labels(dataset):
+        outcome = dccl("analyze", "cam", learnt["path"], "--json", dataset=dataset, out="cam.svg")
+        wrong = sum(one["class"].lower() != one["label"] for one in outcome.json["images"])
+        assert Path("cam.svg").read_text().count("fill: #b22222") == wrong
+        return wrong, outcome.err
+
+    blue = shutil.copytree(source / "blue", Path("blue"))
+    for folder in list(blue.iterdir()):
+        folder.rename(blue / folder.name.upper())
+    assert wrong_labels(blue)[0] < 8
+    (blue / "BAR").rename(blue / "犬猫")
+    wrong, said = wrong_labels(blue)
+    assert wrong > 0
+    assert said.count("matplotlibrc") == 1

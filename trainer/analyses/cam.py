@@ -14,7 +14,7 @@ from featcache.stores.table import Rows
 from featcache.views.parameters import plain_views
 from featcache.views.rendering import render
 from trainer.analyses.figures import check_suffix, drawing, wrapped
-from trainer.models.evaluating import chosen_rows
+from trainer.models.evaluating import chosen_rows, class_number
 from trainer.models.images import images_for
 from trainer.models.settings import UseSettings
 from trainer.models.trained import open_model
@@ -22,7 +22,7 @@ from trainer.runs.folder import Record
 from trainer.runs.model_file import SavedModel
 
 _COLUMNS = 8
-_NAME_WIDTH = 14
+_NAME_WIDTH = 12
 _FEWEST_POSITIONS = 3 * 3
 
 
@@ -76,15 +76,15 @@ def draw_cam(run: Path, out: Path, settings: UseSettings, domain: str | None, co
             prediction, heat = activation_maps(member, image)
             heat = F.interpolate(heat[:, None], model.canvas_size, mode="bicubic")[0, 0]
             truth, label = index.classes[index.labels[row]], model.classes[int(prediction)]
+            is_right = class_number(truth, model.classes) == prediction
             cell = place + columns * (place // columns) + 1
             above, below = (
                 figure.add_subplot(2 * lines, columns, at, xticks=[], yticks=[])
                 for at in (cell, cell + columns)
             )
-            above.set_title(wrapped(truth, _NAME_WIDTH))
+            above.set_title(wrapped(truth, _NAME_WIDTH), size="medium")
             below.set_xlabel(
-                wrapped(f"→\N{NO-BREAK SPACE}{label}", _NAME_WIDTH),
-                color="black" if label == truth else "firebrick",
+                f"→ {wrapped(label, _NAME_WIDTH)}", color="black" if is_right else "firebrick"
             )
             for axes in (above, below):
                 axes.imshow(canvas[0].cpu().numpy())

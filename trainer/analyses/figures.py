@@ -1,6 +1,8 @@
 """What the pictures share."""
 
+import logging
 import textwrap
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +14,8 @@ from matplotlib.figure import Figure
 from featcache.durable import replacing
 from featcache.errors import SettingsError
 from trainer.reports.sheet import visible
+
+log = logging.getLogger(__name__)
 
 _SUFFIXES = (".png", ".pdf", ".svg")
 # A name with dollar signs is no formula, and journals want fonts that are not outlines.
@@ -34,5 +38,15 @@ def drawing(out: Path, width: float, height: float) -> Iterator[Figure]:
     with matplotlib.rc_context(_STYLE):
         figure = Figure((width, height), layout="constrained")
         yield figure
-        with replacing(out) as partial:
+        with replacing(out) as partial, warnings.catch_warnings(record=True) as raised:
+            warnings.filterwarnings("always", category=UserWarning)
             figure.savefig(partial, format=out.suffix[1:].lower(), dpi=200, bbox_inches="tight")
+    for message in dict.fromkeys(_plainly(str(one.message)) for one in raised):
+        log.warning(message)
+
+
+def _plainly(message: str) -> str:
+    """matplotlib complains once for each character."""
+    if "missing from font" in message:
+        return "The font lacks characters of some names. Set font.family in your matplotlibrc."
+    return message

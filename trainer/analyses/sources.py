@@ -1,5 +1,6 @@
 """Embeddings to analyse: a cache's stored ones, which take no network, or a trained model's."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,7 +8,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from featcache.cache.freshness import source_changes
 from featcache.cache.layout import MANIFEST
+from featcache.cache.reading import Cache, open_cache
 from featcache.datasets.index import Index
 from featcache.errors import SettingsError
 from featcache.stores.table import Rows
@@ -15,6 +18,8 @@ from trainer.models.images import images_for, open_named_cache
 from trainer.models.settings import UseSettings
 from trainer.models.trained import open_model
 from trainer.runs.folder import Record
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -30,7 +35,7 @@ def open_source(path: Path, settings: UseSettings) -> Source:
     if (path / MANIFEST).is_file():
         if settings.cache and not settings.cache.samefile(path):
             raise SettingsError(f"{path} is a cache itself, so --cache has no effect. Drop it.")
-        cache = open_named_cache(path, settings)
+        cache = open_named_cache(path, settings) if settings.dataset else _as_built(path)
         return Source(
             "pre-trained", cache.index, lambda rows: cache.embeddings(rows).astype(np.float32)
         )
@@ -45,6 +50,14 @@ def open_source(path: Path, settings: UseSettings) -> Source:
 
     test = images.split.test if images.split else None
     return Source(model.record["algorithm"], images.index, embed, test, model.record)
+
+
+def _as_built(path: Path) -> Cache:
+    """A stale cache still compares with the runs that it served."""
+    cache = open_cache(path)
+    if source_changes(cache):
+        log.warning(f"The images in {cache.index.source} have changed since {path} was built.")
+    return cache
 
 
 def at_most(count: int, rows: Rows) -> Rows:
