@@ -22,7 +22,7 @@ from trainer.runs.folder import Record
 from trainer.runs.model_file import SavedModel
 
 _COLUMNS = 8
-_NAME_WIDTH = 12
+_NAME_WIDTH = 14
 _FEWEST_POSITIONS = 3 * 3
 
 
