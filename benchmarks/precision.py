@@ -17,7 +17,7 @@ from featcache.backbones.folding import FoldedConvolution
 from trainer.encoding import Encoder
 from trainer.settings import TrainSettings
 
-BACKBONES = ("resnet18", "resnet50.a1_in1k")
+BACKBONES = ("resnet18", "resnet50")
 BATCH_SIZE, STEPS_BEFORE = 4, 5
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from featcache.allocator import keep_freed_memory
 from featcache.backbones.description import Shapes
 from featcache.cache.identity import Identity
 from featcache.cache.manifest import write_manifest
@@ -15,7 +16,6 @@ from featcache.cache.planning import plan_cache
 from featcache.datasets.catalogue import CATALOGUE
 from featcache.datasets.index import FILE_FACTS, Index
 from featcache.durable import write_whole
-from featcache.runtime import Runtime
 from featcache.settings import BuildSettings
 from featcache.stores import STORES
 from featcache.stores.shards import write_shard
@@ -29,7 +29,7 @@ RESNET50 = Shapes(
 
 def write_synthetic_cache(cache_dir: Path, store: str, images: int) -> Path:
     """Every shard of a table holds the same noise, under checksums of its own."""
-    Runtime.choose("cpu").tune_process()
+    keep_freed_memory()
     index = _index(cache_dir / "nowhere", images)
     identity = Identity(
         images=index.fingerprint,

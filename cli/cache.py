@@ -24,9 +24,20 @@ _SOURCE_STATES = {
 
 @app.command()
 @with_options(BuildSettings)
-def build(as_json: JsonFlag = False, **flags: Any) -> None:
+def build(
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Give the size and the work, and write nothing.")
+    ] = False,
+    as_json: JsonFlag = False,
+    **flags: Any,
+) -> None:
     """Run the frozen network over a dataset once. Run again, it finishes or mends the cache."""
     settings = BuildSettings(**given(flags))
+    if dry_run:
+        from featcache.cache.estimate import estimate_build
+
+        (print_json if as_json else _show_estimate)(asdict(estimate_build(settings)))
+        return
     from featcache.cache.building import build_cache
 
     result = build_cache(settings)
@@ -143,6 +154,17 @@ def remove(path: CachePath, as_json: JsonFlag = False) -> None:
         say(f"Other caches still use {decimal(removal.bytes_shared)} of its shards.")
     if removal.kept:
         say(f"These files were not the cache's, and stay:\n{first_few(removal.kept)}")
+
+
+def _show_estimate(estimate: dict[str, Any]) -> None:
+    say(
+        f"{estimate['dataset']}{'' if estimate['is_present'] else ' (not here yet)'}: "
+        f"{estimate['images']:,} images, {estimate['views']} views each, with "
+        f"{estimate['backbone']} at {estimate['image_size']} px.\n"
+        f"The cache takes {decimal(estimate['bytes'])} "
+        f"{'with' if estimate['pixels'] else 'without'} pixels, and "
+        f"{estimate['frozen_passes']:,} frozen passes of one image."
+    )
 
 
 def _row(cache: dict[str, Any]) -> list[str]:

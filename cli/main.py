@@ -11,6 +11,8 @@ import typer
 
 from cli import analyze, cache, data, demo, models, report, service, sweep, train
 from cli.terminal import MessageHandler, progress_bar, say, tell
+from featcache import __version__
+from featcache.allocator import keep_freed_memory
 from featcache.errors import DcclError
 from featcache.progress import shown_by
 
@@ -39,9 +41,7 @@ app.add_typer(analyze.app, name="analyze")
 
 def _show_version(asked: bool) -> None:
     if asked:
-        from importlib.metadata import version
-
-        say(f"dccl {version('dccl')}")
+        say(f"dccl {__version__}")
         raise typer.Exit
 
 
@@ -55,6 +55,7 @@ def _options(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    keep_freed_memory()
     try:
         with _messages_on_screen(), shown_by(progress_bar):
             app(arguments, prog_name="dccl")

@@ -26,7 +26,7 @@ DetachFlag = Annotated[
 ]
 WorkersOption = Annotated[
     int | None,
-    typer.Option(min=1, max=256, metavar="N", help="Jobs at a time. Default: one a GPU, or one."),
+    typer.Option(min=1, max=256, metavar="N", help="Jobs at a time, spread over the GPUs."),
 ]
 RunsFolder = Annotated[Path, typer.Argument(metavar="DIR", help="A folder of runs, or one run.")]
 

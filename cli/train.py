@@ -6,10 +6,11 @@ from typing import Annotated, Any
 import typer
 
 from cli.options import given, with_options
-from cli.service import DetachFlag, SchedulerOption, show_submitted
+from cli.service import DetachFlag, SchedulerOption, WorkersOption, show_submitted
 from cli.terminal import JsonFlag, print_json, print_table, say
 from trainer.settings import TrainSettings, read_config
 from trainer.summary import closing_table
+from trainer.sweeps.placement import Placement
 
 
 @with_options(TrainSettings)
@@ -17,6 +18,7 @@ def train(
     config: Annotated[
         Path | None, typer.Option(help="A TOML file of these settings; flags override it.")
     ] = None,
+    workers: WorkersOption = None,
     scheduler: SchedulerOption = None,
     detach: DetachFlag = False,
     as_json: JsonFlag = False,
@@ -24,8 +26,8 @@ def train(
 ) -> None:
     """Stage two: fine-tune with each domain held out in turn. Run again, it resumes."""
     settings = TrainSettings.from_mapping((read_config(config) if config else {}) | given(flags))
-    if scheduler or detach:
-        _submit(settings, scheduler, detach, as_json)
+    if workers or scheduler or detach:
+        _submit(settings, Placement(workers=workers, scheduler=scheduler, detach=detach), as_json)
         return
     from trainer import training
 
@@ -36,14 +38,11 @@ def train(
         show_results(results)
 
 
-def _submit(settings: TrainSettings, scheduler: str | None, detach: bool, as_json: bool) -> None:
-    from trainer.sweeps.placement import Placement
-
-    placement = Placement(scheduler=scheduler, detach=detach)
+def _submit(settings: TrainSettings, placement: Placement, as_json: bool) -> None:
     from trainer.sweeps import results, running
 
     plan = running.run_training(settings, placement)
-    if detach:
+    if placement.detach:
         (print_json if as_json else show_submitted)(results.summary(plan))
     else:
         results.refuse_if_unfinished(plan)

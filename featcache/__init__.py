@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from featcache.cache.replay import Batch, CachedDataset
     from featcache.errors import CacheError
 
+__version__ = "0.1.0"
 __all__ = ["Anchors", "Batch", "CacheError", "CachedDataset"]
 
 # Imported when first used, so that the command's help does not wait for torch.

@@ -12,6 +12,7 @@ import dask
 from dask.system import CPU_COUNT
 from distributed import Client, Nanny, Scheduler, Security, SpecCluster, Worker
 
+from featcache.allocator import keep_freed_memory
 from featcache.credentials import Contact, Credentials, service_file
 from featcache.errors import DcclError
 
@@ -42,7 +43,9 @@ class ClusterError(DcclError):
 
 
 @contextmanager
-def cluster_client(scheduler: str | None, workers: int | None, device: str) -> Iterator[Client]:
+def cluster_client(
+    scheduler: str | None, workers: int | None, device: str, threads: int = 1
+) -> Iterator[Client]:
     """A client of the scheduler given, or else of a local cluster that ends with the block."""
     if scheduler:
         with connect(scheduler) as client:
@@ -51,7 +54,7 @@ def cluster_client(scheduler: str | None, workers: int | None, device: str) -> I
         # Tasks that name their GPU by number must see the GPUs as this process does.
         devices = [{}] if ":" in device else confinements(device)
         with (
-            local_cluster(workers, devices) as cluster,
+            local_cluster(workers, devices, threads=threads) as cluster,
             Client(cluster, set_as_default=False) as client,
         ):
             yield client
@@ -84,6 +87,7 @@ def local_cluster(
     credentials: Credentials | None = None,
     host: str = LOOPBACK,
     port: int = 0,
+    threads: int = 1,
 ) -> Iterator[SpecCluster]:
     """A worker a device unless `workers` says otherwise. Whoever reaches a scheduler can run code
     on it, so this one admits only holders of its credentials."""
@@ -101,7 +105,7 @@ def local_cluster(
     def worker(number: int) -> dict[str, Any]:
         options = {
             "worker_class": _ShelteredWorker,
-            "nthreads": 1,
+            "nthreads": threads,
             "memory_limit": 0,
             "env": devices[number % len(devices)],
             "silence_logs": logging.CRITICAL,
@@ -143,6 +147,7 @@ class _ShelteredWorker(Worker):
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
+        keep_freed_memory()
         super().__init__(*arguments, **options)
 
 

@@ -5,12 +5,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
 from featcache.cache.identity import PIXELS
 from featcache.cache.reading import Cache
-from featcache.datasets.decoding import read_canvas
+from featcache.datasets.decoding import read_canvas, read_if_unchanged
 from featcache.datasets.index import Index
 from featcache.errors import CacheError
 from featcache.stores.table import Rows
@@ -35,24 +34,20 @@ def cache_pixels(cache: Cache) -> ReadCanvases:
             f"The cache {cache.path} holds no pixels, and its images are no longer at "
             f"{index.source}. Name their place with --dataset."
         )
-    decode = source_pixels(index, cache.identity.canvas_size)
+    side = cache.identity.canvas_size
 
-    def read(rows: Rows) -> NDArray[np.uint8]:
+    def read(row: int) -> NDArray[np.uint8]:
         # A file may change while a run goes on, or change and keep its size and time.
-        for row in rows:
-            if not has_hash(path := index.root / index.paths[row], index.files["hash"][row]):
-                raise CacheError(
-                    f"The cache {cache.path} is stale: {path} has changed. Undo that, or touch "
-                    "the file and build a cache of the images as they are:\n"
-                    f"  {cache.build_command}"
-                )
-        return decode(rows)
+        path = index.root / index.paths[row]
+        canvas = read_if_unchanged(path, index.files["hash"][row], side, index.decoding)
+        if canvas is None:
+            raise CacheError(
+                f"The cache {cache.path} is stale: {path} has changed. Undo that, or touch "
+                f"the file and build a cache of the images as they are:\n  {cache.build_command}"
+            )
+        return canvas
 
-    return read
-
-
-def has_hash(path: Path, expected: NDArray[np.uint8]) -> bool:
-    return xxhash.xxh3_128_digest(path.read_bytes()) == expected.tobytes()
+    return lambda rows: np.stack([read(row) for row in rows])
 
 
 def is_reachable(path: Path) -> bool:

@@ -1,5 +1,6 @@
 """Work done ahead of its use, in threads: tensorstore does not survive a fork."""
 
+import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -7,6 +8,14 @@ from typing import TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+_FEWEST_THREADS, _MOST_THREADS = 4, 32
+
+
+def loader_threads() -> int:
+    """One for each core that this process may use. A few even on one core, as disks are slow."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(_FEWEST_THREADS, min(cores or 1, _MOST_THREADS))
 
 
 def prefetched(

@@ -1,8 +1,11 @@
 """Where a network runs, and in which number format."""
 
-import ctypes
+import functools
+import logging
 import platform
 import re
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,10 +15,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from featcache.drivers import why_unusable
 from featcache.errors import SettingsError
 
+log = logging.getLogger(__name__)
+
 _HALF_FORMATS = {"bf16": torch.bfloat16, "fp16": torch.float16}
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 # Input pixels in a forward pass: what keeps a CPU's caches warm, and a GPU busy.
 _BATCH_PIXELS = {"cpu": 8 * 224**2, "cuda": 128 * 224**2}
 _LARGEST_BATCH = 128
@@ -31,6 +36,13 @@ class Runtime:
         chosen = _device(device)
         return cls(chosen, _native_precision(chosen) if precision == "auto" else precision)
 
+    def __str__(self) -> str:
+        return f"{self.device} ({self.hardware}) in {self.precision}"
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return _HALF_FORMATS.get(self.precision, torch.float32)
+
     @property
     def is_cuda(self) -> bool:
         return self.device.type == "cuda"
@@ -40,7 +52,8 @@ class Runtime:
         if self.is_cuda:
             return torch.cuda.get_device_name(self.device)
         name = _cpu_fact("model name") or platform.machine()
-        return f"{name}, {torch.get_num_threads()} threads"
+        threads = torch.get_num_threads()
+        return f"{name}, {threads} thread{'s' * (threads > 1)}"
 
     def autocast(self) -> torch.autocast:
         half = _HALF_FORMATS.get(self.precision)
@@ -51,17 +64,20 @@ class Runtime:
         fitting = max(1, _BATCH_PIXELS[self.device.type] // image_size**2)
         return min(_LARGEST_BATCH, 1 << (fitting.bit_length() - 1))
 
-    def tune_process(self) -> None:
-        """Set this process up for many passes of one shape."""
-        if self.is_cuda:
-            torch.cuda.set_device(self.device)
-            torch.backends.cudnn.benchmark = True
-        elif platform.libc_ver()[0] == "glibc":
-            # glibc hands large blocks back to the kernel when freed, so every step would fault
-            # all of its activations in anew.
-            libc = ctypes.CDLL(None)
-            libc.mallopt(_M_MMAP_MAX, 0)
-            libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    def selected(self) -> AbstractContextManager[object]:
+        """Within this, new events, streams and seeds are this device's."""
+        return torch.cuda.device(self.device) if self.is_cuda else nullcontext()
+
+    @contextmanager
+    def tuned(self) -> Iterator[None]:
+        """For many passes of one shape: cuDNN first times its algorithms for each new shape."""
+        before = torch.backends.cudnn.benchmark
+        torch.backends.cudnn.benchmark = True
+        try:
+            with self.selected():
+                yield
+        finally:
+            torch.backends.cudnn.benchmark = before
 
 
 def upload(array: NDArray[Any], device: torch.device) -> Tensor:
@@ -74,15 +90,31 @@ def upload(array: NDArray[Any], device: torch.device) -> Tensor:
 def _device(name: str) -> torch.device:
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name):
         raise SettingsError(f"--device must be auto, cpu, cuda or cuda:N, not {name!r}.")
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+    if name == "cpu":
         return torch.device("cpu")
+    if name == "auto":
+        return _best_device()
     number = int(name.partition(":")[2] or 0)
+    if problem := why_unusable(number):
+        raise SettingsError(f"{problem} Or use --device cpu.")
     if number >= torch.cuda.device_count():
         raise SettingsError(
             f"--device {name} is not there: torch sees {torch.cuda.device_count()} CUDA devices. "
             "Use --device auto."
         )
     return torch.device("cuda", number)
+
+
+def _best_device() -> torch.device:
+    if problem := why_unusable(0):
+        _warn_once(f"{problem} Until then the CPU does the work, which is far slower.")
+    has_gpu = torch.cuda.is_available() and not problem
+    return torch.device("cuda", 0) if has_gpu else torch.device("cpu")
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    log.warning(message)
 
 
 def _native_precision(device: torch.device) -> str:

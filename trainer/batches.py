@@ -1,7 +1,7 @@
 """Training batches. Each follows from the seed and its step alone, so threads and resumption
 cannot change it."""
 
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -15,8 +15,8 @@ from featcache.datasets.index import Index
 from featcache.runtime import upload
 from featcache.stores.table import Rows
 from featcache.transfer import ReadOnDevice, sent_ahead
-from featcache.views.parameters import Views, draw_views
-from featcache.views.rendering import render
+from featcache.views.parameters import draw_views
+from featcache.views.rendering import render_table, view_table
 from trainer.methods.base import Anchored, Batch
 from trainer.recipe import Recipe
 
@@ -25,7 +25,7 @@ class Unrendered(NamedTuple):
     canvases: Tensor
     labels: Tensor
     domains: Tensor
-    fresh: list[Views]
+    tables: list[Tensor]  # of the fresh views, then of the anchored one
     fetched: Fetched | None
 
 
@@ -40,6 +40,7 @@ class Batches:
     image_size: int
     device: torch.device
     threads: int
+    render_table: Callable[[Tensor, Tensor, int], Tensor] = render_table  # or that, compiled
 
     def stream(self, steps: Iterable[int]) -> Generator[Batch, None, None]:
         with closing(self.read_ahead(steps)) as ahead:
@@ -49,10 +50,10 @@ class Batches:
         return sent_ahead(self._read, steps, self.threads, self.device)
 
     def render(self, read: Unrendered) -> Batch:
-        fresh = [render(read.canvases, views, self.image_size) for views in read.fresh]
+        fresh = [self.render_table(read.canvases, table, self.image_size) for table in read.tables]
         anchored = None
         if self.anchors and read.fetched:
-            images = render(read.canvases, read.fetched.views, self.image_size)
+            images = fresh.pop()
             anchored = Anchored(images, self.anchors.anchors(read.fetched, images))
         return Batch(read.labels, read.domains, fresh, anchored)
 
@@ -63,16 +64,19 @@ class Batches:
             [group[words(self.recipe.batch_size) % len(group)] for group in self.groups]
         )
         canvases = self.pixels(rows)
-        fresh = [
+        views = [
             draw_views(
                 words(len(rows)), self.index.files[rows], canvases.shape[1], self.recipe.augment
             )
             for _ in range(self.fresh_views)
         ]
+        fetched = self.anchors.fetch(rows, words(len(rows))) if self.anchors else None
+        if fetched:
+            views.append(fetched.views)
         return Unrendered(
             canvases,
             upload(self.index.labels[rows].astype(np.int64), self.device),
             upload(self.index.domain_ids[rows].astype(np.int64), self.device),
-            fresh,
-            self.anchors.fetch(rows, words(len(rows))) if self.anchors else None,
+            [view_table(one, self.device) for one in views],
+            fetched,
         )

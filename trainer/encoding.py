@@ -1,60 +1,49 @@
-"""The tuned backbone's pass: in half precision, and compiled or checkpointed where that helps."""
+"""The tuned backbone's pass: in half precision, and checkpointed where that helps."""
 
 import logging
 import math
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
-from torch.utils._triton import has_triton
 from torch.utils.checkpoint import checkpoint
 
 from featcache.backbones.backbone import Backbone, Features
+from featcache.backbones.folding import Folded
 from featcache.runtime import Runtime
 
 log = logging.getLogger(__name__)
 
-# One run of the paper's protocol: 5,000 steps of 96 images in two views.
-_COMPILE_FROM_PIXELS = 5000 * 192 * 224**2
 _CHECKPOINT_FROM_SHARE_OF_MEMORY = 0.6
 _CHECKPOINTED_PIECES = 8
 
 
 class Encoder:
-    def __init__(
-        self,
-        backbone: Backbone,
-        runtime: Runtime,
-        *,
-        compiled: bool = False,
-        checkpointed: bool = False,
-    ) -> None:
+    def __init__(self, backbone: Backbone, runtime: Runtime, *, checkpointed: bool = False) -> None:
         self.backbone = backbone
+        self.checkpointed = checkpointed
+        self.forward: Callable[[Tensor, Folded], Features] = backbone  # or that, compiled
         self._runtime = runtime
-        self._checkpointed = checkpointed
-        self._forward = torch.compile(backbone, dynamic=False) if compiled else backbone
 
     def __call__(self, images: Tensor) -> Features:
-        if not (self._checkpointed and torch.is_grad_enabled()):
-            return self._encode(images)
+        return self.each([images])[0]
+
+    def each(self, views: Sequence[Tensor]) -> list[Features]:
+        folded = self.backbone.folded(self._runtime.dtype)
+        encode = self._in_pieces if self.checkpointed and torch.is_grad_enabled() else self._whole
+        return [encode(images, folded) for images in views]
+
+    def _in_pieces(self, images: Tensor, folded: Folded) -> Features:
         # With frozen statistics no image affects another, so the backward pass can compute the
         # batch again a piece at a time. That suits any backbone, and changes no gradient.
         pieces = images.split(math.ceil(len(images) / _CHECKPOINTED_PIECES))
-        encoded = [checkpoint(self._encode, piece, use_reentrant=False) for piece in pieces]
+        encoded = [checkpoint(self._whole, piece, folded, use_reentrant=False) for piece in pieces]
         embeddings, maps = zip(*encoded, strict=True)
         return Features(torch.cat(embeddings), [torch.cat(tap) for tap in zip(*maps, strict=True)])
 
-    def stop_compiling(self) -> None:
-        self._forward = self.backbone
-
-    def _encode(self, images: Tensor) -> Features:
+    def _whole(self, images: Tensor, folded: Folded) -> Features:
         with self._runtime.autocast():
-            features: Features = self._forward(images)
-        return features
-
-
-def compiling_pays(runtime: Runtime, images: int, image_size: int) -> bool:
-    """`images` counts every view of every step that the command will take."""
-    return runtime.is_cuda and images * image_size**2 >= _COMPILE_FROM_PIXELS and has_triton()
+            return self.forward(images, folded)
 
 
 def needs_checkpointing(backbone: Backbone, runtime: Runtime, images_a_step: int) -> bool:

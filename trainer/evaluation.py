@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from featcache.backbones.backbone import Backbone
+from featcache.backbones.frozen import Frozen
 from featcache.datasets.index import Index
 from featcache.runtime import Runtime
 from featcache.stores.table import Rows
@@ -42,13 +43,13 @@ class Evaluator:
     @torch.no_grad()
     def score(self, rows: Rows) -> Scores:
         rows = np.sort(rows)  # neighbours share a shard
-        side, logits = self.backbone.image_size, []
+        frozen = Frozen(self.backbone, self.runtime)
+        batches = plain_batches(
+            self.pixels, rows, self.backbone.image_size, self.runtime, self.threads
+        )
         was_training = self.classifier.training
         self.classifier.eval()
-        for images in plain_batches(self.pixels, rows, side, self.runtime, self.threads):
-            with self.runtime.autocast():
-                embedding = self.backbone(images).embedding
-            logits.append(self.classifier(embedding))
+        logits = [self.classifier(frozen(images).embedding) for images in batches]
         self.classifier.train(was_training)
         return scores_of(torch.cat(logits).cpu(), self.index, rows)
 

@@ -21,6 +21,7 @@ from featcache.datasets.indexing import index_dataset
 from featcache.datasets.locating import absolute, list_dataset
 from featcache.datasets.tabulating import Use
 from featcache.pixels import cache_pixels, source_pixels
+from featcache.prefetch import loader_threads
 from featcache.runtime import Runtime
 from featcache.settings import DEFAULT_BACKBONE, DEFAULT_IMAGE_SIZE
 from featcache.transfer import Placement, ReadOnDevice
@@ -56,6 +57,10 @@ class Experiment:
     def metric(self) -> str:
         return CATALOGUE[self.index.benchmark].metric if self.index.benchmark else "accuracy"
 
+    @property
+    def loader_threads(self) -> int:
+        return self.settings.loader_threads or loader_threads()
+
     @cached_property
     def pixels(self) -> ReadOnDevice:
         side = canvas_size(self.image_size)
@@ -64,8 +69,7 @@ class Experiment:
 
     @cached_property
     def _placement(self) -> Placement:
-        settings = self.settings
-        return Placement.choose(self.runtime.device, settings.resident, settings.loader_threads)
+        return Placement.choose(self.runtime.device, self.settings.resident, self.loader_threads)
 
     @cached_property
     def pretrained(self) -> Backbone:

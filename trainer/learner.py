@@ -1,32 +1,34 @@
 """A backbone, a method and their optimizer: one step of learning, with no wait for a GPU."""
 
 import itertools
-import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._dynamo.exc import TorchDynamoException
 
 from featcache.errors import SettingsError
 from featcache.runtime import Runtime
+from trainer.compiler import Compiler
 from trainer.encoding import Encoder
-from trainer.methods.base import Batch, Method
-
-log = logging.getLogger(__name__)
+from trainer.methods.base import Batch, Method, is_traceable
 
 
 class Learner:
     def __init__(
-        self, encode: Encoder, method: Method, runtime: Runtime, *, must_compile: bool = False
+        self, encode: Encoder, method: Method, runtime: Runtime, compiler: Compiler
     ) -> None:
         self.encode = encode
         self.backbone = encode.backbone
         self.method = method.to(runtime.device)
         self.runtime = runtime
         self._modules = nn.ModuleDict({"backbone": self.backbone, "method": method})
-        self._must_compile = must_compile
+        self.compiler = compiler
+        self._forward: Callable[[Encoder, Batch], dict[str, Tensor]] = method
+        if is_traceable(method) and not encode.checkpointed:
+            self._forward = compiler(method)
+        else:
+            encode.forward = compiler(self.backbone)
         self._optimizer = torch.optim.Adam(self._groups(), lr=method.recipe.lr, fused=True)
         self._scaler = torch.GradScaler(runtime.device.type, enabled=runtime.precision == "fp16")
 
@@ -35,23 +37,17 @@ class Learner:
 
     def step(self, batch: Batch) -> dict[str, Tensor]:
         """The unweighted loss terms, still on the device."""
-        try:
-            terms = self.backpropagate(batch)
-        except TorchDynamoException as error:
-            cause = "torch.compile failed: " + str(error).strip().partition("\n")[0]
-            if self._must_compile:
-                raise SettingsError(f"{cause}\nUse --no-compile.") from error
-            log.warning(f"{cause}\nTraining goes on without it.")
-            self.encode.stop_compiling()
-            self._optimizer.zero_grad()
-            terms = self.backpropagate(batch)
+        self.compiler.begin_step()
+        with self.runtime.tuned():
+            terms = self.compiler.attempt(lambda: self.backpropagate(batch))
         self._scaler.step(self._optimizer)
         self._scaler.update()
         self._optimizer.zero_grad()
         return terms
 
     def backpropagate(self, batch: Batch) -> dict[str, Tensor]:
-        terms: dict[str, Tensor] = self.method(self.encode, batch)
+        self._optimizer.zero_grad()  # of an attempt that failed to compile
+        terms = self._forward(self.encode, batch)
         if unknown := self.method.weights.keys() - terms.keys():
             raise SettingsError(f"The method has weights for no loss term: {sorted(unknown)}.")
         weighted = [self.method.weights.get(name, 1) * term for name, term in terms.items()]

@@ -10,15 +10,14 @@ import torch
 from torch import Tensor
 
 from featcache.progress import track
-from trainer.batches import Batches
+from trainer.batches import Batches, Unrendered
 from trainer.learner import Learner
-from trainer.methods.base import Batch
 from trainer.runs.checkpoint import load_checkpoint, save_checkpoint
 from trainer.runs.folder import Record, RunError, RunFolder
 from trainer.runs.tensorboard import mirrored
 from trainer.selection.selectors import Selector
 from trainer.stopping import StoppedError, deferred_signals
-from trainer.timing import StepTimer
+from trainer.timing import DataWatch, StepTimer
 
 # Checkpoints are saved at validations, as often as keeps them under this share of the time.
 _CHECKPOINT_SHARE = 0.05
@@ -40,11 +39,13 @@ class Loop:
     validate: Callable[[], Record]
     score_name: str  # the entry of `validate` that ranks checkpoints
     folder: RunFolder
+    slow_data_remedy: str
     progress: Progress = field(default_factory=Progress)
 
     def __post_init__(self) -> None:
         self._recipe = self.learner.method.recipe
         self._timer = StepTimer(self.learner.runtime)
+        self._data_watch = DataWatch(self.learner.runtime, self.slow_data_remedy)
         self._next_checkpoint = 0.0
 
     def resume(self) -> int | None:
@@ -64,12 +65,14 @@ class Loop:
         with (
             deferred_signals() as stop,
             mirrored(self.folder, progress.history) as mirror,
-            closing(self.batches.stream(steps)) as batches,
+            closing(self.batches.read_ahead(steps)) as ahead,
             track(description, len(steps), "steps") as advance,
         ):
             while progress.step < recipe.steps and not self.selector.wants_to_stop:
                 with self._timer.step():
-                    self._step(next(batches))
+                    with self._data_watch.waiting():
+                        read = next(ahead)
+                    self._step(read)
                 if progress.step % recipe.eval_every == 0 or progress.step == recipe.steps:
                     mirror(self._end_segment())
                 advance(1)
@@ -83,7 +86,8 @@ class Loop:
                 stop.signal_number,
             )
 
-    def _step(self, batch: Batch) -> None:
+    def _step(self, read: Unrendered) -> None:
+        batch = self.learner.compiler.attempt(lambda: self.batches.render(read))
         progress = self.progress
         progress.step += 1
         # Dropout and noise follow from the step, so a checkpoint needs no generator's state.
@@ -101,7 +105,7 @@ class Loop:
         self.selector.after_validation(line["val_loss"], line[self.score_name])
         progress.history.append(line)
         progress.loss_sums = {}
-        progress.step_seconds += self._timer.take()
+        self._note_times()
         if progress.step < self._recipe.steps and time.monotonic() >= self._next_checkpoint:
             self._save()
         self.folder.write_metrics(progress.history)
@@ -110,7 +114,7 @@ class Loop:
     def _save(self) -> None:
         self._checked_sums()
         started = time.monotonic()
-        self.progress.step_seconds += self._timer.take()
+        self._note_times()
         state = {
             "learner": self.learner.state(),
             "selector": self.selector.state(),
@@ -118,6 +122,11 @@ class Loop:
         }
         save_checkpoint(self.folder.checkpoint, state)
         self._next_checkpoint = started + (time.monotonic() - started) / _CHECKPOINT_SHARE
+
+    def _note_times(self) -> None:
+        seconds = self._timer.take()
+        self.progress.step_seconds += seconds
+        self._data_watch.review(seconds)
 
     def _checked_sums(self) -> dict[str, float]:
         sums = {name: total.item() for name, total in self.progress.loss_sums.items()}

@@ -108,9 +108,12 @@ class TrainSettings(SharedSettings):
 
     compile: bool | None = setting(
         None,
-        "Pass the backbone through torch.compile.",
+        "Pass the step through torch.compile.",
         panel="Machine",
         shown_default="for long work on a GPU",
+    )
+    cuda_graphs: bool = setting(
+        False, "Compile, and replay the step as CUDA graphs. Never yet timed.", panel="Machine"
     )
     grad_checkpointing: bool | None = setting(
         None,
@@ -124,8 +127,13 @@ class TrainSettings(SharedSettings):
         panel="Machine",
         shown_default="on a GPU that has room",
     )
-    loader_threads: int = setting(
-        4, "Threads that read batches ahead.", panel="Machine", minimum=1, maximum=64
+    loader_threads: int | None = setting(
+        None,
+        "Threads that read batches ahead.",
+        panel="Machine",
+        minimum=1,
+        maximum=64,
+        shown_default="one a core, from 4 to 32",
     )
 
     def __post_init__(self) -> None:
@@ -134,6 +142,8 @@ class TrainSettings(SharedSettings):
             raise SettingsError("Name the images with --dataset, or train with --use-cache.")
         if self.track_test and self.protocol == "all-domains":
             raise SettingsError("--track-test has no effect: --protocol all-domains has no test.")
+        if self.cuda_graphs and self.compile is False:
+            raise SettingsError("--cuda-graphs replays a compiled step. Drop --no-compile.")
         if self.anchor_weights and not self.anchor_backbone:
             raise SettingsError("--anchor-weights has no effect without --anchor-backbone.")
         if self.anchor_backbone and self.gt:

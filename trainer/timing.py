@@ -1,5 +1,6 @@
 """The time of each step, data included, taken without making the host wait for a GPU."""
 
+import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,6 +8,11 @@ from contextlib import contextmanager
 import torch
 
 from featcache.runtime import Runtime
+
+log = logging.getLogger(__name__)
+
+_TOLERATED_SHARE_WAITING = 0.1
+_TOLERATED_SECONDS_WAITING = 2
 
 
 class StepTimer:
@@ -35,3 +41,27 @@ class StepTimer:
             self._seconds.append(start.elapsed_time(end) / 1000)
         seconds, self._seconds, self._events = self._seconds, [], []
         return seconds
+
+
+class DataWatch:
+    """Warns, once, of steps that wait for their data. On a GPU it is the GPU's wait that counts."""
+
+    def __init__(self, runtime: Runtime, remedy: str) -> None:
+        self._timer = StepTimer(runtime)
+        self.waiting = self._timer.step
+        self._remedy = remedy
+        self._steps = 0
+        self._waited = self._seconds = 0.0
+        self._has_warned = False
+
+    def review(self, step_seconds: list[float]) -> None:
+        for waited, seconds in zip(self._timer.take(), step_seconds, strict=True):
+            if self._steps:  # nothing is read ahead of the first step, which also compiles
+                self._waited += waited
+                self._seconds += seconds
+            self._steps += 1
+        tolerated = max(_TOLERATED_SECONDS_WAITING, _TOLERATED_SHARE_WAITING * self._seconds)
+        if self._waited > tolerated and not self._has_warned:
+            self._has_warned = True
+            share = self._waited / self._seconds
+            log.warning(f"Steps spend {share:.0%} of their time waiting for data. {self._remedy}")

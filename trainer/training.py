@@ -8,14 +8,20 @@ import statistics
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.metadata import version
 
+import numpy
+import PIL
+import timm
 import torch
 from torch import nn
 
-from featcache.backbones.backbone import Backbone
+import featcache
+from featcache.backbones.frozen import Frozen
+from featcache.datasets.wording import counted
+from featcache.views.rendering import render_table
 from trainer.batches import Batches
-from trainer.encoding import Encoder, compiling_pays, needs_checkpointing
+from trainer.compiler import Compiler, compiling_pays
+from trainer.encoding import Encoder, needs_checkpointing
 from trainer.evaluation import Evaluator
 from trainer.experiment import Experiment, prepare
 from trainer.learner import Learner
@@ -52,7 +58,7 @@ def train(settings: TrainSettings) -> list[Record]:
                 experiment.index, experiment.protocol, test_domain, recipe.seed, recipe.label_ratio
             )
             check_split(experiment, split)
-            with _explaining_memory(experiment):
+            with experiment.runtime.selected(), _explaining_memory(experiment):
                 if not is_checked:
                     check_cache(experiment, split)
                     is_checked = True
@@ -64,7 +70,6 @@ def train(settings: TrainSettings) -> list[Record]:
 def assemble(experiment: Experiment, split: Split) -> tuple[Learner, Batches]:
     """A fresh learner, and the batches that it learns from."""
     objective, runtime, settings = experiment.objective, experiment.runtime, experiment.settings
-    runtime.tune_process()
     backbone = copy.deepcopy(experiment.pretrained).to(runtime.device)
     pixels, anchors = experiment.pixels, experiment.anchor_source
     sizes = Sizes(len(experiment.index.classes), backbone.shapes, (anchors or backbone).shapes)
@@ -73,6 +78,8 @@ def assemble(experiment: Experiment, split: Split) -> tuple[Learner, Batches]:
     has_norms = any(isinstance(module, nn.BatchNorm1d) for module in method.modules())
     if has_norms and objective.recipe.batch_size * len(split.train) < 2:
         raise RunError("This method's batch norm needs two images a step. Raise --batch-size.")
+    images = objective.recipe.batch_size * len(split.train)
+    compiler = _compiler(experiment, images)
     batches = Batches(
         index=experiment.index,
         groups=split.train,
@@ -82,23 +89,44 @@ def assemble(experiment: Experiment, split: Split) -> tuple[Learner, Batches]:
         recipe=objective.recipe,
         image_size=experiment.image_size,
         device=runtime.device,
-        threads=settings.loader_threads,
+        threads=experiment.loader_threads,
+        render_table=compiler(render_table, graphed=False),
     )
-    encode = _encoder(experiment, backbone, len(split.train))
-    return Learner(encode, method, runtime, must_compile=bool(settings.compile)), batches
-
-
-def _encoder(experiment: Experiment, backbone: Backbone, groups: int) -> Encoder:
-    objective, runtime, settings = experiment.objective, experiment.runtime, experiment.settings
     views = objective.needs.fresh_views + objective.needs.anchors
-    images_a_step = views * groups * objective.recipe.batch_size
-    compiled, checkpointed = settings.compile, settings.grad_checkpointing
-    if compiled is None:
-        images = images_a_step * objective.recipe.steps * len(experiment.test_domains)
-        compiled = compiling_pays(runtime, images, experiment.image_size)
+    checkpointed = settings.grad_checkpointing
     if checkpointed is None:
-        checkpointed = needs_checkpointing(backbone, runtime, images_a_step)
-    return Encoder(backbone, runtime, compiled=compiled, checkpointed=checkpointed)
+        checkpointed = needs_checkpointing(backbone, runtime, views * images)
+    log.info(
+        f"Training on {runtime}{', compiled' * compiler.is_on}: {counted(images, 'image')} a step, "
+        f"in {counted(views, 'view')}."
+    )
+    encode = Encoder(backbone, runtime, checkpointed=checkpointed)
+    return Learner(encode, method, runtime, compiler), batches
+
+
+def _compiler(experiment: Experiment, images_a_step: int) -> Compiler:
+    settings, runtime = experiment.settings, experiment.runtime
+    if settings.cuda_graphs and not runtime.is_cuda:
+        log.warning("--cuda-graphs has no effect on a CPU.")
+    cuda_graphs = settings.cuda_graphs and runtime.is_cuda
+    if cuda_graphs or settings.compile is not None:
+        return Compiler(
+            is_on=settings.compile is not False, is_required=True, cuda_graphs=cuda_graphs
+        )
+    images = images_a_step * experiment.objective.recipe.steps * len(experiment.test_domains)
+    return Compiler(is_on=compiling_pays(runtime, images, experiment.image_size))
+
+
+def _slow_data_remedy(experiment: Experiment) -> str:
+    cache, threads = experiment.cache, f"raise --loader-threads from {experiment.loader_threads}"
+    if cache and cache.manifest.has_pixels:
+        return (
+            f"Copy the cache to a faster disk, use --resident if it fits in memory, or {threads}."
+        )
+    return (
+        "Every step decodes its images. Build the cache with --pixels"
+        f"{'' if cache else ' and train with --use-cache'}, or with more cores {threads}."
+    )
 
 
 def _run(experiment: Experiment, test_domain: str, split: Split, folder: RunFolder) -> None:
@@ -120,7 +148,15 @@ def _run(experiment: Experiment, test_domain: str, split: Split, folder: RunFold
             line["oracle_test_accuracy"] = evaluator.score(split.test).accuracy
         return line
 
-    loop = Loop(learner, _selector(learner), batches, validate, f"val_{metric}", folder)
+    loop = Loop(
+        learner,
+        _selector(learner),
+        batches,
+        validate,
+        f"val_{metric}",
+        folder,
+        _slow_data_remedy(experiment),
+    )
     heading = experiment.heading(test_domain)
     with folder.locked():
         if folder.is_finished:  # by another process, just now
@@ -162,17 +198,20 @@ def _selector(learner: Learner) -> Selector:
 @torch.no_grad()
 def _refresh_norms(learner: Learner, batches: Batches) -> None:
     """Batch-norm statistics in the classifier are those of other weights than the selected."""
+    learner.compiler.is_on = False  # too few passes to compile for
     steps = range(1, min(_NORM_BATCHES, batches.recipe.steps) + 1)
     seed_generators(batches.recipe.seed, 0, batches.device)
+    frozen = Frozen(learner.backbone, learner.runtime)
     embeddings = (
-        learner.encode(batch.anchored.images if batch.anchored else batch.fresh[0]).embedding
+        frozen(batch.anchored.images if batch.anchored else batch.fresh[0]).embedding
         for batch in batches.stream(steps)
     )
     torch.optim.swa_utils.update_bn(embeddings, learner.method.classifier)
 
 
 def _machine(experiment: Experiment) -> Record:
-    versions = {name: version(name) for name in ("dccl", "torch", "timm", "numpy", "pillow")}
+    modules = {"dccl": featcache, "torch": torch, "timm": timm, "numpy": numpy, "pillow": PIL}
+    versions = {name: str(module.__version__) for name, module in modules.items()}
     return {
         "versions": versions | {"python": platform.python_version()},
         "hardware": experiment.runtime.hardware,

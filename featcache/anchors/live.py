@@ -1,10 +1,10 @@
 """Exact anchors of fresh views, at the price of a frozen forward pass."""
 
-import torch
 from torch import Tensor
 
 from featcache.anchors.interface import Anchors, Fetched
 from featcache.backbones.backbone import Backbone
+from featcache.backbones.frozen import Frozen
 from featcache.datasets.decoding import canvas_size
 from featcache.datasets.index import Index
 from featcache.runtime import Runtime
@@ -15,15 +15,13 @@ from featcache.views.parameters import Seeds, draw_views
 class LiveAnchors:
     def __init__(self, frozen: Backbone, index: Index, augment: str, runtime: Runtime) -> None:
         self.shapes = frozen.shapes
-        self._frozen = frozen.requires_grad_(False).to(runtime.device)
+        self._frozen = Frozen(frozen.to(runtime.device), runtime)
         self._index = index
         self._augment = augment
-        self._runtime = runtime
 
     def fetch(self, rows: Rows, seeds: Seeds) -> Fetched:
-        side = canvas_size(self._frozen.image_size)
+        side = canvas_size(self._frozen.backbone.image_size)
         return Fetched(draw_views(seeds, self._index.files[rows], side, self._augment), {})
 
     def anchors(self, fetched: Fetched, images: Tensor) -> Anchors:
-        with torch.no_grad(), self._runtime.autocast():
-            return Anchors(*self._frozen(images))
+        return Anchors(*self._frozen(images))

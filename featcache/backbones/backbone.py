@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from featcache.backbones.description import Shapes, full_name
-from featcache.backbones.folding import fold_batch_norms
+from featcache.backbones.folding import Folded, alike_convolutions, fold, fold_batch_norms
 from featcache.backbones.taps import tap_names, unsupported
 from featcache.backbones.weights import network_with, pretrained_network, weights_hash
 from featcache.errors import SettingsError
@@ -53,15 +53,27 @@ class Backbone(nn.Module):
         self._taps = {tap: _Tap() for tap in tap_names(network, name)}
         for tap, hook in self._taps.items():
             network.get_submodule(tap).register_forward_hook(hook)
+        self._alike = alike_convolutions(network)
         self.eval()
         self.shapes = self._measure()
 
-    def forward(self, images: Tensor) -> Features:
+    def forward(self, images: Tensor, folded: Folded | None = None) -> Features:
+        """`folded` lets passes between which no weight changes share one folding."""
         images = ((images - self.mean) / self.deviation).contiguous(
             memory_format=torch.channels_last
         )
-        embedding = self.network(images).float()
+        convolutions = [one for alike in self._alike for one in alike] if folded else []
+        for convolution, weights in zip(convolutions, folded or [], strict=True):
+            convolution.folded = weights
+        try:
+            embedding = self.network(images).float()
+        finally:
+            for convolution in convolutions:
+                convolution.folded = None
         return Features(embedding, [tap.take() for tap in self._taps.values()])
+
+    def folded(self, dtype: torch.dtype) -> Folded:
+        return [weights for alike in self._alike for weights in fold(alike, dtype)]
 
     def train(self, mode: bool = True) -> Self:
         return super().train(False)

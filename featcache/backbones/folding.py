@@ -1,29 +1,52 @@
 """Frozen batch norms, folded into the convolutions before them.
 
-With fixed statistics a batch norm is a scale and a shift. Scaling the convolution's weights on
-each pass gives the same function and gradients, and saves a pass over the activations. The
-parameters keep their names and values, so saved weights stay in timm's usual form.
+With fixed statistics a batch norm is a scale and a shift. Scaling the convolution's weights
+gives the same function and gradients, and saves a pass over the activations. The parameters
+keep their names and values, so saved weights stay in timm's usual form.
 """
 
 import itertools
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import cast
 
 import torch
 from timm.models import RegNet, ResNet
 from torch import Tensor, nn
 
+Folded = list[tuple[Tensor, Tensor]]  # each convolution's scaled weights, and its shift
+
 
 class FoldedConvolution(nn.Conv2d):
     # In a tuple, so that the norm's parameters are not registered a second time.
     norm: tuple[nn.BatchNorm2d]
+    folded: tuple[Tensor, Tensor] | None  # set for a pass that has folded ahead
 
     def forward(self, input: Tensor) -> Tensor:
-        (norm,) = self.norm
-        mean, variance = cast(Tensor, norm.running_mean), cast(Tensor, norm.running_var)
-        scale = norm.weight * torch.rsqrt(variance + norm.eps)
-        shift = norm.bias - mean * scale
-        weight = self.weight * scale[:, None, None, None]
+        weight, shift = self.folded or fold([self], self.weight.dtype)[0]
         return cast(Tensor, self._conv_forward(input, weight, shift))
+
+
+def fold(alike: Sequence[FoldedConvolution], dtype: torch.dtype) -> Folded:
+    """Convolutions with filters of one shape fold as one, in a few kernels for all of them."""
+    norms = [convolution.norm[0] for convolution in alike]
+    gain, bias, mean, variance = (
+        torch.cat([getattr(norm, name) for norm in norms])
+        for name in ("weight", "bias", "running_mean", "running_var")
+    )
+    scale = gain * torch.rsqrt(variance + norms[0].eps)
+    shifts = bias - mean * scale
+    weights = torch.cat([convolution.weight for convolution in alike]) * scale[:, None, None, None]
+    sizes = [convolution.out_channels for convolution in alike]
+    return list(zip(weights.to(dtype).split(sizes), shifts.to(dtype).split(sizes), strict=True))
+
+
+def alike_convolutions(network: nn.Module) -> list[list[FoldedConvolution]]:
+    groups = defaultdict(list)
+    for module in network.modules():
+        if isinstance(module, FoldedConvolution):
+            groups[module.weight.shape[1:], module.norm[0].eps].append(module)
+    return list(groups.values())
 
 
 class FoldedNorm(nn.BatchNorm2d):
@@ -48,5 +71,5 @@ def fold_batch_norms(network: nn.Module) -> None:
 def _fold(convolution: nn.Conv2d, norm: nn.BatchNorm2d) -> None:
     if convolution.bias is None:
         convolution.__class__, norm.__class__ = FoldedConvolution, FoldedNorm
-        cast(FoldedConvolution, convolution).norm = (norm,)
+        vars(convolution).update(norm=(norm,), folded=None)
         norm.act = getattr(norm, "act", nn.Identity())

@@ -1,7 +1,11 @@
-"""A timm network with exactly the weights asked for, or an error. Never other or random ones."""
+"""A timm network with exactly the weights asked for, or an error."""
 
 import hashlib
+import logging
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -29,27 +33,56 @@ _TRANSFORMERS_TO_TIMM = (
 )
 _CLASSIFIER_PREFIXES = ("fc.", "head.", "classifier.")
 
+log = logging.getLogger(__name__)
+_stood_in: ContextVar[set[str] | None] = ContextVar("stood_in", default=None)
+
 
 def pretrained_network(backbone: str, weights: Path | None, image_size: int) -> nn.Module:
     """The network without its classifier."""
     name = full_name(backbone)
     options = network_options(name, image_size)
     if weights is not None:
-        return _with_weights(name, options, _read_file(weights), str(weights))
+        return _with_weights(name, image_size, _read_file(weights), str(weights))
+    stood_in = _stood_in.get()
+    if stood_in and name in stood_in:
+        return untrained_network(name, image_size)
     try:
         if name != "resnet18":
-            return timm.create_model(name, pretrained=True, **options)
+            return _created(name, pretrained=True, **options)
         file = huggingface_hub.hf_hub_download(_RESNET18_REPOSITORY, "model.safetensors")
     except Exception as error:  # the hub's clients raise many kinds
-        raise DcclError(
-            f"The pre-trained weights of {name} could not be had: {_first_line(error)}\n"
-            "Get them on a machine that can, and name the file with --weights FILE."
-        ) from error
-    return _with_weights(name, options, _read_file(Path(file)), _RESNET18_REPOSITORY)
+        problem = f"The pre-trained weights of {name} could not be had: {_first_line(error)}\n"
+        if stood_in is None:
+            remedy = "Get them on a machine that can, and name the file with --weights FILE."
+            raise DcclError(problem + remedy) from error
+        log.warning(f"{problem}The plan holds, but the hashes in its folders' names will differ.")
+        stood_in.add(name)
+        return untrained_network(name, image_size)
+    return _with_weights(name, image_size, _read_file(Path(file)), _RESNET18_REPOSITORY)
+
+
+@contextmanager
+def only_planning() -> Iterator[None]:
+    """Within this, untrained weights stand in for those that cannot be downloaded."""
+    token = _stood_in.set(set())
+    try:
+        yield
+    finally:
+        _stood_in.reset(token)
+
+
+def untrained_network(name: str, image_size: int) -> nn.Module:
+    return _created(name, **network_options(name, image_size))
 
 
 def network_with(name: str, state: dict[str, Tensor], image_size: int) -> nn.Module:
-    return _with_weights(name, network_options(name, image_size), state, "of the saved model")
+    return _with_weights(name, image_size, state, "of the saved model")
+
+
+def _created(name: str, **options: Any) -> nn.Module:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        return timm.create_model(name, **options)
 
 
 def weights_hash(network: nn.Module) -> str:
@@ -93,10 +126,8 @@ def _timm_key(key: str) -> str:
     return key
 
 
-def _with_weights(
-    name: str, options: dict[str, Any], state: dict[str, Tensor], origin: str
-) -> nn.Module:
-    network = timm.create_model(name, **options)
+def _with_weights(name: str, image_size: int, state: dict[str, Tensor], origin: str) -> nn.Module:
+    network = untrained_network(name, image_size)
     own = network.state_dict()
     if isinstance(network, VisionTransformer) and "pos_embed" in state:
         # Positions were learnt at one input size; timm resamples them to this one.

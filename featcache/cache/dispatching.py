@@ -31,11 +31,11 @@ _GO_ON = "The finished shards are kept, and the same command goes on from there.
 
 
 def on_cluster(
-    tasks: list[ShardTask], settings: BuildSettings, advance: Advance
+    tasks: list[ShardTask], settings: BuildSettings, at_once: int, advance: Advance
 ) -> Iterator[Finished]:
     with (
         silence_logging_cmgr(logging.CRITICAL),  # Dask logs a traceback for each failure below
-        cluster_client(settings.scheduler, settings.workers, settings.device) as client,
+        cluster_client(settings.scheduler, settings.workers, settings.device, at_once) as client,
     ):
         try:
             for task, future in _as_they_end(client, deque(tasks), settings.scheduler):

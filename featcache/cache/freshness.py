@@ -8,14 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from featcache.backbones.backbone import Backbone, load_backbone
-from featcache.cache.computing import frozen_outputs
+from featcache.backbones.frozen import Frozen
+from featcache.cache.computing import downloaded, frozen_outputs
 from featcache.cache.reading import Cache
 from featcache.datasets.index import Listing
 from featcache.datasets.indexing import changes
 from featcache.datasets.locating import list_dataset
 from featcache.errors import CacheError, DatasetError, first_few
 from featcache.pixels import cache_pixels, is_reachable
-from featcache.runtime import Runtime
+from featcache.runtime import Runtime, upload
 from featcache.stores.table import Rows
 
 log = logging.getLogger(__name__)
@@ -94,12 +95,12 @@ def check_weights(cache: Cache, backbone: Backbone) -> None:
 def check_anchors(cache: Cache, backbone: Backbone, runtime: Runtime, rows: Rows) -> float:
     """Recompute a view of each row with the pre-trained `backbone`; the largest relative error."""
     check_weights(cache, backbone)
-    exact = dataclasses.replace(runtime, precision="fp32")
+    exact = Frozen(backbone, dataclasses.replace(runtime, precision="fp32"))
     numbers = np.arange(len(rows)) % cache.identity.views
     size = runtime.inference_batch(backbone.image_size)
     batches = [slice(start, start + size) for start in range(0, len(rows), size)]
     errors = np.concatenate(
-        [_errors(cache, backbone, exact, rows[batch], numbers[batch]) for batch in batches]
+        [_errors(cache, exact, rows[batch], numbers[batch]) for batch in batches]
     )
     # Pooled maps alone move less, under rounding and between views alike.
     tolerance = _TOLERANCES[cache.identity.precision] * (1 if cache.identity.probes else 0.5)
@@ -112,11 +113,9 @@ def check_anchors(cache: Cache, backbone: Backbone, runtime: Runtime, rows: Rows
     return float(errors.max())
 
 
-def _errors(
-    cache: Cache, backbone: Backbone, runtime: Runtime, rows: Rows, numbers: Rows
-) -> NDArray[np.float32]:
-    canvases, views = cache_pixels(cache)(rows), cache.views[numbers, rows]
-    outputs = frozen_outputs(backbone, runtime, canvases, views, cache.identity.probes)
-    fresh = outputs.sketches.astype(np.float32)
+def _errors(cache: Cache, frozen: Frozen, rows: Rows, numbers: Rows) -> NDArray[np.float32]:
+    canvases = upload(cache_pixels(cache)(rows), frozen.runtime.device)
+    outputs = frozen_outputs(frozen, canvases, cache.views[numbers, rows], cache.identity.probes)
+    fresh = downloaded(outputs, frozen.backbone.name).sketches.float().numpy()
     distances = np.linalg.norm(cache.sketches(rows, numbers) - fresh, axis=(1, 2))
     return np.asarray(distances / np.maximum(np.linalg.norm(fresh, axis=(1, 2)), 1e-12))

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import json
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import xxhash
 
@@ -55,6 +56,27 @@ class Identity:
         return digest([FORMAT_VERSION, dataclasses.asdict(self)])
 
 
+class TableKind(NamedTuple):
+    row_shape: tuple[int, ...]
+    dtype: str = "float16"
+    view: int | None = None  # None for the unaugmented image
+
+
+def table_kinds(
+    shapes: Shapes, canvas_size: int, views: int, probes: int, *, pixels: bool
+) -> dict[str, TableKind]:
+    channels = sum(shapes.taps.values())
+    kinds = {PIXELS: TableKind((canvas_size, canvas_size, 3), "uint8")} if pixels else {}
+    kinds[POOLED] = TableKind((channels,))
+    if not shapes.embedding_is_pooled:
+        kinds[PLAIN_EMBEDDINGS] = TableKind((shapes.width,))
+    for view in range(views):
+        kinds[sketches_name(view)] = TableKind((channels, 1 + probes), view=view)
+        if not shapes.embedding_is_pooled:
+            kinds[embeddings_name(view)] = TableKind((shapes.width,), view=view)
+    return kinds
+
+
 def plan_tables(
     identity: Identity, shapes: Shapes, views: Views, *, pixels: bool
 ) -> dict[str, Table]:
@@ -62,24 +84,15 @@ def plan_tables(
 
     A key covers only what its own table depends on, so that caches can share tables.
     """
-    rows, side, channels = views.shape[1], identity.canvas_size, sum(shapes.taps.values())
+    side = identity.canvas_size
     canvases = [FORMAT_VERSION, SHARD_ROWS, identity.images, identity.decoding, side]
     network = [identity.backbone, identity.weights, identity.normalization, identity.taps]
     outputs = [canvases, network, identity.image_size, identity.precision]
-    tables: dict[str, Table] = {}
-
-    def add(name: str, inputs: object, row_shape: tuple[int, ...], dtype: str = "float16") -> None:
+    by_view = [[outputs, xxhash.xxh3_128_hexdigest(view.tobytes())] for view in views]
+    kinds = table_kinds(shapes, side, len(views), identity.probes, pixels=pixels)
+    tables = {}
+    for name, (row_shape, dtype, view) in kinds.items():
+        inputs = canvases if name == PIXELS else outputs if view is None else by_view[view]
         key = digest([name, inputs, row_shape, dtype])
-        tables[name] = Table(name, key, rows, row_shape, dtype, SHARD_ROWS)
-
-    if pixels:
-        add(PIXELS, canvases, (side, side, 3), "uint8")
-    add(POOLED, outputs, (channels,))
-    if not shapes.embedding_is_pooled:
-        add(PLAIN_EMBEDDINGS, outputs, (shapes.width,))
-    for number, parameters in enumerate(views):
-        inputs = [outputs, xxhash.xxh3_128_hexdigest(parameters.tobytes())]
-        add(sketches_name(number), inputs, (channels, 1 + identity.probes))
-        if not shapes.embedding_is_pooled:
-            add(embeddings_name(number), inputs, (shapes.width,))
+        tables[name] = Table(name, key, views.shape[1], row_shape, dtype, SHARD_ROWS)
     return tables

@@ -16,7 +16,7 @@ from featcache.cache.index_file import encode_index, encode_views
 from featcache.cache.layout import INDEX, VIEWS
 from featcache.cache.library import known_indexes, readable_manifests
 from featcache.cache.manifest import Manifest, Origin, file_record
-from featcache.datasets.catalogue import settings_for
+from featcache.datasets.catalogue import CATALOGUE, Benchmark
 from featcache.datasets.decoding import canvas_size
 from featcache.datasets.index import Index
 from featcache.datasets.indexing import index_dataset
@@ -28,8 +28,6 @@ from featcache.views.parameters import VIEW, Views, draw_views, stored_seeds
 
 log = logging.getLogger(__name__)
 
-DEFAULT_VIEWS = 4
-DEFAULT_PROBES = 3
 DEFAULT_PIXELS_UP_TO = 20 * 10**9
 _VIEWS_DRAWN_AT_ONCE = 64 * SHARD_ROWS
 
@@ -62,8 +60,7 @@ def plan_build(settings: BuildSettings) -> BuildPlan:
         skip_unreadable=settings.skip_unreadable,
         known=known_indexes(settings.cache_dir, listing),
     )
-    paper = settings_for(index.benchmark)
-    probes = paper.get("probes", DEFAULT_PROBES) if settings.probes is None else settings.probes
+    views, probes = views_and_probes(settings, index.benchmark)
     identity = Identity(
         images=index.fingerprint,
         decoding=index.decoding,
@@ -76,10 +73,19 @@ def plan_build(settings: BuildSettings) -> BuildPlan:
         precision=runtime.precision,
         augment=settings.augment or "aggressive",
         view_seed=settings.view_seed,
-        views=settings.views or int(paper.get("views", DEFAULT_VIEWS)),
-        probes=int(probes),
+        views=views,
+        probes=probes,
     )
     return plan_cache(settings, index, identity, backbone.shapes)
+
+
+def views_and_probes(settings: BuildSettings, benchmark: str | None) -> tuple[int, int]:
+    views, probes = CATALOGUE[benchmark].cached if benchmark else Benchmark.cached
+    return settings.views or views, probes if settings.probes is None else settings.probes
+
+
+def pixels_by_default(images: int, canvas_size: int) -> bool:
+    return images * 3 * canvas_size**2 < DEFAULT_PIXELS_UP_TO
 
 
 def plan_cache(
@@ -91,7 +97,7 @@ def plan_cache(
     if before and before.has_pixels and (before.finished or pixels is None):
         pixels = True
     elif pixels is None:
-        pixels = len(index) * 3 * identity.canvas_size**2 < DEFAULT_PIXELS_UP_TO
+        pixels = pixels_by_default(len(index), identity.canvas_size)
 
     views = stored_views(index, identity)
     tables = plan_tables(identity, shapes, views, pixels=pixels)

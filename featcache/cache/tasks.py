@@ -1,34 +1,34 @@
-"""One Dask task: the missing shards of one span of images. It may run twice without harm."""
+"""One task of a build: the missing shards of one span of images. It may run twice without harm."""
 
 import dataclasses
 import functools
-import os
 import threading
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
-from featcache.backbones.backbone import Backbone, load_backbone
+from featcache.backbones.backbone import load_backbone
+from featcache.backbones.frozen import Frozen
 from featcache.cache import identity as names
-from featcache.cache.computing import Outputs, frozen_outputs
+from featcache.cache.computing import Outputs, downloaded, frozen_outputs
 from featcache.cache.identity import Identity
 from featcache.cache.layout import MANIFEST
-from featcache.datasets.decoding import read_canvas
+from featcache.datasets.decoding import read_if_unchanged
 from featcache.datasets.index import Decoding
 from featcache.errors import CacheError, DatasetError
-from featcache.pixels import has_hash, is_reachable
-from featcache.prefetch import prefetched
+from featcache.pixels import is_reachable
+from featcache.prefetch import loader_threads, prefetched
 from featcache.progress import Advance
-from featcache.runtime import Runtime
+from featcache.runtime import Runtime, upload
 from featcache.stores import STORES
 from featcache.stores.reader import TableReader
 from featcache.stores.shards import ShardRecord, inspect_shard, write_shard
 from featcache.stores.table import Table
 from featcache.views.parameters import Views, plain_views
-
-_DECODING_THREADS = min(16, os.cpu_count() or 1)
 
 # A worker may run several tasks at once: they decode and write side by side, but share a network.
 _network_lock = threading.Lock()
@@ -101,14 +101,17 @@ def _write(task: ShardTask, advance: Advance) -> dict[str, ShardRecord]:
 
     canvases = _canvases(task)
     write(names.PIXELS, canvases)
+    if not task.passes:
+        advance(task.work)
+        return records
+    runtime = Runtime.choose(task.device, task.identity.precision)
+    on_device = upload(canvases, runtime.device)
     for views, sketches_name, embeddings_name in task.passes:
         is_plain = sketches_name == names.POOLED
         probes = 0 if is_plain else task.identity.probes
-        sketches, embeddings = _outputs(task, canvases, views, probes, advance)
-        write(sketches_name, sketches[:, :, 0] if is_plain else sketches)
-        write(embeddings_name, embeddings)
-    if not task.passes:
-        advance(task.work)
+        sketches, embeddings = _outputs(task, runtime, on_device, views, probes, advance)
+        write(sketches_name, (sketches[:, :, 0] if is_plain else sketches).numpy())
+        write(embeddings_name, embeddings.numpy())
     return records
 
 
@@ -127,24 +130,24 @@ def _canvases(task: ShardTask) -> NDArray[np.uint8]:
                 f"{path} was there when the build began, and cannot be read now. Put it back, and "
                 "run the same command again. On a cluster, every worker must see it at that path."
             )
-        if not has_hash(path, task.hashes[place]):
+        side = task.identity.canvas_size
+        if (canvas := read_if_unchanged(path, task.hashes[place], side, task.decoding)) is None:
             raise DatasetError(
                 f"{path} changed after it was indexed. Touch it, and run the same command again."
             )
-        return read_canvas(path, task.identity.canvas_size, task.decoding)
+        return canvas
 
-    return np.stack(list(prefetched(decode, range(len(task.paths)), _DECODING_THREADS)))
+    return np.stack(list(prefetched(decode, range(len(task.paths)), loader_threads())))
 
 
 def _outputs(
-    task: ShardTask, canvases: NDArray[np.uint8], views: Views, probes: int, advance: Advance
+    task: ShardTask, runtime: Runtime, canvases: Tensor, views: Views, probes: int, advance: Advance
 ) -> Outputs:
     identity = task.identity
-    runtime = Runtime.choose(task.device, identity.precision)
     size = runtime.inference_batch(identity.image_size)
     pieces = []
-    with _network_lock:
-        backbone = frozen_network(
+    with _network_lock, runtime.tuned():
+        frozen = frozen_network(
             identity.backbone, identity.image_size, task.weights_file, identity.weights, runtime
         )
         for start in range(0, len(views), size):
@@ -152,22 +155,22 @@ def _outputs(
             # Kernels round differently at other batch sizes. A short batch is filled up, so that
             # an image's anchors do not depend on how many others there are.
             rows = start + np.arange(size) % count
-            outputs = frozen_outputs(backbone, runtime, canvases[rows], views[rows], probes)
+            batch = canvases[upload(rows, runtime.device)]
+            outputs = frozen_outputs(frozen, batch, views[rows], probes)
             pieces.append([values[:count] for values in outputs])
             advance(count)
-    return Outputs(*map(np.concatenate, zip(*pieces, strict=True)))
+    return downloaded(Outputs(*map(torch.cat, zip(*pieces, strict=True))), identity.backbone)
 
 
 @functools.lru_cache(maxsize=1)
 def frozen_network(
     name: str, image_size: int, weights_file: Path | None, weights_hash: str, runtime: Runtime
-) -> Backbone:
+) -> Frozen:
     """Loaded once in each worker."""
-    runtime.tune_process()
     backbone = load_backbone(name, image_size, weights_file)
     if backbone.pretrained_hash != weights_hash:
         raise CacheError(
             f"A worker found other weights for {name} than the build began with. "
             "Name one file that every machine sees with --weights."
         )
-    return backbone.to(runtime.device)
+    return Frozen(backbone.to(runtime.device), runtime)

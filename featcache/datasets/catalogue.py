@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 DIGITS = "Digits"
+DIGITS_A_CLASS = 60  # in each of its four domains
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class Benchmark:
     class_names: tuple[str, ...] = ()  # where the domains' names alone could be a coincidence
     metric: Literal["accuracy", "macro_f1"] = "accuracy"
     pooled_batches: bool = False  # too many domains to draw a share of the batch from each
+    cached: tuple[int, int] = (4, 3)  # the views and the probes that a cache stores by default
     settings: Mapping[str, int | float] = field(default_factory=dict)
 
 
@@ -175,9 +177,8 @@ _BENCHMARKS = (
             "pma_temperature": 0.1,
             "w_pma": 0.1,
             "head_layers": 2,
-            "views": 2,
-            "probes": 1,
         },
+        cached=(2, 1),
     ),
     Benchmark(
         name="Camelyon17",

@@ -7,11 +7,12 @@ transparent, and with 16 bits scaled to 8. "plain" is DomainBed's `convert("RGB"
 import io
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
 
@@ -69,6 +70,24 @@ def canvas_size(image_size: int) -> int:
 
 def read_canvas(path: Path, size: int, decoding: Decoding) -> NDArray[np.uint8]:
     return read_picture(path, size, decoding).canvas(size)
+
+
+def read_if_unchanged(
+    path: Path, expected_hash: NDArray[np.uint8], size: int, decoding: Decoding
+) -> NDArray[np.uint8] | None:
+    """The canvas, from the same one read of the file that shows it to be unchanged."""
+    with suppress(UnreadableImageError), opened(path) as file:
+        if np.array_equal(content_hash(file), expected_hash):
+            return decode(file, decoding, at_least=2 * size).canvas(size)
+    return None
+
+
+def content_hash(file: BinaryIO) -> NDArray[np.uint8]:
+    file.seek(0)
+    digest = xxhash.xxh3_128()
+    while block := file.read(_READ_AT_ONCE):
+        digest.update(block)
+    return np.frombuffer(digest.digest(), np.uint8)
 
 
 def read_picture(path: Path, canvas_size: int, decoding: Decoding) -> Picture:

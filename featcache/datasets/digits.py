@@ -9,18 +9,18 @@ from PIL import Image, ImageChops, ImageFilter, ImageStat
 from sklearn.datasets import load_digits, load_sample_images
 
 from featcache import progress
+from featcache.datasets.catalogue import DIGITS_A_CLASS
 from featcache.datasets.glyphs import SIDE, glyph
 from featcache.datasets.placing import placed_whole
 
 SIZE = 40
-IMAGES_A_CLASS = 60
 
 Colour = tuple[int, ...]
 Random = np.random.RandomState  # unlike Generator, its stream is the same in every version
 
 
 def make_digits(folder: Path) -> None:
-    total = len(_DOMAINS) * 10 * IMAGES_A_CLASS
+    total = len(_DOMAINS) * 10 * DIGITS_A_CLASS
     with (
         placed_whole(folder) as partial,
         progress.track("Making Digits", total, "images") as advance,
@@ -30,16 +30,16 @@ def make_digits(folder: Path) -> None:
             for digit in range(10):
                 class_folder = partial / domain / str(digit)
                 class_folder.mkdir(parents=True)
-                for number in range(IMAGES_A_CLASS):
+                for number in range(DIGITS_A_CLASS):
                     image = render(digit, number, random)
                     image.save(class_folder / f"{number:03}.png", compress_level=1)
-                advance(IMAGES_A_CLASS)
+                advance(DIGITS_A_CLASS)
 
 
 def _handwritten(digit: int, number: int, _random: Random) -> Image.Image:
     scans = _scans()[digit]
     # The collection runs writer by writer, so take from the whole of it.
-    scan = scans[number * len(scans) // IMAGES_A_CLASS]
+    scan = scans[number * len(scans) // DIGITS_A_CLASS]
     return scan.resize((SIZE, SIZE), Image.Resampling.BICUBIC)
 
 

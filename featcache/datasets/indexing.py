@@ -4,13 +4,11 @@ import logging
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import compress
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
-from featcache.datasets.decoding import UnreadableImageError, decode, opened
+from featcache.datasets.decoding import UnreadableImageError, content_hash, decode, opened
 from featcache.datasets.index import FILE_FACTS, Index, Listing
 from featcache.datasets.threads import map_rows
 from featcache.datasets.wording import counted, some
@@ -19,8 +17,6 @@ from featcache.errors import DatasetError
 log = logging.getLogger(__name__)
 
 Facts = tuple[NDArray[np.uint8], int, int, bool, int, int]  # a row of FILE_FACTS
-
-_BLOCK = 1 << 16
 
 
 def index_dataset(
@@ -121,25 +117,17 @@ def _read_facts(listing: Listing, relative: str) -> Facts | str:
             status = path.stat()  # first, so that a write during the read shows as a change later
             # At an eighth of its size a JPEG is still read to its end, in a fraction of the time.
             picture = decode(file, listing.decoding, at_least=1)
-            digest = _digest(file)
+            digest = content_hash(file)
     except UnreadableImageError as error:
         return error.reason
     _, width, height, cut_short = picture
     return digest, width, height, cut_short, status.st_size, status.st_mtime_ns
 
 
-def _digest(file: BinaryIO) -> NDArray[np.uint8]:
-    file.seek(0)
-    digest = xxhash.xxh3_128()
-    while block := file.read(_BLOCK):
-        digest.update(block)
-    return np.frombuffer(digest.digest(), np.uint8)
-
-
 def _has_hash(path: Path, expected: NDArray[np.uint8]) -> bool:
     try:
         with opened(path) as file:
-            return np.array_equal(_digest(file), expected)
+            return np.array_equal(content_hash(file), expected)
     except UnreadableImageError:
         return False
 

@@ -7,33 +7,44 @@ blend: each image's blends are sorted into those before its hue shift and those 
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from featcache.runtime import upload
 from featcache.views.parameters import CONTRAST, HUE, SATURATION, Views
 
 _GREY_WEIGHTS = np.array([0.2989, 0.587, 0.114], np.float32)
 _UNCHANGED = (1.0, 0.0, 0.0)
 _TO_GREY = (0.0, 1.0, 0.0)
 _BLENDS_BEFORE_HUE = 3
+_SLOTS = 7
 
 
-def recolour(images: Tensor, views: Views) -> Tensor:
+def colour_table(views: Views) -> NDArray[np.float32]:
+    """A row for each view: its hue shift, then for each blend a 3 x 3 mixing of the channels and
+    the weights of their means."""
+    own, grey, mean = _blend_shares(views).T[:, :, :, None, None]
+    mixings = own * np.eye(3, dtype=np.float32) + grey * _GREY_WEIGHTS
+    blends = np.concatenate([mixings, mean * _GREY_WEIGHTS], axis=2)
+    return np.concatenate([views["jitter"][:, HUE, None], blends.reshape(len(views), -1)], axis=1)
+
+
+def recolour(images: Tensor, table: Tensor) -> Tensor:
     """Jitter, then greyscale, for images (B, 3, H, W) in [0, 1]."""
     pixels = images.flatten(2)
-    shifts = views["jitter"][:, HUE]
-    for slot, shares in enumerate(_blend_shares(views)):
-        if slot == _BLENDS_BEFORE_HUE and shifts.any():
-            pixels = _shift_hue(pixels, upload(shifts, pixels.device))
-        if (shares != _UNCHANGED).any():
-            pixels = _blend(pixels, shares)
+    for slot, blend in enumerate(table[:, 1:].unflatten(1, (_SLOTS, 4, 3)).unbind(1)):
+        if slot == _BLENDS_BEFORE_HUE:
+            pixels = _shift_hue(pixels, table[:, 0])
+        blended = blend[:, :3] @ pixels
+        if slot < _SLOTS - 1:  # greyscale takes no mean
+            blended += blend[:, 3:] @ pixels.mean(dim=2, keepdim=True)
+        pixels = blended.clamp_(0, 1)
     return pixels.view_as(images)
 
 
 def _blend_shares(views: Views) -> np.ndarray:
     """(7, B, 3): the shares of pixel, grey and mean in six slots around the hue, then greyscale."""
     order = views["order"]
-    shares = np.full((7, len(views), 3), _UNCHANGED, np.float32)
+    shares = np.full((_SLOTS, len(views), 3), _UNCHANGED, np.float32)
     hue_turn = (order == HUE).argmax(axis=1)
     image, turn = np.nonzero(order != HUE)
     kind = order[image, turn]
@@ -44,15 +55,6 @@ def _blend_shares(views: Views) -> np.ndarray:
     )
     shares[-1, views["grey"]] = _TO_GREY
     return shares
-
-
-def _blend(pixels: Tensor, shares: np.ndarray) -> Tensor:
-    own, grey, mean = shares.T[:, :, None, None]
-    mixing = own * np.eye(3, dtype=np.float32) + grey * _GREY_WEIGHTS
-    blended = upload(mixing, pixels.device) @ pixels
-    if mean.any():
-        blended += upload(mean * _GREY_WEIGHTS, pixels.device) @ pixels.mean(dim=2, keepdim=True)
-    return blended.clamp_(0, 1)
 
 
 def _shift_hue(pixels: Tensor, shifts: Tensor) -> Tensor:

@@ -85,3 +85,13 @@ def test_a_network_without_feature_maps_is_refused_by_name():
     network = timm.create_model("swin_tiny_patch4_window7_224", embed_dim=6, num_heads=[1] * 4)
     with pytest.raises(DcclError, match="swin cannot be a backbone"):
         Backbone("swin", network, 224)
+
+
+def test_passes_that_share_a_folding_give_the_same_gradients(random_weights):
+    alone = load_backbone("resnet18", 32, random_weights("resnet18")).double()
+    together, images = copy.deepcopy(alone), torch.rand(2, 2, 3, 32, 32, dtype=torch.double)
+    for backbone, folded in ((alone, None), (together, together.folded(torch.double))):
+        sum(backbone(view, folded).maps[-1].square().mean() for view in images).backward()
+    for one, other in zip(alone.parameters(), together.parameters(), strict=True):
+        torch.testing.assert_close(other.grad, one.grad)
+        assert other.grad.stride() == other.stride()  # as fused Adam needs

@@ -65,7 +65,8 @@ def test_checkpointing_keeps_the_gradients_and_drops_the_activations(random_weig
 
     (usual, usual_bytes), (again, few_bytes) = map(gradients_and_kept_bytes, (False, True))
     torch.testing.assert_close(again, usual, atol=1e-5, rtol=1e-3)
-    assert few_bytes <= images.nbytes
+    folding_bytes = 1.1 * sum(parameter.nbytes for parameter in backbone.parameters())
+    assert few_bytes <= images.nbytes + folding_bytes < usual_bytes
     assert images.nbytes < len(images) * activation_bytes(backbone, CPU) < usual_bytes
 
 

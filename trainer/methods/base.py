@@ -1,9 +1,9 @@
 """What the one loop asks of a method, and what it hands it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Protocol, TypeVar
 
 from torch import Tensor, nn
 
@@ -12,7 +12,16 @@ from featcache.backbones.backbone import Features
 from featcache.backbones.description import Shapes
 from trainer.recipe import Recipe
 
-Encode = Callable[[Tensor], Features]
+Forward = TypeVar("Forward", bound=Callable[..., dict[str, Tensor]])
+
+
+class Encode(Protocol):
+    """The backbone that is being tuned."""
+
+    def __call__(self, images: Tensor) -> Features: ...
+
+    def each(self, views: Sequence[Tensor]) -> list[Features]:
+        """As a call for each view, but with the batch norms folded once for all."""
 
 
 @dataclass(frozen=True)
@@ -73,3 +82,13 @@ class Method(nn.Module, ABC):
     @abstractmethod
     def forward(self, encode: Encode, batch: Batch) -> dict[str, Tensor]:
         """The unweighted loss terms, by name."""
+
+
+def traceable(forward: Forward) -> Forward:
+    """Marks a `forward` that does the same on every step, so that it compiles as one graph."""
+    vars(forward)["is_traceable"] = True
+    return forward
+
+
+def is_traceable(method: Method) -> bool:
+    return hasattr(method.forward, "is_traceable")

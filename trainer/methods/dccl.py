@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from trainer.losses.contrast import same, supervised_contrast
 from trainer.losses.transformation import Variances, gaussian_transformation
-from trainer.methods.base import Batch, Encode, Method, Needs, Sizes
+from trainer.methods.base import Batch, Encode, Method, Needs, Sizes, traceable
 from trainer.methods.heads import projection_head
 from trainer.recipe import Recipe
 
@@ -51,14 +51,16 @@ class Dccl(Method):
         terms_on = (term for term in cls.options if getattr(recipe, term))
         return set(cls.options).union(*(_OPTIONS_BY_TERM[term] for term in terms_on))
 
+    @traceable
     def forward(self, encode: Encode, batch: Batch) -> dict[str, Tensor]:
         recipe = self.recipe
-        first = encode(batch.fresh[0])
+        views = [*batch.fresh, batch.anchored.images] if batch.anchored else batch.fresh
+        first, *others = encode.each(views)
         terms = {"ce": F.cross_entropy(self.classifier(first.embedding), batch.labels)}
-        if not (recipe.cdc or recipe.pma or recipe.gt):
+        if not others:
             return terms
 
-        second = encode(batch.anchored.images if batch.anchored else batch.fresh[1])
+        second = others[0]
         if recipe.cdc:
             terms["cdc"] = supervised_contrast(
                 self.cdc_head(first.embedding),

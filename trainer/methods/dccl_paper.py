@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 from trainer.losses.generative import GenerativeLoss
 from trainer.losses.info_nce import info_nce, random_classmates
-from trainer.methods.base import Batch, Encode, Method, Needs, Sizes
+from trainer.methods.base import Batch, Encode, Method, Needs, Sizes, traceable
 from trainer.methods.dccl import SKETCH_REUSE_LIMIT
 from trainer.methods.heads import projection_head
 from trainer.recipe import Recipe
@@ -29,10 +29,11 @@ class DcclPaper(Method):
     def needs(cls, recipe: Recipe) -> Needs:
         return Needs(anchors=True, reuse_limit=SKETCH_REUSE_LIMIT)
 
+    @traceable
     def forward(self, encode: Encode, batch: Batch) -> dict[str, Tensor]:
-        assert batch.anchored
+        assert batch.anchored is not None
         anchors = batch.anchored.anchors
-        fresh, anchored = encode(batch.fresh[0]), encode(batch.anchored.images)
+        fresh, anchored = encode.each([batch.fresh[0], batch.anchored.images])
 
         embeddings = torch.cat([anchored.embedding, fresh.embedding, anchors.embedding])
         queries, other_views, frozen = self.head(embeddings).chunk(3)

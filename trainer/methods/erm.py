@@ -3,10 +3,11 @@
 from torch import Tensor
 from torch.nn import functional as F
 
-from trainer.methods.base import Batch, Encode, Method
+from trainer.methods.base import Batch, Encode, Method, traceable
 
 
 class Swad(Method):
+    @traceable
     def forward(self, encode: Encode, batch: Batch) -> dict[str, Tensor]:
         logits = self.classifier(encode(batch.fresh[0]).embedding)
         return {"ce": F.cross_entropy(logits, batch.labels)}

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from trainer.losses.transformation import Variances, gaussian_transformation
-from trainer.methods.base import Batch, Encode, Method, Needs, Sizes
+from trainer.methods.base import Batch, Encode, Method, Needs, Sizes, traceable
 from trainer.recipe import Recipe
 
 
@@ -28,8 +28,9 @@ class Miro(Method):
     def defaults(cls, paper: Mapping[str, int | float]) -> Mapping[str, int | float]:
         return {**paper, "w_gt": paper.get("miro_w_gt", 0.1)}
 
+    @traceable
     def forward(self, encode: Encode, batch: Batch) -> dict[str, Tensor]:
-        assert batch.anchored
+        assert batch.anchored is not None
         embedding, maps = encode(batch.anchored.images)
         squares = batch.anchored.anchors.squared_differences(maps)
         return {

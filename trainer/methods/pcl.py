@@ -4,7 +4,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from trainer.losses.proxy import positive_alignment, proxy_contrast
-from trainer.methods.base import Batch, Encode, Method, Sizes
+from trainer.methods.base import Batch, Encode, Method, Sizes, traceable
 from trainer.recipe import Recipe
 
 _HIDDEN = 512
@@ -33,6 +33,7 @@ class Pcl(Method):
         self.sample_projection = nn.Linear(width, width, bias=False)
         self.proxy_projection = nn.Linear(width, width, bias=False)
 
+    @traceable
     def forward(self, encode: Encode, batch: Batch) -> dict[str, Tensor]:
         encoder, classes = self.classifier
         encoded = encoder(encode(batch.fresh[0]).embedding)

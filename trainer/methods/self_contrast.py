@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from trainer.losses.contrast import supervised_contrast
-from trainer.methods.base import Batch, Encode, Method, Needs, Sizes
+from trainer.methods.base import Batch, Encode, Method, Needs, Sizes, traceable
 from trainer.methods.heads import projection_head
 from trainer.recipe import Recipe
 
@@ -22,8 +22,9 @@ class SelfContrast(Method):
     def needs(cls, recipe: Recipe) -> Needs:
         return Needs(fresh_views=2)
 
+    @traceable
     def forward(self, encode: Encode, batch: Batch) -> dict[str, Tensor]:
-        first, second = (encode(view).embedding for view in batch.fresh)
+        first, second = (view.embedding for view in encode.each(batch.fresh))
         itself = torch.eye(len(first), dtype=torch.bool, device=first.device)
         return {
             "ce": F.cross_entropy(self.classifier(first), batch.labels),

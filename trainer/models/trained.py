@@ -3,13 +3,16 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from featcache.backbones.frozen import Frozen
 from featcache.datasets.decoding import canvas_size
+from featcache.prefetch import loader_threads
 from featcache.progress import track
 from featcache.runtime import Runtime
 from featcache.stores.table import Rows
@@ -18,8 +21,6 @@ from trainer.evaluation import plain_batches
 from trainer.models.settings import UseSettings
 from trainer.runs.folder import Record, RunError, RunFolder
 from trainer.runs.model_file import SavedModel, load_model
-
-LOADER_THREADS = 4
 
 
 class Outputs(NamedTuple):
@@ -51,10 +52,13 @@ class TrainedModel:
             raise RunError(f"{self.path} is an ensemble, and {purpose} takes one network.")
         return self.members[0]
 
+    @cached_property
+    def _frozen(self) -> list[Frozen]:
+        return [Frozen(member.backbone, self.runtime) for member in self.members]
+
     @torch.no_grad()
     def __call__(self, images: Tensor) -> Outputs:
-        with self.runtime.autocast():
-            embeddings = [member.backbone(images).embedding for member in self.members]
+        embeddings = [frozen(images).embedding for frozen in self._frozen]
         pairs = zip(self.members, embeddings, strict=True)
         logits = [member.classifier(embedding) for member, embedding in pairs]
         return Outputs(logits[0] if len(logits) == 1 else pooled(logits), torch.cat(embeddings, 1))
@@ -63,7 +67,7 @@ class TrainedModel:
         """A batch at a time, in the batches that training evaluates in."""
         with track("Classifying", len(rows), "images") as advance:
             for images in plain_batches(
-                pixels, rows, self.image_size, self.runtime, LOADER_THREADS
+                pixels, rows, self.image_size, self.runtime, loader_threads()
             ):
                 yield self(images)
                 advance(len(images))
@@ -92,7 +96,6 @@ def open_model(path: Path, settings: UseSettings) -> TrainedModel:
     )
     if settings.precision == "auto" and is_at_hand:
         runtime = Runtime(runtime.device, record["precision"])
-    runtime.tune_process()
     return TrainedModel(path, record, [load_model(file, runtime.device) for file in files], runtime)
 
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from featcache.allocator import keep_freed_memory
 from featcache.errors import DcclError
 from featcache.progress import Advance, shown_by
 from featcache.settings import BuildSettings
@@ -25,6 +26,7 @@ _SECONDS_BETWEEN_PROGRESS = 15
 
 def main(job: Job) -> int:
     threading.Thread(target=_stop_with_the_worker, args=[job], daemon=True).start()
+    keep_freed_memory()
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%dT%H:%M:%S%z")
     for package in ("featcache", "trainer"):
         logging.getLogger(package).setLevel(logging.INFO)

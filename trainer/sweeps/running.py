@@ -2,11 +2,12 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 
 from distributed import Client
 from rich.filesize import decimal
 
+from featcache.backbones.weights import only_planning
 from featcache.cluster import cluster_client, connect
 from featcache.datasets.wording import counted
 from trainer.service.jobs import State
@@ -32,7 +33,8 @@ def _run(make_plan: Callable[[NativePrecision], Plan], device: str, placement: P
     with ExitStack() as stack:
         scheduler = placement.running_scheduler
         client: Client | None = stack.enter_context(connect(scheduler)) if scheduler else None
-        plan = make_plan(probe(device, client))
+        with only_planning() if placement.dry_run else nullcontext():
+            plan = make_plan(probe(device, client))
         if placement.dry_run:
             return plan
         runs, builds = plan.unfinished_runs(), plan.builds()

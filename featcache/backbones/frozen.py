@@ -1,0 +1,21 @@
+"""Passes without gradients through a backbone whose weights stay as they are."""
+
+import torch
+from torch import Tensor
+
+from featcache.backbones.backbone import Backbone, Features
+from featcache.runtime import Runtime
+
+
+class Frozen:
+    @torch.no_grad()
+    def __init__(self, backbone: Backbone, runtime: Runtime) -> None:
+        self.backbone = backbone
+        self.runtime = runtime
+        self._folded = backbone.folded(runtime.dtype)
+
+    @torch.no_grad()
+    def __call__(self, images: Tensor) -> Features:
+        with self.runtime.autocast():
+            features: Features = self.backbone(images, self._folded)
+        return features
