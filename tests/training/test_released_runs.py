@@ -4,10 +4,9 @@ import shutil
 from pathlib import Path
 
 import pytest
-import timm
 import torch
-from timm.models.resnet import BasicBlock, ResNet
 
+from tests.training import sample_network  # noqa: F401
 from trainer.experiment import prepare
 from trainer.models.settings import UseSettings
 from trainer.models.trained import open_model
@@ -15,15 +14,6 @@ from trainer.runs.folder import RunError, RunFolder
 from trainer.settings import TrainSettings
 
 SAMPLES = Path(__file__).with_name("samples")
-
-
-@timm.models.register_model
-def sample_resnet(pretrained=False, **options):
-    """So narrow that its checkpoint is small enough to keep."""
-    shape = {"layers": (1, 1, 1, 1), "channels": (2, 2, 2, 4), "stem_type": "deep", "stem_width": 1}
-    return timm.models.build_model_with_cfg(
-        ResNet, "sample_resnet", pretrained, block=BasicBlock, **shape, **options
-    )
 
 
 def test_a_finished_run_of_version_1_opens_whole():

@@ -1,0 +1,67 @@
+"""What must not move: the names of runs and caches, first losses, and stopped checkpoints.
+
+`samples/pinned` was recorded with the release at commit 6c33e83. Never record it again.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.training import sample_network  # noqa: F401
+from trainer.objective import resolve_objective
+from trainer.settings import TrainSettings
+
+PINNED = Path(__file__).with_name("samples") / "pinned"
+PINS = json.loads((PINNED / "pins.json").read_text())
+
+
+@pytest.fixture(autouse=True)
+def _project(_own_folder):
+    shutil.copytree(PINNED, ".", dirs_exist_ok=True)
+
+
+def build(dccl, augment):
+    return dccl("cache", "build", "--json", augment=augment, views=2, **PINS["network"]).json
+
+
+def trained_as_pinned(dccl, pin, out):
+    if pin["flags"].get("use_cache"):
+        for augment in PINS["caches"]:
+            build(dccl, augment)
+    (result,) = dccl(
+        "train", "--json", out=out, **PINS["network"], **PINS["run"], **pin["flags"]
+    ).json
+    folder = Path(result["path"])
+    assert (folder.name, result["departures"]) == (pin["folder"], pin["departures"])
+    lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    for line, losses in zip(lines, pin["losses"], strict=True):
+        assert line["losses"] == pytest.approx(losses, rel=1e-4)
+    return result
+
+
+@pytest.mark.parametrize("augment", PINS["caches"])
+def test_a_cache_keeps_its_identity(dccl, augment):
+    built = build(dccl, augment)
+    found = {"folder": Path(built["path"]).name, "identity": built["identity"]}
+    assert found == PINS["caches"][augment]
+
+
+@pytest.mark.parametrize("pin", PINS["runs"], ids=lambda pin: pin["folder"])
+def test_a_run_keeps_its_name_and_its_first_losses(dccl, pin):
+    trained_as_pinned(dccl, pin, "runs")
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in (PINNED / "stopped").iterdir()))
+def test_a_stopped_run_resumes(dccl, name):
+    (pin,) = [pin for pin in PINS["runs"] if pin["folder"] == name]
+    assert trained_as_pinned(dccl, pin, "stopped")["resumed_from"] == 2
+
+
+@pytest.mark.parametrize("algorithm", PINS["recipes"])
+def test_each_benchmark_keeps_its_defaults(algorithm):
+    settings = TrainSettings(dataset="any", algorithm=algorithm)
+    usual = resolve_objective(settings).in_effect
+    for benchmark, differences in PINS["recipes"][algorithm].items():
+        assert resolve_objective(settings, benchmark).in_effect == usual | differences
