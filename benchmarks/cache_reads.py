@@ -14,8 +14,8 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.figures import keep, peak_memory
-from featcache.cache.identity import SHARD_ROWS
-from featcache.cache.reading import open_cache
+from featcache.cache.format.identity import SHARD_ROWS
+from featcache.cache.reader import open_cache
 from featcache.datasets.catalogue import CATALOGUE
 from featcache.stores import STORES
 

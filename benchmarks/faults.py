@@ -1,4 +1,4 @@
-"""Seeded faults in real caches: is any read silently, and does mending lose a finished shard?
+"""Seeded faults in real caches: is any read silently, and does repairing lose a finished shard?
 
 python -m benchmarks.faults
 """
@@ -23,10 +23,10 @@ import torch
 from PIL import Image
 
 from benchmarks.figures import keep
-from featcache.cache.building import build_cache
-from featcache.cache.layout import MANIFEST
-from featcache.cache.manifest import read_manifest
-from featcache.cache.reading import open_cache
+from featcache.cache.build.builder import build_cache
+from featcache.cache.format.layout import MANIFEST
+from featcache.cache.format.manifest import read_manifest
+from featcache.cache.reader import open_cache
 from featcache.errors import CacheError
 from featcache.settings import BuildSettings
 from featcache.stores import STORES
@@ -36,10 +36,10 @@ IMAGES = 540  # two whole shards and a short one
 
 @dataclass(frozen=True)
 class Subject:
-    """A sound cache to harm copies of, and a cache of other images with files of the same sizes."""
+    """An intact cache to harm copies of, and one of other images with files of the same sizes."""
 
     settings: BuildSettings
-    sound: Path
+    intact: Path
     other: Path
     shards: list[str]
     files: list[str]
@@ -53,7 +53,7 @@ class Outcome:
     is_noticed_by_checksums: bool
     shards_kept: int
     shards_lost: int
-    is_mended: bool
+    is_repaired: bool
 
 
 Harm = Callable[[Subject, Path, random.Random], list[str]]
@@ -99,8 +99,8 @@ def swap(subject: Subject, cache: Path, rng: random.Random) -> list[str]:
     sizes = {name: (cache / name).stat().st_size for name in subject.shards}
     pairs = [(a, b) for a in sizes for b in sizes if a < b and sizes[a] == sizes[b]]
     one, other = rng.choice(pairs)
-    shutil.copyfile(subject.sound / one, cache / other)
-    shutil.copyfile(subject.sound / other, cache / one)
+    shutil.copyfile(subject.intact / one, cache / other)
+    shutil.copyfile(subject.intact / other, cache / one)
     return [one, other]
 
 
@@ -131,7 +131,7 @@ FAULTS: dict[str, Harm] = {
 
 def try_fault(subject: Subject, fault: str, seed: int) -> Outcome:
     with tempfile.TemporaryDirectory() as folder:
-        cache = Path(shutil.copytree(subject.sound, Path(folder) / subject.sound.name))
+        cache = Path(shutil.copytree(subject.intact, Path(folder) / subject.intact.name))
         rng = random.Random(f"{subject.settings.format}/{fault}/{seed}")
         harmed = FAULTS[fault](subject, cache, rng)
         try:
@@ -144,8 +144,8 @@ def try_fault(subject: Subject, fault: str, seed: int) -> Outcome:
         before = {name: _stamp(cache / name) for name in finished if name not in harmed}
         build_cache(dataclasses.replace(subject.settings, cache_dir=cache.parent))
         lost = sum(_stamp(cache / name) != stamp for name, stamp in before.items())
-        is_mended = _passes_checksums(cache) and _every_value(cache) == subject.values
-        return Outcome(read, is_noticed, len(before) - lost, lost, is_mended)
+        is_repaired = _passes_checksums(cache) and _every_value(cache) == subject.values
+        return Outcome(read, is_noticed, len(before) - lost, lost, is_repaired)
 
 
 def prepare(folder: Path, store: str) -> Subject:
@@ -154,7 +154,7 @@ def prepare(folder: Path, store: str) -> Subject:
     safetensors.torch.save_file(timm.create_model("test_resnet").state_dict(), weights)
     settings = BuildSettings(
         dataset=str(_noise(folder / "images", seed=0)),
-        cache_dir=folder / "sound",
+        cache_dir=folder / "intact",
         backbone="test_resnet",
         weights=weights,
         image_size=16,
@@ -163,19 +163,19 @@ def prepare(folder: Path, store: str) -> Subject:
         device="cpu",
         precision="fp32",
     )
-    sound = build_cache(settings).path
+    intact = build_cache(settings).path
     others = {"dataset": str(_noise(folder / "others", seed=1)), "cache_dir": folder / "other"}
     other = build_cache(dataclasses.replace(settings, **others)).path
 
-    builder = _begin_writing(settings, folder / "timed" / sound.name)
+    builder = _begin_writing(settings, folder / "timed" / intact.name)
     started = time.monotonic()
     builder.join()
     seconds = time.monotonic() - started
 
-    entries = list(read_manifest(sound).entries())
+    entries = list(read_manifest(intact).entries())
     shards = [entry.name for entry in entries if entry.shard]
     files = [MANIFEST, *(entry.name for entry in entries)]
-    return Subject(settings, sound, other, shards, files, _every_value(sound), seconds)
+    return Subject(settings, intact, other, shards, files, _every_value(intact), seconds)
 
 
 def _begin_writing(settings: BuildSettings, cache: Path) -> BaseProcess:
@@ -226,7 +226,7 @@ def tally(outcomes: list[Outcome]) -> dict[str, int]:
         "noticed_by_checksums": sum(outcome.is_noticed_by_checksums for outcome in outcomes),
         "shards_kept": sum(outcome.shards_kept for outcome in outcomes),
         "shards_lost": sum(outcome.shards_lost for outcome in outcomes),
-        "mended": sum(outcome.is_mended for outcome in outcomes),
+        "repaired": sum(outcome.is_repaired for outcome in outcomes),
     }
 
 
@@ -234,7 +234,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=13, help="for each fault and format")
     seeds = range(parser.parse_args().seeds)
-    multiprocessing.set_forkserver_preload(["featcache.cache.building"])
+    multiprocessing.set_forkserver_preload(["featcache.cache.build.builder"])
     outcomes: dict[str, list[Outcome]] = {fault: [] for fault in FAULTS}
     for store in STORES:
         with tempfile.TemporaryDirectory() as folder:
@@ -244,8 +244,8 @@ def main() -> None:
     total = tally([outcome for found in outcomes.values() for outcome in found])
     by_fault = {fault: tally(found) for fault, found in outcomes.items()}
     keep("faults", {"formats": list(STORES), "total": total, "by_fault": by_fault})
-    if total["reads_wrong"] or total["shards_lost"] or total["mended"] < total["faults"]:
-        raise SystemExit("A fault was read silently, lost a shard or was not mended.")
+    if total["reads_wrong"] or total["shards_lost"] or total["repaired"] < total["faults"]:
+        raise SystemExit("A fault was read silently, lost a shard or was not repaired.")
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ _LIBRARIES = ("dccl", "dask", "h5py", "numpy", "tensorstore", "timm", "torch", "
 
 
 def keep(name, figures, runtime=None, folder=RESULTS):
-    from featcache.runtime import Runtime  # torch would count towards a reader's memory
+    from featcache.device.runtime import Runtime  # torch would count towards a reader's memory
 
     record = {
         "hardware": (runtime or Runtime.choose("cpu")).hardware,

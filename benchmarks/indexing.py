@@ -15,8 +15,8 @@ from pathlib import Path
 
 from PIL import Image
 
-from featcache.datasets.indexing import index_dataset
-from featcache.datasets.locating import list_dataset
+from featcache.datasets.indexer import index_dataset
+from featcache.datasets.sources import list_dataset
 
 DOMAINS, CLASSES = 6, 100
 

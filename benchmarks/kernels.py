@@ -20,14 +20,14 @@ from torch.utils._pytree import tree_leaves
 
 from benchmarks import workload
 from benchmarks.figures import keep
-from featcache.cache.building import build_cache
-from featcache.runtime import Runtime
+from featcache.cache.build.builder import build_cache
+from featcache.device.runtime import Runtime
 from featcache.settings import BuildSettings
-from trainer.experiment import prepare
-from trainer.selection.weights import WeightSum
-from trainer.settings import TrainSettings
-from trainer.splits import make_split
-from trainer.training import assemble
+from trainer.config.settings import TrainSettings
+from trainer.config.spec import prepare
+from trainer.data.splits import make_split
+from trainer.engine.run import assemble
+from trainer.engine.weight_sum import WeightSum
 
 META = torch.device("meta")
 IMAGES = 28

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from benchmarks import workload
 from benchmarks.figures import keep, peak_memory
-from featcache.cache.building import build_cache
+from featcache.cache.build.builder import build_cache
 from featcache.settings import BuildSettings
-from trainer.settings import TrainSettings
-from trainer.training import train
+from trainer.config.settings import TrainSettings
+from trainer.engine.run import train
 
 NETWORK = {"backbone": "resnet18", "image_size": 64, "device": "cpu"}
 IMAGES, STEPS, EVAL_EVERY = 512, 50, 5

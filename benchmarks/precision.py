@@ -13,9 +13,9 @@ from torch.nn import functional as F
 from benchmarks.figures import keep
 from benchmarks.speed.steps import OurStep
 from featcache.backbones.backbone import load_backbone
-from featcache.backbones.folding import FoldedConvolution
-from trainer.encoding import Encoder
-from trainer.settings import TrainSettings
+from featcache.backbones.batch_norm import FoldedConvolution
+from trainer.config.settings import TrainSettings
+from trainer.engine.encoder import Encoder
 
 BACKBONES = ("resnet18", "resnet50")
 BATCH_SIZE, STEPS_BEFORE = 4, 5

@@ -18,15 +18,15 @@ import torch
 
 from benchmarks.figures import keep
 from featcache.anchors.interface import Anchors
-from featcache.cache.building import build_cache
+from featcache.cache.build.builder import build_cache
 from featcache.settings import BuildSettings
 from featcache.sketch import sketch
-from featcache.views.rendering import render
-from trainer.encoding import Encoder
-from trainer.experiment import prepare
-from trainer.settings import TrainSettings
-from trainer.splits import make_split
-from trainer.training import assemble
+from featcache.views.renderer import render
+from trainer.config.settings import TrainSettings
+from trainer.config.spec import prepare
+from trainer.data.splits import make_split
+from trainer.engine.encoder import Encoder
+from trainer.engine.run import assemble
 
 IMAGES_A_DOMAIN = 35
 BATCH_SIZE = 5
@@ -43,7 +43,7 @@ def shares_of_exact(learner, frozen, batches):
         images = render(canvases, fetched.views, batches.image_size)
         exact, stored = Anchors(*frozen(images)), batches.anchors.anchors(fetched, images)
         seeds, probes = stored.sketch_seeds + 1, stored.taps[0].shape[2] - 1
-        sketches = [sketch(maps, seeds, tap, probes) for tap, maps in enumerate(exact.taps)]
+        sketches = [sketch(maps, seeds, layer, probes) for layer, maps in enumerate(exact.taps)]
         unseen = Anchors(exact.embedding, sketches, seeds)
 
         tuned = learner.encode(images).maps

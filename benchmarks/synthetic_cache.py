@@ -8,13 +8,13 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from featcache.allocator import keep_freed_memory
 from featcache.backbones.description import Shapes
-from featcache.cache.identity import Identity
-from featcache.cache.manifest import write_manifest
-from featcache.cache.planning import plan_cache
+from featcache.cache.build.plan import plan_cache
+from featcache.cache.format.identity import Identity
+from featcache.cache.format.manifest import write_manifest
 from featcache.datasets.catalogue import CATALOGUE
 from featcache.datasets.index import FILE_FACTS, Index
+from featcache.device.allocator import keep_freed_memory
 from featcache.durable import write_whole
 from featcache.settings import BuildSettings
 from featcache.stores import STORES

@@ -11,7 +11,7 @@ import timm
 import torch
 from PIL import Image
 
-from featcache.datasets.locating import list_dataset
+from featcache.datasets.sources import list_dataset
 
 # As in PACS.
 DOMAINS, CLASSES, PHOTO_SIZE = 4, 7, 227

@@ -8,7 +8,7 @@ import typer
 from cli.models import DomainOption, RunArgument
 from cli.options import given, with_options
 from cli.terminal import JsonFlag, print_json, print_table, say
-from trainer.models.settings import UseSettings
+from trainer.inference.settings import UseSettings
 
 app = typer.Typer(
     help="Look into an embedding: connectivity, t-SNE, activation maps.", no_args_is_help=True
@@ -77,4 +77,4 @@ def cam(
     if as_json:
         print_json(drawn)
     else:
-        say(f"Drew {len(drawn['images'])} images in {out}, with maps of {drawn['tap']}")
+        say(f"Drew {len(drawn['images'])} images in {out}, with maps of {drawn['layer']}")

@@ -31,14 +31,14 @@ def build(
     as_json: JsonFlag = False,
     **flags: Any,
 ) -> None:
-    """Run the frozen network over a dataset once. Run again, it finishes or mends the cache."""
+    """Run the frozen network over a dataset once. Run again, it finishes or repairs the cache."""
     settings = BuildSettings(**given(flags))
     if dry_run:
-        from featcache.cache.estimate import estimate_build
+        from featcache.cache.build.estimate import estimate_build
 
         (print_json if as_json else _show_estimate)(asdict(estimate_build(settings)))
         return
-    from featcache.cache.building import build_cache
+    from featcache.cache.build.builder import build_cache
 
     result = build_cache(settings)
     counts = {"shards_built": result.shards_built, "shards_reused": result.shards_reused}
@@ -74,7 +74,7 @@ def list_caches(as_json: JsonFlag = False, **flags: Any) -> None:
 @app.command()
 def info(path: CachePath, as_json: JsonFlag = False) -> None:
     """Show what a cache holds."""
-    from featcache.cache.manifest import read_manifest
+    from featcache.cache.format.manifest import read_manifest
 
     summary = read_manifest(path).summary(path)
     if as_json:
@@ -102,7 +102,7 @@ def verify(
 ) -> None:
     """Check every checksum, compare the source's images, and recompute a sample of anchors."""
     settings = SharedSettings(**given(flags))
-    from featcache.cache.verifying import verify_cache
+    from featcache.cache.verdict import verify_cache
 
     verdict = verify_cache(path, settings, sample)
     if as_json:
@@ -110,7 +110,7 @@ def verify(
     if verdict.error:
         raise verdict.error
     if not as_json:
-        say(f"{path} is sound: {verdict.files:,} files, {decimal(verdict.bytes)}.")
+        say(f"{path} is intact: {verdict.files:,} files, {decimal(verdict.bytes)}.")
         say(_SOURCE_STATES[verdict.source])
         if verdict.anchors_recomputed:
             say(
@@ -127,8 +127,8 @@ def copy(
     ],
     as_json: JsonFlag = False,
 ) -> None:
-    """Copy a cache with its pixels, checking every file. Run again, it goes on."""
-    from featcache.cache.copying import copy_cache
+    """Copy a cache with its pixels, checking every file. Run again, it resumes."""
+    from featcache.cache.copies import copy_cache
 
     result = copy_cache(path, dest)
     if as_json:
@@ -143,7 +143,7 @@ def copy(
 @app.command()
 def remove(path: CachePath, as_json: JsonFlag = False) -> None:
     """Delete a cache. Shards that another cache uses stay, as do files that are not the cache's."""
-    from featcache.cache.removing import remove_cache
+    from featcache.cache.removal import remove_cache
 
     removal = remove_cache(path)
     if as_json:

@@ -8,12 +8,12 @@ import typer
 from cli.options import given, with_options
 from cli.terminal import JsonFlag, print_json, print_table, say
 from featcache.datasets.catalogue import CATALOGUE, DIGITS, Benchmark, bare, benchmark_named
-from featcache.datasets.wording import counted, some
 from featcache.errors import DatasetError, SettingsError
 from featcache.settings import SharedSettings
+from featcache.text import counted, some
 
 if TYPE_CHECKING:
-    from featcache.datasets.checking import Checkup
+    from featcache.datasets.audit import Checkup
     from featcache.datasets.index import Listing
 
 app = typer.Typer(help="List, download and check datasets.", no_args_is_help=True)
@@ -26,7 +26,7 @@ _LINES_SHOWN = 20
 @with_options(SharedSettings, only=["data_dir"])
 def list_benchmarks(as_json: JsonFlag = False, **flags: Any) -> None:
     """Show the known benchmarks, and which of them are present."""
-    from featcache.datasets.locating import find_dataset
+    from featcache.datasets.sources import find_dataset
 
     data_dir = SharedSettings(**given(flags)).data_dir
     places = {name: find_dataset(name, data_dir) for name in CATALOGUE}
@@ -67,9 +67,9 @@ def download(
     as_json: JsonFlag = False,
     **flags: Any,
 ) -> None:
-    """Fetch a benchmark. After an interruption, the same command goes on where it stopped."""
+    """Fetch a benchmark. After an interruption, the same command resumes where it stopped."""
     from featcache.datasets import downloads
-    from featcache.datasets.locating import find_dataset, list_dataset
+    from featcache.datasets.sources import find_dataset, list_dataset
 
     data_dir = SharedSettings(**given(flags)).data_dir
     if benchmark := benchmark_named(name):
@@ -99,10 +99,10 @@ def check(
     **flags: Any,
 ) -> None:
     """Decode every image; report counts, gaps, unreadable files and leaks between domains."""
-    from featcache.datasets.checking import check_dataset
+    from featcache.datasets.audit import check_dataset
     from featcache.datasets.contact_sheet import sheet_format, write_contact_sheet
-    from featcache.datasets.indexing import unreadable_error
-    from featcache.datasets.locating import list_dataset
+    from featcache.datasets.indexer import unreadable_error
+    from featcache.datasets.sources import list_dataset
 
     settings = SharedSettings(**given(flags))
     name = settings.dataset or named
@@ -141,7 +141,7 @@ def _entry(benchmark: Benchmark, place: Path | None) -> dict[str, object]:
 
 
 def _summary(listing: "Listing") -> dict[str, object]:
-    from featcache.datasets.recognising import edition
+    from featcache.datasets.editions import edition
 
     return {
         "name": listing.name,

@@ -7,16 +7,16 @@ from typing import Any
 from cli.options import given, with_options
 from cli.terminal import JsonFlag, print_json, say, tell
 from cli.train import show_results
-from trainer.demo import demo_settings
-from trainer.settings import TrainSettings
+from trainer.config.demo import demo_settings
+from trainer.config.settings import TrainSettings
 
 
 @with_options(TrainSettings, only=["data_dir", "cache_dir", "out", "weights", "device"])
 def demo(as_json: JsonFlag = False, **flags: Any) -> None:
     """Run both stages on the built-in Digits, with the handwritten ones held out."""
     build, training = demo_settings(**given(flags))
-    from featcache.cache.building import build_cache
-    from trainer.training import train
+    from featcache.cache.build.builder import build_cache
+    from trainer.engine.run import train
 
     tell("Stage one: a frozen ResNet-18 looks at every image once.", "bold")
     cache = build_cache(build).path

@@ -12,7 +12,7 @@ import typer
 from cli import analyze, cache, data, demo, models, report, service, sweep, train
 from cli.terminal import MessageHandler, progress_bar, say, tell
 from featcache import __version__
-from featcache.allocator import keep_freed_memory
+from featcache.device.allocator import keep_freed_memory
 from featcache.errors import DcclError
 from featcache.progress import shown_by
 

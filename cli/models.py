@@ -8,7 +8,7 @@ import typer
 
 from cli.options import given, with_options
 from cli.terminal import JsonFlag, fits_on_a_line, print_json, print_table, say
-from trainer.models.settings import UseSettings
+from trainer.inference.settings import UseSettings
 
 RunArgument = Annotated[Path, typer.Argument(help="A finished run's folder, or a soup's.")]
 DomainOption = Annotated[
@@ -37,9 +37,9 @@ def evaluate(
 ) -> None:
     """Score a trained model on any dataset or domain, by class too."""
     settings = UseSettings.from_mapping(given(flags))
-    from trainer.models import evaluating
+    from trainer.inference import evaluation
 
-    found = evaluating.evaluate(run, settings, domain, all_images=all_images)
+    found = evaluation.evaluate(run, settings, domain, all_images=all_images)
     if as_json:
         print_json(found)
         return
@@ -61,7 +61,7 @@ def evaluate(
     if len(found["classes"]) <= _WIDEST_MATRIX:
         _print_confusion(found["classes"], found["confusion"])
     else:
-        mistakes = evaluating.commonest_mistakes(found, _MISTAKES_SHOWN)
+        mistakes = evaluation.commonest_mistakes(found, _MISTAKES_SHOWN)
         print_table(["true", "taken for", "images"], mistakes, text_columns=2)
         say("These are the commonest mistakes. --json gives the whole confusion matrix.")
 
@@ -76,16 +76,16 @@ def predict(
 ) -> None:
     """Label images with a trained model."""
     settings = UseSettings.from_mapping(given(flags))
-    from trainer.models import predicting
+    from trainer.inference.predictions import COLUMNS, as_csv, predict
 
-    predictions = predicting.predict(run, images, settings)
+    predictions = predict(run, images, settings)
     if as_json or form is Format.JSON:
         print_json(predictions)
     elif form is Format.CSV:
-        print(predicting.as_csv(predictions), end="")
+        print(as_csv(predictions), end="")
     else:
         rows = [[one["path"], one["label"], f"{one['probability']:.3f}"] for one in predictions]
-        print_table(predicting.COLUMNS, rows, text_columns=2)
+        print_table(COLUMNS, rows, text_columns=2)
 
 
 def export(
@@ -95,9 +95,9 @@ def export(
     as_json: JsonFlag = False,
 ) -> None:
     """Write a folder that timm loads without dccl."""
-    from trainer.models import exporting
+    from trainer.inference.export import export
 
-    written = exporting.export(run, dest, onnx=onnx)
+    written = export(run, dest, onnx=onnx)
     if as_json:
         print_json(written)
         return
@@ -117,7 +117,7 @@ def soup(
 ) -> None:
     """Combine runs into one model, keeping those that help on source validation."""
     settings = UseSettings.from_mapping(given(flags))
-    from trainer.models.soup import make_soup
+    from trainer.inference.soup import make_soup
 
     made = make_soup(runs, out, settings, ensemble=ensemble)
     if as_json:

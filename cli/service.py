@@ -11,8 +11,8 @@ from cli.terminal import JsonFlag, print_json, print_table, say
 from featcache.credentials import SERVICE_FOLDER, SERVICE_VARIABLE
 
 if TYPE_CHECKING:
-    from trainer.service.serving import Service
-    from trainer.service.status import Standing
+    from trainer.jobs.service import Service
+    from trainer.jobs.status import Standing
 
 SchedulerOption = Annotated[
     str | None,
@@ -51,8 +51,8 @@ def serve(
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Keep a scheduler and a worker a device running. Started again, it goes on with its jobs."""
-    from trainer.service import serving
+    """Keep a scheduler and a worker a device running. Started again, it resumes its jobs."""
+    from trainer.jobs import service
 
     def announce(service: "Service") -> None:
         if as_json:
@@ -66,12 +66,12 @@ def serve(
         say(f"Submit with:\n  dccl sweep FILE_OR_PRESET --scheduler {file} --detach")
         say("That file holds the credentials. Whoever reads it can run code as you.")
 
-    serving.serve(announce, folder=folder, host=host, port=port, workers=workers, device=device)
+    service.serve(announce, folder=folder, host=host, port=port, workers=workers, device=device)
 
 
 def status(folder: RunsFolder = Path("runs"), as_json: JsonFlag = False) -> None:
     """Show which runs are queued, running, finished, failed, cancelled or interrupted."""
-    from trainer.service.status import survey, tally
+    from trainer.jobs.status import survey, tally
 
     standings = survey(folder)
     counts = tally(one.state for one in standings if one.kind == "run")
@@ -103,9 +103,9 @@ def cancel(
     as_json: JsonFlag = False,
 ) -> None:
     """Cancel queued and running jobs. A running one saves first, and can be resumed."""
-    from trainer.service import cancelling
+    from trainer.jobs import cancellation
 
-    cancelled = cancelling.cancel(folder, names or [])
+    cancelled = cancellation.cancel(folder, names or [])
     if as_json:
         print_json({"cancelled": cancelled})
     else:

@@ -10,7 +10,7 @@ from cli.options import given, with_options
 from cli.service import DetachFlag, SchedulerOption, WorkersOption, show_submitted
 from cli.terminal import JsonFlag, print_json, print_table, say
 from featcache.settings import BuildSettings
-from trainer.settings import TrainSettings
+from trainer.config.settings import TrainSettings
 from trainer.sweeps.definition import CACHE_KEYS, PRESETS, read_sweep
 
 
@@ -35,13 +35,13 @@ def sweep(
     **flags: Any,
 ) -> None:
     """Train a grid of runs, building the caches that they need. Flags override the file."""
-    from trainer.sweeps.placement import Placement
+    from trainer.jobs.placement import Placement
 
     placement = Placement(scheduler=scheduler, workers=workers, detach=detach, dry_run=dry_run)
     definition = read_sweep(source, given(flags))
-    from trainer.sweeps import results, running
+    from trainer.sweeps import results, runner
 
-    plan = running.run_sweep(definition, placement)
+    plan = runner.run_sweep(definition, placement)
     if dry_run:
         (print_json if as_json else _show_listing)(results.listing(plan))
         return

@@ -8,9 +8,9 @@ import typer
 from cli.options import given, with_options
 from cli.service import DetachFlag, SchedulerOption, WorkersOption, show_submitted
 from cli.terminal import JsonFlag, print_json, print_table, say
-from trainer.settings import TrainSettings, read_config
+from trainer.config.settings import TrainSettings, read_config
+from trainer.jobs.placement import Placement
 from trainer.summary import closing_table
-from trainer.sweeps.placement import Placement
 
 
 @with_options(TrainSettings)
@@ -29,9 +29,9 @@ def train(
     if workers or scheduler or detach:
         _submit(settings, Placement(workers=workers, scheduler=scheduler, detach=detach), as_json)
         return
-    from trainer import training
+    from trainer.engine import run
 
-    results = training.train(settings)
+    results = run.train(settings)
     if as_json:
         print_json(results)
     else:
@@ -39,9 +39,9 @@ def train(
 
 
 def _submit(settings: TrainSettings, placement: Placement, as_json: bool) -> None:
-    from trainer.sweeps import results, running
+    from trainer.sweeps import results, runner
 
-    plan = running.run_training(settings, placement)
+    plan = runner.run_training(settings, placement)
     if placement.detach:
         (print_json if as_json else show_submitted)(results.summary(plan))
     else:

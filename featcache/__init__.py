@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from featcache.anchors.interface import Anchors
-    from featcache.cache.replay import Batch, CachedDataset
+    from featcache.dataset import Batch, CachedDataset
     from featcache.errors import CacheError
 
 __version__ = "0.1.0"
@@ -18,9 +18,9 @@ __all__ = ["Anchors", "Batch", "CacheError", "CachedDataset"]
 # Imported when first used, so that the command's help does not wait for torch.
 _HOMES = {
     "Anchors": "featcache.anchors.interface",
-    "Batch": "featcache.cache.replay",
+    "Batch": "featcache.dataset",
     "CacheError": "featcache.errors",
-    "CachedDataset": "featcache.cache.replay",
+    "CachedDataset": "featcache.dataset",
 }
 
 

@@ -12,8 +12,8 @@ import dask
 from dask.system import CPU_COUNT
 from distributed import Client, Nanny, Scheduler, Security, SpecCluster, Worker
 
-from featcache.allocator import keep_freed_memory
 from featcache.credentials import Contact, Credentials, service_file
+from featcache.device.allocator import keep_freed_memory
 from featcache.errors import DcclError
 
 Variables = dict[str, str]
@@ -131,7 +131,7 @@ def confinements(device: str) -> list[Variables]:
         return [{"CUDA_VISIBLE_DEVICES": ""}]
     import torch  # slow to import, and the workers import this module
 
-    from featcache.runtime import Runtime
+    from featcache.device.runtime import Runtime
 
     runtime = Runtime.choose(device, "fp32")
     if not runtime.is_cuda:

@@ -1,4 +1,4 @@
-"""Failures that a user can mend. Each message names the cause and the remedy."""
+"""Failures that a user can fix. Each message names the cause and the remedy."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -25,7 +25,7 @@ class CacheError(DcclError):
 def damaged(folder: Path, problems: Sequence[str], build_command: str) -> CacheError:
     return CacheError(
         f"The cache {folder} is damaged:\n{first_few(problems)}\n"
-        f"Building it again keeps the sound shards and mends the rest:\n  {build_command}"
+        f"Building it again keeps the intact shards and repairs the rest:\n  {build_command}"
     )
 
 

@@ -16,25 +16,25 @@ from torch import Tensor
 _LOW_32_BITS = 0xFFFFFFFF
 
 
-def sketch(maps: Tensor, seeds: Tensor, tap: int, probes: int) -> Tensor:
+def sketch(maps: Tensor, seeds: Tensor, layer: int, probes: int) -> Tensor:
     """Maps (B, positions, C) to float32 sketches (B, C, 1 + probes); `seeds` is int64 (B,)."""
     with torch.autocast(maps.device.type, enabled=False):
-        return (projection(seeds, tap, maps.shape[1], probes) @ maps.float()).mT
+        return (projection(seeds, layer, maps.shape[1], probes) @ maps.float()).mT
 
 
-def projection(seeds: Tensor, tap: int, positions: int, probes: int) -> Tensor:
+def projection(seeds: Tensor, layer: int, positions: int, probes: int) -> Tensor:
     """The transpose of P for each seed: (B, 1 + probes, positions)."""
     pooling = torch.full((len(seeds), 1, positions), 1 / positions, device=seeds.device)
     if not probes:
         return pooling
-    drawn = signs(seeds, tap, positions, probes)
+    drawn = signs(seeds, layer, positions, probes)
     centred = (drawn - drawn.mean(dim=2, keepdim=True)) / math.sqrt(positions * probes)
     return torch.cat([pooling, centred], dim=1)
 
 
-def signs(seeds: Tensor, tap: int, positions: int, probes: int) -> Tensor:
+def signs(seeds: Tensor, layer: int, positions: int, probes: int) -> Tensor:
     """(B, probes, positions) of +1 and -1. The cache format fixes this arithmetic."""
-    keys = _mix((seeds + (tap + 1) * 0x9E3779B9) & _LOW_32_BITS)
+    keys = _mix((seeds + (layer + 1) * 0x9E3779B9) & _LOW_32_BITS)
     words = _mix(keys[:, None] ^ _mix(torch.arange(positions, device=seeds.device)))
     bits = (words[:, None] >> torch.arange(probes, device=seeds.device)[:, None]) & 1
     return 1 - 2 * bits.float()

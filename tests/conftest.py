@@ -13,7 +13,7 @@ import timm
 import torch
 
 from cli.main import main
-from featcache.cache.building import build_cache
+from featcache.cache.build.builder import build_cache
 from featcache.settings import BuildSettings
 from tests.pictures import write_dataset
 

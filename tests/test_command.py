@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from cli.terminal import plain
-from trainer import demo
+from trainer.config import demo
 
 ROOT = Path(__file__).parents[1]
 FLOORS = ["featcache", "trainer", "cli"]

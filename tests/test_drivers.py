@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 
-from featcache import runtime
+from featcache.device import runtime
 
 
 @pytest.fixture

@@ -8,13 +8,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from trainer.config.settings import TrainSettings
+    from trainer.engine.run import train
     from trainer.methods.base import Batch, Encode, Method, Needs
-    from trainer.settings import TrainSettings
-    from trainer.training import train
 
 __all__ = ["Batch", "Encode", "Method", "Needs", "TrainSettings", "train"]
 
-_HOMES = {"TrainSettings": "settings", "train": "training"}
+_HOMES = {"TrainSettings": "config.settings", "train": "engine.run"}
 
 
 def __getattr__(name: str) -> Any:

@@ -14,9 +14,9 @@ from benchmarks.figures import RESULTS, keep
 from benchmarks.speed.building import time_build
 from benchmarks.speed.runs import time_our_run, time_plain_run
 from benchmarks.speed.steps import time_steps
-from featcache.runtime import Runtime
+from featcache.device.runtime import Runtime
 from featcache.settings import BuildSettings
-from trainer.settings import TrainSettings
+from trainer.config.settings import TrainSettings
 
 # A GPU takes the paper's protocol on as many images as PACS has. A CPU takes what minutes allow.
 SIZES = {

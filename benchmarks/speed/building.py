@@ -6,9 +6,9 @@ from contextlib import contextmanager
 import torch
 
 from featcache.backbones.backbone import load_backbone
-from featcache.cache.building import build_cache
+from featcache.cache.build.builder import build_cache
+from featcache.device.runtime import Runtime
 from featcache.progress import shown_by
-from featcache.runtime import Runtime
 
 BUILD_BATCHES_A_BARE_ONE = 5
 

@@ -10,8 +10,8 @@ import torch
 from benchmarks.figures import peak_memory
 from benchmarks.speed.plain import LOADER_WORKERS, plain_run
 from benchmarks.speed.steps import first_split
-from trainer.experiment import prepare
-from trainer.training import train
+from trainer.config.spec import prepare
+from trainer.engine.run import train
 
 
 def time_our_run(settings):

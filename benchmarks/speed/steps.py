@@ -9,10 +9,10 @@ import torch
 
 from benchmarks.speed.plain import PlainDccl
 from benchmarks.workload import new_process
-from trainer.experiment import prepare
-from trainer.selection.weights import WeightSum
-from trainer.splits import make_split
-from trainer.training import assemble
+from trainer.config.spec import prepare
+from trainer.data.splits import make_split
+from trainer.engine.run import assemble
+from trainer.engine.weight_sum import WeightSum
 
 WARM_UP_ROUNDS = 2
 STEPS_A_ROUND = {"cpu": 1, "cuda": 20}

@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from featcache.anchors.interface import Anchors, Fetched
-from featcache.cache.reading import Cache
-from featcache.runtime import upload
+from featcache.cache.reader import Cache
+from featcache.device.runtime import upload
+from featcache.device.transfer import Placement, ReadOnDevice
 from featcache.stores.table import Rows
-from featcache.transfer import Placement, ReadOnDevice
 from featcache.views.parameters import Seeds
 
 

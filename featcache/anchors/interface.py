@@ -21,19 +21,19 @@ class Anchors:
     sketch_seeds: Tensor | None = None  # None for whole maps
 
     def squared_differences(self, maps: Sequence[Tensor]) -> list[Tensor]:
-        """For each tap, (C,): the mean over batch and positions of (map - frozen map) squared.
+        """For each layer, (C,): the mean over batch and positions of (map - frozen map) squared.
 
         Exact for whole maps, and an unbiased estimate for sketches. Given fewer maps than there
-        are taps, they are the last ones.
+        are layers, they are the last ones.
         """
         first = len(self.taps) - len(maps)
-        return [self._squared_difference(tap, one) for tap, one in enumerate(maps, first)]
+        return [self._squared_difference(layer, one) for layer, one in enumerate(maps, first)]
 
-    def _squared_difference(self, tap: int, maps: Tensor) -> Tensor:
-        frozen = self.taps[tap]
+    def _squared_difference(self, layer: int, maps: Tensor) -> Tensor:
+        frozen = self.taps[layer]
         if self.sketch_seeds is None:
             return (maps.float() - frozen).square().mean(dim=(0, 1))
-        tuned = sketch(maps, self.sketch_seeds, tap, probes=frozen.shape[2] - 1)
+        tuned = sketch(maps, self.sketch_seeds, layer, probes=frozen.shape[2] - 1)
         return (tuned - frozen).square().sum(dim=2).mean(dim=0)
 
 

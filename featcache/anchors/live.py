@@ -5,9 +5,9 @@ from torch import Tensor
 from featcache.anchors.interface import Anchors, Fetched
 from featcache.backbones.backbone import Backbone
 from featcache.backbones.frozen import Frozen
-from featcache.datasets.decoding import canvas_size
+from featcache.datasets.images import canvas_size
 from featcache.datasets.index import Index
-from featcache.runtime import Runtime
+from featcache.device.runtime import Runtime
 from featcache.stores.table import Rows
 from featcache.views.parameters import Seeds, draw_views
 

@@ -1,1 +1,1 @@
-"""Pre-trained networks: their weights, their taps and their frozen batch norms."""
+"""Pre-trained networks: their weights, their layers and their frozen batch norms."""

@@ -1,4 +1,4 @@
-"""A pre-trained network that gives its embedding and the maps at its taps."""
+"""A pre-trained network that gives its embedding and the maps at its layers."""
 
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -6,19 +6,19 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
+from featcache.backbones.batch_norm import Folded, alike_convolutions, fold, fold_batch_norms
 from featcache.backbones.description import Shapes, full_name
-from featcache.backbones.folding import Folded, alike_convolutions, fold, fold_batch_norms
-from featcache.backbones.taps import tap_names, unsupported
+from featcache.backbones.layers import layer_names, unsupported
 from featcache.backbones.weights import network_with, pretrained_network, weights_hash
 from featcache.errors import SettingsError
 
 
 class Features(NamedTuple):
     embedding: Tensor  # float32 (B, D): what a classifier gets
-    maps: list[Tensor]  # (B, positions, C) for each tap
+    maps: list[Tensor]  # (B, positions, C) for each layer
 
 
-class _Tap:
+class _LayerOutput:
     """A forward hook that keeps its module's output, as (B, positions, C), until it is taken."""
 
     output: Any = None
@@ -50,9 +50,9 @@ class Backbone(nn.Module):
         self.normalization = {key: list(network.pretrained_cfg[key]) for key in ("mean", "std")}
         for buffer, values in zip(("mean", "deviation"), self.normalization.values(), strict=True):
             self.register_buffer(buffer, torch.tensor(values).view(1, 3, 1, 1), persistent=False)
-        self._taps = {tap: _Tap() for tap in tap_names(network, name)}
-        for tap, hook in self._taps.items():
-            network.get_submodule(tap).register_forward_hook(hook)
+        self._layers = {layer: _LayerOutput() for layer in layer_names(network, name)}
+        for layer, hook in self._layers.items():
+            network.get_submodule(layer).register_forward_hook(hook)
         self._alike = alike_convolutions(network)
         self.eval()
         self.shapes = self._measure()
@@ -70,7 +70,7 @@ class Backbone(nn.Module):
         finally:
             for convolution in convolutions:
                 convolution.folded = None
-        return Features(embedding, [tap.take() for tap in self._taps.values()])
+        return Features(embedding, [layer.take() for layer in self._layers.values()])
 
     def folded(self, dtype: torch.dtype) -> Folded:
         return [weights for alike in self._alike for weights in fold(alike, dtype)]
@@ -83,15 +83,15 @@ class Backbone(nn.Module):
         size = self.image_size
         try:
             embedding, maps = self(torch.linspace(0, 1, 3 * size**2).view(1, 3, size, size))
-        except AttributeError as error:  # a tap gave no single tensor
+        except AttributeError as error:  # a layer gave no single tensor
             raise unsupported(self.name) from error
         except (RuntimeError, AssertionError) as error:
             raise SettingsError(f"{self.name} cannot take --image-size {size}: {error}") from error
-        if any(tap is None or tap.ndim != 3 for tap in maps):
+        if any(layer is None or layer.ndim != 3 for layer in maps):
             raise unsupported(self.name)
         pooled = maps[-1].mean(dim=1)
         return Shapes(
-            {name: tap.shape[2] for name, tap in zip(self._taps, maps, strict=True)},
+            {name: layer.shape[2] for name, layer in zip(self._layers, maps, strict=True)},
             embedding.shape[1],
             pooled.shape == embedding.shape and torch.allclose(pooled, embedding, 1e-3, 1e-5),
         )

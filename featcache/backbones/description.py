@@ -12,6 +12,6 @@ def full_name(backbone: str) -> str:
 
 @dataclass(frozen=True)
 class Shapes:
-    taps: dict[str, int]  # channels, by the name of the tapped module
+    taps: dict[str, int]  # channels, by the name of the layer
     width: int  # of the embedding
-    embedding_is_pooled: bool  # whether the embedding is the mean of the last tap
+    embedding_is_pooled: bool  # whether the embedding is the mean of the last layer

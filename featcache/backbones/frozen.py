@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from featcache.backbones.backbone import Backbone, Features
-from featcache.runtime import Runtime
+from featcache.device.runtime import Runtime
 
 
 class Frozen:

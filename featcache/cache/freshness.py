@@ -9,14 +9,14 @@ from numpy.typing import NDArray
 
 from featcache.backbones.backbone import Backbone, load_backbone
 from featcache.backbones.frozen import Frozen
-from featcache.cache.computing import downloaded, frozen_outputs
-from featcache.cache.reading import Cache
+from featcache.cache.outputs import downloaded, frozen_outputs
+from featcache.cache.pixels import cache_pixels, is_reachable
+from featcache.cache.reader import Cache
 from featcache.datasets.index import Listing
-from featcache.datasets.indexing import changes
-from featcache.datasets.locating import list_dataset
+from featcache.datasets.indexer import changes
+from featcache.datasets.sources import list_dataset
+from featcache.device.runtime import Runtime, upload
 from featcache.errors import CacheError, DatasetError, first_few
-from featcache.pixels import cache_pixels, is_reachable
-from featcache.runtime import Runtime, upload
 from featcache.stores.table import Rows
 
 log = logging.getLogger(__name__)

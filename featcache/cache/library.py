@@ -5,9 +5,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from featcache.cache.layout import INDEX
-from featcache.cache.manifest import Manifest, NoCacheError, read_manifest
-from featcache.cache.reading import Cache
+from featcache.cache.format.layout import INDEX
+from featcache.cache.format.manifest import Manifest, NoCacheError, read_manifest
+from featcache.cache.reader import Cache
 from featcache.datasets.index import Index, Listing
 from featcache.errors import CacheError
 

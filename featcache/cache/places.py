@@ -8,7 +8,7 @@ from typing import Protocol
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from featcache.cache.locking import locked
+from featcache.cache.lock import locked
 from featcache.durable import discard_partials, write_whole
 from featcache.errors import CacheError
 

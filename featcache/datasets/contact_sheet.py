@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from featcache.datasets.decoding import read_canvas
+from featcache.datasets.images import read_canvas
 from featcache.datasets.index import Listing
 from featcache.durable import replacing
 from featcache.errors import SettingsError

@@ -5,7 +5,7 @@ from contextlib import closing
 from typing import TypeVar
 
 from featcache import progress
-from featcache.prefetch import loader_threads, prefetched
+from featcache.device.prefetch import loader_threads, prefetched
 
 Result = TypeVar("Result")
 

@@ -1,7 +1,7 @@
 """Shard files that vouch for themselves.
 
 After the format's own bytes comes a trailer: a checksum for each row, then a seal over the whole
-file. Both are keyed by the table and the place in it, so they also expose a sound shard of
+file. Both are keyed by the table and the place in it, so they also expose an intact shard of
 another build or another place, which the formats' own checksums pass. A killed build needs no
 records to tell which shards it finished.
 """
@@ -65,8 +65,8 @@ def inspect_content(file: BinaryIO, table: Table, shard: int) -> ShardRecord | N
     file.seek(0)
     for left in range(size - _SEAL_BYTES, 0, -_READ_BYTES):
         seal.update(file.read(min(left, _READ_BYTES)))
-    is_sound = file.read() == seal.digest()
-    return ShardRecord(len(table.span(shard)), size, seal.hexdigest()) if is_sound else None
+    is_intact = file.read() == seal.digest()
+    return ShardRecord(len(table.span(shard)), size, seal.hexdigest()) if is_intact else None
 
 
 def read_trailer(path: Path, rows: int) -> tuple[NDArray[np.uint64], str]:

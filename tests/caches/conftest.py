@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from featcache.cache.building import build_cache
+from featcache.cache.build.builder import build_cache
 from featcache.settings import BuildSettings
 from tests.caches.files import values
 from tests.pictures import write_dataset

@@ -4,8 +4,8 @@ import json
 import shlex
 from pathlib import Path
 
-from featcache.cache.identity import digest
-from featcache.cache.reading import open_cache
+from featcache.cache.format.identity import digest
+from featcache.cache.reader import open_cache
 
 SHARD = "tables/sketches_1.zarr/c.0.0.0"
 

@@ -19,8 +19,8 @@ from tests.conftest import Outcome, as_flags
 
 PATIENCE = 300  # seconds
 # Each process would otherwise import these for itself. A name that is absent is passed over.
-_PRELOADED = ["cli.main", "featcache.cache.building", "featcache.cache.dispatching"]
-_PRELOADED += ["trainer.training", "torch._dynamo", "pytest", "hypothesis"]
+_PRELOADED = ["cli.main", "featcache.cache.build.builder", "featcache.cache.build.dispatcher"]
+_PRELOADED += ["trainer.engine.run", "torch._dynamo", "pytest", "hypothesis"]
 _PRELOADED += [
     "torch.utils.tensorboard",
     "tensorboard.compat.tensorflow_stub",

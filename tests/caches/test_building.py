@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from featcache.cache.locking import locked
+from featcache.cache.lock import locked
 from tests.caches.files import (
     SHARD,
     flip_a_bit,
@@ -46,7 +46,7 @@ def weights_in(path):
 
 
 @pytest.mark.parametrize("format_name", ["zarr", "hdf5"])
-def test_building_a_sound_cache_again_writes_nothing(build, format_name):
+def test_building_an_intact_cache_again_writes_nothing(build, format_name):
     cache = build(format=format_name)
     before = stamps(cache)
     if format_name == "hdf5":
@@ -140,7 +140,7 @@ def test_two_builds_at_once_both_end_well_and_share_the_work(dccl, large, large_
     assert values(folder) == large_values
 
 
-def test_the_command_in_the_error_mends_only_what_is_damaged(dccl, cache, shared_cache):
+def test_the_command_in_the_error_repairs_only_what_is_damaged(dccl, cache, shared_cache):
     flip_a_bit(cache / SHARD)
     (cache / "index.npz").unlink()
     before = shard_stamps(cache)
@@ -150,7 +150,7 @@ def test_the_command_in_the_error_mends_only_what_is_damaged(dccl, cache, shared
     assert values(cache) == values(shared_cache)
 
 
-def test_a_build_says_how_to_mend_a_second_copy_beside_the_first(dccl, cache):
+def test_a_build_says_how_to_repair_a_second_copy_beside_the_first(dccl, cache):
     twin = shutil.copytree(cache, Path("caches/the twin"))
     flip_a_bit(twin / SHARD)
     built = dccl(*remedy(dccl("cache", "verify", twin, fails=True)))

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 from distributed import Client, LocalCluster
 
-from featcache.cache.dispatching import on_cluster
-from featcache.cache.manifest import read_manifest
-from featcache.cache.tasks import ShardTask, frozen_network
+from featcache.cache.build.dispatcher import on_cluster
+from featcache.cache.build.tasks import ShardTask, frozen_network
+from featcache.cache.format.manifest import read_manifest
 from featcache.errors import CacheError
 from featcache.settings import BuildSettings
 from featcache.stores.table import Table

@@ -73,7 +73,7 @@ def test_a_killed_copy_is_unfinished_and_goes_on(dccl, cache, copy, train):
     assert values("copy") == values(cache)
 
 
-def test_copying_again_mends_a_copy(cache, copy):
+def test_copying_again_repairs_a_copy(cache, copy):
     copy(cache, "copy")
     before = shard_stamps("copy")
     flip_a_bit(Path("copy") / SHARD)
@@ -118,7 +118,7 @@ def test_names_in_a_manifest_never_lead_out_of_the_folder(cache, refusal, where)
     shutil.copy(cache / "views.npy", "caches/escaped")
     shutil.copytree(cache / "tables/pooled.zarr", "caches/escaped.zarr")
     edit_manifest(cache, lead_out)
-    assert "no sound manifest.json" in refusal(cache, "far/copy")
+    assert "no intact manifest.json" in refusal(cache, "far/copy")
     assert not Path("far").exists()
 
 

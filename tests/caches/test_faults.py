@@ -14,9 +14,9 @@ def subject(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_fault_is_never_read_silently_and_is_mended_without_loss(subject, fault):
+def test_a_fault_is_never_read_silently_and_is_repaired_without_loss(subject, fault):
     outcome = try_fault(subject, fault, seed=0)
     assert outcome.read != "WRONG"
     assert outcome.is_noticed_by_checksums or fault == "kill"  # which may come after the end
     assert outcome.shards_lost == 0
-    assert outcome.is_mended
+    assert outcome.is_repaired

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import torch
 
-from featcache.cache.identity import plan_tables
-from featcache.cache.planning import stored_views
-from featcache.cache.reading import open_cache
+from featcache.cache.build.plan import stored_views
+from featcache.cache.format.identity import plan_tables
+from featcache.cache.reader import open_cache
 from featcache.sketch import projection
 from featcache.stores import STORES
 from tests.caches.files import values

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from featcache.cache.locking import locked
-from featcache.cache.manifest import write_manifest
-from featcache.cache.reading import open_cache
+from featcache.cache.format.manifest import write_manifest
+from featcache.cache.lock import locked
+from featcache.cache.reader import open_cache
 from featcache.stores import STORES
 from featcache.stores.shards import write_shard
 from tests.caches.files import SHARD, edit_manifest, flip_a_bit, stamps, values
@@ -26,7 +26,7 @@ def test_info_describes_a_cache(dccl, cache):
     assert "is no cache" in dccl("cache", "info", "caches", fails=True).err
 
 
-def test_list_shows_sound_unfinished_and_damaged_caches_and_nothing_else(dccl, cache):
+def test_list_shows_intact_unfinished_and_damaged_caches_and_nothing_else(dccl, cache):
     assert "There is no cache in nowhere" in dccl("cache", "list", cache_dir="nowhere").out
     edit_manifest(shutil.copytree(cache, Path("caches/[red]half")), lambda x: x.update(shards={}))
     flip_a_bit(shutil.copytree(cache, Path("caches/broken")) / "manifest.json")
@@ -34,15 +34,15 @@ def test_list_shows_sound_unfinished_and_damaged_caches_and_nothing_else(dccl, c
     Path("caches/website/manifest.json").write_text('{"format_version": 2}')
     Path("caches/notes.txt").write_text("")
 
-    half, broken, sound = dccl("cache", "list", "--json").json
-    assert (half["finished"], sound["finished"], sound["path"]) == (False, True, str(cache))
+    half, broken, intact = dccl("cache", "list", "--json").json
+    assert (half["finished"], intact["finished"], intact["path"]) == (False, True, str(cache))
     assert "caches/broken is damaged" in broken["error"]
     shown = dccl("cache", "list")
     assert all(word in shown.out for word in (cache.name, "[red]half", "unfinished"))
     assert "caches/broken is damaged" in shown.err
 
 
-def test_verify_passes_a_sound_cache(dccl, cache):
+def test_verify_passes_an_intact_cache(dccl, cache):
     report = dccl("cache", "verify", cache, "--json", device="cpu").json
     assert (report["sound"], report["source"], report["files"]) == (True, "unchanged", 10)
     assert report["anchors_recomputed"] == 32
@@ -74,7 +74,7 @@ def test_verify_finds_wrong_anchors_under_right_checksums(dccl, cache, train):
 
 
 @pytest.mark.parametrize(
-    ("precision", "probes", "error", "is_sound"),
+    ("precision", "probes", "error", "is_intact"),
     [
         ("bf16", 3, 0.15, True),
         ("bf16", 3, 0.4, False),
@@ -83,12 +83,12 @@ def test_verify_finds_wrong_anchors_under_right_checksums(dccl, cache, train):
     ],
 )
 def test_verify_allows_for_the_rounding_of_a_deep_network_and_no_more(
-    dccl, build, precision, probes, error, is_sound
+    dccl, build, precision, probes, error, is_intact
 ):
     cache = build(precision=precision, probes=probes)
     store_as_view_1(cache, open_cache(cache).sketches(range(54), 1) * (1 + error))
-    report = dccl("cache", "verify", cache, "--json", sample=2, fails=not is_sound).json
-    assert is_sound or "does not hold what test_resnet" in report["error"]
+    report = dccl("cache", "verify", cache, "--json", sample=2, fails=not is_intact).json
+    assert is_intact or "does not hold what test_resnet" in report["error"]
 
 
 def test_verify_checks_the_weights_given(dccl, cache, random_weights):

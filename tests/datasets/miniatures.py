@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from featcache.datasets.catalogue import CATALOGUE
-from featcache.datasets.locating import list_dataset
+from featcache.datasets.sources import list_dataset
 
 PACS, VLCS, OFFICE_HOME, TERRA, DOMAIN_NET = list(CATALOGUE.values())[:5]
 

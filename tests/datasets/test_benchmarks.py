@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from featcache.datasets.catalogue import CATALOGUE, settings_for
+from featcache.datasets.editions import edition
 from featcache.datasets.index import PARTS
-from featcache.datasets.indexing import changes, index_dataset
-from featcache.datasets.locating import find_dataset, list_dataset
-from featcache.datasets.recognising import edition
-from featcache.datasets.tabulating import Use
+from featcache.datasets.indexer import changes, index_dataset
+from featcache.datasets.listings import Use
+from featcache.datasets.sources import find_dataset, list_dataset
 from featcache.errors import DatasetError
 from tests.datasets import miniatures
 from tests.datasets.miniatures import LAYOUTS, folders, listed, put, rows_of

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageFile, ImageOps
 
-from featcache.datasets.decoding import canvas_size, read_canvas
-from featcache.datasets.indexing import index_dataset
+from featcache.datasets.images import canvas_size, read_canvas
+from featcache.datasets.indexer import index_dataset
 from featcache.errors import DatasetError
 from tests.datasets.miniatures import encoded, folders, listed, noise, put
 

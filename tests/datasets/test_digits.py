@@ -7,8 +7,8 @@ from sklearn.datasets import load_digits
 
 from featcache import progress
 from featcache.datasets import digits
-from featcache.datasets.indexing import index_dataset
-from featcache.datasets.locating import find_dataset, list_dataset
+from featcache.datasets.indexer import index_dataset
+from featcache.datasets.sources import find_dataset, list_dataset
 
 
 @pytest.fixture(autouse=True)

@@ -21,7 +21,7 @@ import pytest
 from featcache import progress
 from featcache.datasets.catalogue import CATALOGUE, Archives, RemoteFile
 from featcache.datasets.downloads import download
-from featcache.datasets.locating import find_dataset
+from featcache.datasets.sources import find_dataset
 from featcache.errors import DatasetError
 from tests.datasets import miniatures
 from tests.datasets.miniatures import DOMAIN_NET, OFFICE_HOME, PACS, VLCS, encoded, noise, rows_of

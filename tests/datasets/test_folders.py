@@ -8,7 +8,7 @@ import unicodedata
 
 import pytest
 
-from featcache.datasets.indexing import index_dataset
+from featcache.datasets.indexer import index_dataset
 from featcache.errors import DatasetError
 from tests.datasets.miniatures import encoded, folders, listed, noise, put, rows_of
 
@@ -142,5 +142,5 @@ def test_one_domain_one_class_and_no_images_are_refused(tmp_path):
 
 def test_datasets_are_read_without_torch():
     modules = ", ".join(f"featcache.datasets.{name}" for name in ("checking", "indexing"))
-    script = f"import sys, {modules}, featcache.datasets.locating; sys.exit('torch' in sys.modules)"
+    script = f"import sys, {modules}, featcache.datasets.sources; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import xxhash
 
-from featcache.datasets.indexing import changes, index_dataset
+from featcache.datasets.indexer import changes, index_dataset
 from featcache.errors import DatasetError
 from tests.datasets import miniatures
 from tests.datasets.miniatures import encoded, folders, listed, noise, put, rows_of
@@ -115,7 +115,7 @@ def test_added_and_removed_files_are_named(root):
     assert changes(index, listed(root)) == ["added: field/dog/9.png", "removed: field/cat/0.png"]
 
 
-def test_a_skipped_file_counts_once_it_is_mended(spoilt):
+def test_a_skipped_file_counts_once_it_is_repaired(spoilt):
     index = index_dataset(listed(spoilt), skip_unreadable=True)
     (spoilt / "field/dog/half.png").unlink()
     assert changes(index, listed(spoilt)) == []

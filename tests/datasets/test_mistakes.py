@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from featcache.datasets.locating import find_dataset, list_dataset
+from featcache.datasets.sources import find_dataset, list_dataset
 from featcache.errors import DatasetError
 from tests.pictures import write_dataset
 

@@ -1,6 +1,6 @@
 import pytest
 
-from featcache.datasets.indexing import index_dataset
+from featcache.datasets.indexer import index_dataset
 from featcache.errors import DatasetError
 from tests.datasets.miniatures import folders, listed, put, rows_of, write_csv
 

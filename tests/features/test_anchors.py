@@ -4,9 +4,9 @@ import torch
 
 from featcache.anchors.cached import CachedAnchors
 from featcache.backbones.backbone import load_backbone
-from featcache.cache.reading import open_cache
-from featcache.pixels import cache_pixels
-from featcache.views.rendering import render
+from featcache.cache.pixels import cache_pixels
+from featcache.cache.reader import open_cache
+from featcache.views.renderer import render
 
 
 @pytest.mark.parametrize("name", ["test_resnet", "test_vit"])

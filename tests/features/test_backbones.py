@@ -7,7 +7,7 @@ import timm
 import torch
 
 from featcache.backbones.backbone import Backbone, load_backbone
-from featcache.backbones.folding import FoldedNorm
+from featcache.backbones.batch_norm import FoldedNorm
 from featcache.errors import DcclError
 
 
@@ -39,11 +39,11 @@ def test_folding_keeps_outputs_gradients_and_saved_weights(random_weights, name)
         ("test_efficientnet", [1024, 256, 64, 16, 4], False),
     ],
 )
-def test_taps(random_weights, name, positions, is_pooled):
+def test_layers(random_weights, name, positions, is_pooled):
     backbone = load_backbone(name, 64, random_weights(name))
     embedding, maps = backbone(torch.rand(2, 3, 64, 64))
-    assert [tap.shape[1] for tap in maps] == positions
-    assert [tap.shape[2] for tap in maps] == list(backbone.shapes.taps.values())
+    assert [layer.shape[1] for layer in maps] == positions
+    assert [layer.shape[2] for layer in maps] == list(backbone.shapes.taps.values())
     assert embedding.shape == (2, backbone.shapes.width)
     assert backbone.shapes.embedding_is_pooled == is_pooled
 

@@ -9,13 +9,13 @@ from featcache.sketch import signs, sketch
 DRAWS = 4000
 
 
-def sign_as_documented(seed, tap, position, probe):
+def sign_as_documented(seed, layer, position, probe):
     def mix(x):
         x = (x ^ x >> 16) * 0x21F0AAAD % 2**32
         x = (x ^ x >> 15) * 0x735A2D97 % 2**32
         return x ^ x >> 15
 
-    word = mix(mix((seed + (tap + 1) * 0x9E3779B9) % 2**32) ^ mix(position))
+    word = mix(mix((seed + (layer + 1) * 0x9E3779B9) % 2**32) ^ mix(position))
     return -1 if word >> probe & 1 else 1
 
 
@@ -30,20 +30,20 @@ def test_signs_are_pinned():
 
 
 @given(st.integers(0, 2**32 - 1), st.integers(0, 8), st.integers(1, 32))
-def test_signs_follow_the_formats_arithmetic(seed, tap, probes):
-    expected = [[sign_as_documented(seed, tap, n, m) for n in range(9)] for m in range(probes)]
-    assert signs(torch.tensor([seed]), tap, 9, probes)[0].tolist() == expected
+def test_signs_follow_the_formats_arithmetic(seed, layer, probes):
+    expected = [[sign_as_documented(seed, layer, n, m) for n in range(9)] for m in range(probes)]
+    assert signs(torch.tensor([seed]), layer, 9, probes)[0].tolist() == expected
 
 
 @given(st.integers(0, 2**31), st.integers(1, 40), st.integers(1, 7), st.integers(0, 4))
-def test_the_sketch_is_unbiased_in_loss_and_gradient(seed, positions, probes, tap):
+def test_the_sketch_is_unbiased_in_loss_and_gradient(seed, positions, probes, layer):
     torch.manual_seed(seed)
     frozen = torch.randn(1, positions, 3)
     tuned = (frozen + torch.randn(1, positions, 3) + 0.5).requires_grad_()
     seeds = seed + torch.arange(DRAWS)
-    stored = sketch(frozen.expand(DRAWS, -1, -1), seeds, tap, probes)
+    stored = sketch(frozen.expand(DRAWS, -1, -1), seeds, layer, probes)
 
-    sketched = Anchors(torch.empty(0), [stored] * (tap + 1), seeds)
+    sketched = Anchors(torch.empty(0), [stored] * (layer + 1), seeds)
     (estimate,) = sketched.squared_differences([tuned.expand(DRAWS, -1, -1)])
     (exact,) = Anchors(torch.empty(0), [frozen]).squared_differences([tuned])
     # Five standard errors of each estimate.

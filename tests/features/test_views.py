@@ -8,7 +8,7 @@ from torchvision.transforms import RandomResizedCrop
 from torchvision.transforms.v2 import functional as reference
 
 from featcache.views.parameters import draw_views, plain_views, stored_seeds
-from featcache.views.rendering import render
+from featcache.views.renderer import render
 from tests.features.samples import sizes_of
 
 JITTERS = (

@@ -11,8 +11,8 @@ import torch
 from PIL import Image
 from timm.models import ResNet
 
-from trainer.models.settings import UseSettings
-from trainer.models.trained import open_model
+from trainer.inference.model import open_model
+from trainer.inference.settings import UseSettings
 
 WITHOUT_DCCL = """
 import json, sys

@@ -6,8 +6,8 @@ import pytest
 import safetensors.torch
 import torch
 
-from trainer.models.settings import UseSettings
-from trainer.models.trained import open_model
+from trainer.inference.model import open_model
+from trainer.inference.settings import UseSettings
 
 
 @pytest.fixture

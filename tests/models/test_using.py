@@ -109,7 +109,7 @@ def test_awkward_and_unreadable_files(dccl, learnt, source):
     assert "no file or folder absent" in dccl(*words, "absent", fails=True).err
 
 
-def test_what_is_no_sound_run_is_refused(dccl, learnt):
+def test_what_is_no_intact_run_is_refused(dccl, learnt):
     assert "Name one of them" in dccl("evaluate", learnt["path"].parent, fails=True).err
     run = shutil.copytree(learnt["path"], Path("run"))
     content = bytearray((run / "model.safetensors").read_bytes())

@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 
 from featcache.datasets.catalogue import CATALOGUE
-from trainer.experiment import prepare
-from trainer.objective import resolve_objective
+from trainer.config.objective import resolve_objective
+from trainer.config.settings import TrainSettings
+from trainer.config.spec import prepare
+from trainer.engine.run import train
 from trainer.recipe import Recipe
 from trainer.runs.folder import RunFolder
-from trainer.settings import TrainSettings
-from trainer.training import train
 
 
 @pytest.fixture(scope="session")

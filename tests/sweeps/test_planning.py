@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 
-from featcache.cache.planning import plan_build
+from featcache.cache.build.plan import plan_build
 from featcache.settings import BuildSettings
-from trainer.experiment import prepare
+from trainer.config.settings import TrainSettings
+from trainer.config.spec import prepare
 from trainer.runs.folder import RunFolder
-from trainer.settings import TrainSettings
 from trainer.sweeps.definition import read_sweep
-from trainer.sweeps.fitting import fitted
+from trainer.sweeps.rows import fitted
 
 
 @pytest.fixture

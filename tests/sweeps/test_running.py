@@ -10,10 +10,10 @@ from pathlib import Path
 from distributed import LocalCluster
 
 from tests.sweeps.waiting import has_ended, job_processes, until
-from trainer.experiment import prepare
-from trainer.service.backlog import Backlog
-from trainer.service.jobs import Job
-from trainer.settings import TrainSettings
+from trainer.config.settings import TrainSettings
+from trainer.config.spec import prepare
+from trainer.jobs.backlog import Backlog
+from trainer.jobs.job import Job
 
 FAULTY_METHOD = """\
 from trainer.methods.base import Method

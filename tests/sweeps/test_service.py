@@ -18,11 +18,11 @@ from distributed.comm import CommClosedError
 from featcache.cluster import connect
 from featcache.credentials import Contact, Credentials, service_file
 from tests.sweeps.waiting import family, has_ended, job_processes, until
+from trainer.jobs.backlog import Backlog
+from trainer.jobs.job import Job, State
+from trainer.jobs.status import survey
+from trainer.jobs.submission import enqueue, submit
 from trainer.runs.folder import RunError, RunFolder
-from trainer.service.backlog import Backlog
-from trainer.service.jobs import Job, State
-from trainer.service.status import survey
-from trainer.service.submitting import enqueue, submit
 
 
 @contextmanager
@@ -172,7 +172,7 @@ def test_a_waiting_command_is_told_that_the_service_has_stopped(serve, tmp_path)
 
 
 def test_a_damaged_job_keeps_no_other_from_being_taken_up(tmp_path):
-    jobs = [Job.training(RunFolder(tmp_path / name)) for name in ("damaged", "sound")]
+    jobs = [Job.training(RunFolder(tmp_path / name)) for name in ("damaged", "intact")]
     for job in jobs:
         job.write_order({})
     backlog = Backlog(tmp_path / "service")

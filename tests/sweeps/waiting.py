@@ -22,7 +22,7 @@ def job_processes(pid):
     found = []
     for process in family(pid):
         try:
-            if "trainer.service.process" in process.cmdline():
+            if "trainer.jobs.process" in process.cmdline():
                 found.append(process)
         except psutil.NoSuchProcess:
             continue

@@ -6,7 +6,7 @@ import torch
 
 from featcache.anchors.cached import CachedAnchors
 from featcache.anchors.live import LiveAnchors
-from featcache.cache.reading import open_cache
+from featcache.cache.reader import open_cache
 
 GT_FLOOR = 5 * np.log(0.1) / 2  # five taps that have not moved, at the starting variance
 

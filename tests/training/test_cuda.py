@@ -5,19 +5,19 @@ import pytest
 import torch
 
 from featcache.backbones.backbone import load_backbone
-from featcache.runtime import Runtime, upload
+from featcache.device.runtime import Runtime, upload
+from featcache.device.transfer import sent_ahead
 from featcache.sketch import signs
-from featcache.transfer import sent_ahead
 from featcache.views.parameters import draw_views
-from featcache.views.rendering import render
+from featcache.views.renderer import render
 from tests.features.samples import sizes_of
-from trainer.encoding import needs_checkpointing
-from trainer.experiment import prepare
+from trainer.config.settings import TrainSettings
+from trainer.config.spec import prepare
+from trainer.data.splits import make_split
+from trainer.engine.encoder import needs_checkpointing
+from trainer.engine.run import assemble
+from trainer.engine.weight_sum import WeightSum
 from trainer.methods.registry import METHODS
-from trainer.selection.weights import WeightSum
-from trainer.settings import TrainSettings
-from trainer.splits import make_split
-from trainer.training import assemble
 
 pytestmark = pytest.mark.cuda
 

@@ -15,13 +15,13 @@ from benchmarks.speed.__main__ import main as run_benchmark
 from benchmarks.speed.plain import PlainDccl
 from benchmarks.speed.steps import OurStep
 from featcache.backbones.backbone import load_backbone
-from featcache.runtime import Runtime
+from featcache.device.runtime import Runtime
+from featcache.device.transfer import Placement
 from featcache.stores.reader import TableReader
-from featcache.transfer import Placement
-from trainer import training
-from trainer.encoding import Encoder, activation_bytes
-from trainer.learner import Learner
-from trainer.settings import TrainSettings
+from trainer.config.settings import TrainSettings
+from trainer.engine import run as training
+from trainer.engine.encoder import Encoder, activation_bytes
+from trainer.engine.learner import Learner
 
 CPU = Runtime.choose("cpu", "fp32")
 

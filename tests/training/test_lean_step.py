@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from benchmarks.kernels import count_step, resnet50_cache
-from featcache.runtime import Runtime
-from trainer import compiler, timing
-from trainer.batches import Batches
+from featcache.device.runtime import Runtime
+from trainer.data.batches import Batches
+from trainer.engine import compiler, timers
 from trainer.methods.registry import METHODS
 
 
@@ -70,7 +70,7 @@ def test_a_run_says_where_and_how_it_trains(train):
 
 def test_a_starved_run_warns_once_with_the_remedy(train, live, monkeypatch):
     read = Batches._read
-    monkeypatch.setattr(timing, "_TOLERATED_SECONDS_WAITING", 0)
+    monkeypatch.setattr(timers, "_TOLERATED_SECONDS_WAITING", 0)
     monkeypatch.setattr(Batches, "_read", lambda *given: time.sleep(0.3) or read(*given))
     messages = train(**live, algorithm="erm", loader_threads=1).messages
     assert messages.count("waiting for data") == 1

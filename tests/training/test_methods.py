@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 import torch
 
-from featcache.cache.reading import open_cache
-from trainer.objective import resolve_objective
-from trainer.probe import start_from_probe
-from trainer.settings import TrainSettings
+from featcache.cache.reader import open_cache
+from trainer.config.objective import resolve_objective
+from trainer.config.settings import TrainSettings
+from trainer.engine.probe import start_from_probe
 
 ROOT = Path(__file__).parents[2]
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from tests.training import sample_network  # noqa: F401
-from trainer.objective import resolve_objective
-from trainer.settings import TrainSettings
+from trainer.config.objective import resolve_objective
+from trainer.config.settings import TrainSettings
 
 PINNED = Path(__file__).with_name("samples") / "pinned"
 PINS = json.loads((PINNED / "pins.json").read_text())

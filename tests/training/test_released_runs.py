@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from tests.training import sample_network  # noqa: F401
-from trainer.experiment import prepare
-from trainer.models.settings import UseSettings
-from trainer.models.trained import open_model
+from trainer.config.settings import TrainSettings
+from trainer.config.spec import prepare
+from trainer.inference.model import open_model
+from trainer.inference.settings import UseSettings
 from trainer.runs.folder import RunError, RunFolder
-from trainer.settings import TrainSettings
 
 SAMPLES = Path(__file__).with_name("samples")
 

@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from trainer.learner import Learner
+from trainer.engine.learner import Learner
+from trainer.engine.selection import WeightAveraging
 from trainer.runs.checkpoint import load_checkpoint, save_checkpoint
 from trainer.runs.folder import RunFolder
-from trainer.selection.selectors import WeightAveraging
 
 
 @pytest.fixture

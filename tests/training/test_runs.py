@@ -12,13 +12,13 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from featcache.backbones.backbone import Backbone
-from featcache.cache.reading import open_cache
-from featcache.pixels import cache_pixels
+from featcache.cache.pixels import cache_pixels
+from featcache.cache.reader import open_cache
 from featcache.views.parameters import plain_views
-from featcache.views.rendering import render
+from featcache.views.renderer import render
 from tests.pictures import write_dataset
-from trainer.learner import Learner
-from trainer.splits import make_split
+from trainer.data.splits import make_split
+from trainer.engine.learner import Learner
 
 
 def test_the_two_commands_hold_out_every_domain_in_turn(dccl, shapes, tiny, brief):

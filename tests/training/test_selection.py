@@ -3,9 +3,9 @@ import torch
 from torch import nn
 
 from tests.training.authors import VALUES
-from trainer.selection.selectors import BestValidation, WeightAveraging
-from trainer.selection.valley import Valley
-from trainer.selection.weights import WeightSum
+from trainer.engine.selection import BestValidation, WeightAveraging
+from trainer.engine.valley import Valley
+from trainer.engine.weight_sum import WeightSum
 
 
 @pytest.mark.parametrize("case", VALUES["swad"], ids=lambda case: case["case"])

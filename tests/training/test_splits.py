@@ -9,8 +9,8 @@ from sklearn.metrics import f1_score
 from featcache.datasets.index import Listing
 from featcache.errors import DatasetError
 from tests.training.authors import VALUES
-from trainer.evaluation import macro_f1
-from trainer.splits import LEAVE_ONE_OUT, OFFICIAL, domain_split, make_split
+from trainer.data.splits import LEAVE_ONE_OUT, OFFICIAL, domain_split, make_split
+from trainer.engine.validation import macro_f1
 
 sizes = st.lists(st.integers(5, 200), min_size=2, max_size=5)
 seeds = st.integers(0, 2**32 - 1)

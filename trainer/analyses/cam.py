@@ -12,12 +12,12 @@ from featcache.backbones.backbone import Backbone
 from featcache.errors import SettingsError
 from featcache.stores.table import Rows
 from featcache.views.parameters import plain_views
-from featcache.views.rendering import render
+from featcache.views.renderer import render
 from trainer.analyses.figures import check_suffix, drawing, wrapped
-from trainer.models.evaluating import chosen_rows, class_number
-from trainer.models.images import images_for
-from trainer.models.settings import UseSettings
-from trainer.models.trained import open_model
+from trainer.inference.evaluation import chosen_rows, class_number
+from trainer.inference.images import images_for
+from trainer.inference.model import open_model
+from trainer.inference.settings import UseSettings
 from trainer.runs.folder import Record
 from trainer.runs.model_file import SavedModel
 
@@ -28,9 +28,11 @@ _FEWEST_POSITIONS = 3 * 3
 
 @torch.no_grad()
 def mapped_tap(backbone: Backbone, images: Tensor) -> str:
-    """The last tap with enough positions to point at a place: small images leave few."""
+    """The last layer with enough positions to point at a place: small images leave few."""
     maps: list[Tensor] = backbone(images[:1]).maps
-    positions = {name: tap.shape[1] for name, tap in zip(backbone.shapes.taps, maps, strict=True)}
+    positions = {
+        name: layer.shape[1] for name, layer in zip(backbone.shapes.taps, maps, strict=True)
+    }
     # After a ViT's last block only the class token is read, so its patches have no gradient.
     if getattr(backbone.network, "global_pool", None) == "token":
         positions.popitem()
@@ -39,9 +41,9 @@ def mapped_tap(backbone: Backbone, images: Tensor) -> str:
 
 
 def activation_maps(model: SavedModel, images: Tensor) -> tuple[Tensor, Tensor]:
-    """The predicted classes, and their maps (B, side, side) over a tap's positions.
+    """The predicted classes, and their maps (B, side, side) over a layer's positions.
 
-    Channels are weighted by the class's mean gradient (Selvaraju et al. 2017). On the last tap,
+    Channels are weighted by the class's mean gradient (Selvaraju et al. 2017). On the last layer,
     with a pooled embedding and a linear classifier, that is its own weights (Zhou et al. 2016).
     """
     outputs: list[Tensor] = []

@@ -10,10 +10,10 @@ from scipy.cluster.hierarchy import single
 from scipy.spatial.distance import squareform
 from sklearn.metrics import euclidean_distances
 
-from featcache.datasets.wording import some
 from featcache.errors import DatasetError
+from featcache.text import some
 from trainer.analyses.sources import at_most, open_source
-from trainer.models.settings import UseSettings
+from trainer.inference.settings import UseSettings
 from trainer.runs.folder import Record
 
 log = logging.getLogger(__name__)

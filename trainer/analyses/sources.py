@@ -8,15 +8,15 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from featcache.cache.format.layout import MANIFEST
 from featcache.cache.freshness import source_changes
-from featcache.cache.layout import MANIFEST
-from featcache.cache.reading import Cache, open_cache
+from featcache.cache.reader import Cache, open_cache
 from featcache.datasets.index import Index
 from featcache.errors import SettingsError
 from featcache.stores.table import Rows
-from trainer.models.images import images_for, open_named_cache
-from trainer.models.settings import UseSettings
-from trainer.models.trained import open_model
+from trainer.inference.images import images_for, open_named_cache
+from trainer.inference.model import open_model
+from trainer.inference.settings import UseSettings
 from trainer.runs.folder import Record
 
 log = logging.getLogger(__name__)

@@ -18,7 +18,7 @@ from featcache.stores.table import Rows
 from trainer.analyses.figures import check_suffix, drawing, wrapped
 from trainer.analyses.sources import Source, at_most, open_source
 from trainer.analyses.titles import panel_titles
-from trainer.models.settings import UseSettings
+from trainer.inference.settings import UseSettings
 from trainer.reports.sheet import visible
 from trainer.runs.folder import Record
 

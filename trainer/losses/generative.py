@@ -21,7 +21,7 @@ class GenerativeLoss(nn.Module):
         self.decoders = nn.ParameterList(torch.eye(width) for width in widths)
 
     def forward(self, maps: Sequence[Tensor], anchors: Anchors) -> Tensor:
-        """`maps` (B, positions, C) are the tuned network's last taps."""
+        """`maps` (B, positions, C) are the tuned network's last layers."""
         decoded, divergences = [], []
         for mean, variance, decoder in zip(maps, self.variances(), self.decoders, strict=True):
             mean = mean.float()

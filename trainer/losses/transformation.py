@@ -12,7 +12,7 @@ _FLOOR = 1e-5
 
 
 class Variances(nn.Module):
-    """A trained variance for each channel of each tap."""
+    """A trained variance for each channel of each layer."""
 
     def __init__(self, widths: Iterable[int]) -> None:
         super().__init__()
@@ -29,7 +29,7 @@ def gaussian_transformation(
 ) -> Tensor:
     """The frozen maps' negative log-likelihood under Gaussians centred on the tuned maps.
 
-    Both arguments hold one (C,) tensor a tap.
+    Both arguments hold one (C,) tensor a layer.
     """
     pairs = zip(squared_differences, variances, strict=True)
     return torch.stack([(squares / v + v.log()).mean() for squares, v in pairs]).sum() / 2

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from trainer.jobs.job import Job
 from trainer.reports.run import Run, State
 from trainer.runs.folder import Record, RunError, refuse_newer
-from trainer.service.jobs import Job
 
 log = logging.getLogger(__name__)
 

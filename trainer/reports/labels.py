@@ -4,7 +4,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 
-from featcache.datasets.wording import counted
+from featcache.text import counted
 from trainer.reports.methods import SEARCHED, TERMS, method_name, search_point
 from trainer.reports.run import Run
 

@@ -5,14 +5,14 @@ from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from featcache.datasets.wording import counted
 from featcache.errors import first_few
+from featcache.text import counted
 from trainer.reports.finding import LeftOut, find_runs
 from trainer.reports.labels import Labels, hash_length
 from trainer.reports.methods import place
 from trainer.reports.published import published_for
 from trainer.reports.run import Run
-from trainer.reports.scoring import columns_of, estimates, gaps, held_out_by
+from trainer.reports.scores import columns_of, estimates, gaps, held_out_by
 from trainer.reports.search import with_chosen_rows
 from trainer.reports.table import Row, Table
 from trainer.runs.folder import RunError

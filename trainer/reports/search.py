@@ -6,7 +6,7 @@ from collections import defaultdict
 from trainer.reports.labels import Labels, phrase
 from trainer.reports.methods import SEARCHED, search_point
 from trainer.reports.run import Run, State
-from trainer.reports.scoring import estimates, held_out_by
+from trainer.reports.scores import estimates, held_out_by
 from trainer.reports.table import Column, Row
 
 

@@ -45,10 +45,10 @@ def load_checkpoint(path: Path, device: torch.device) -> dict[str, Any] | None:
             metadata = file.metadata() or {}
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         refuse_newer(int(metadata["format_version"]), path)
-        is_sound = metadata["checksum"] == checksum(metadata["state"], tensors)
+        is_intact = metadata["checksum"] == checksum(metadata["state"], tensors)
     except (safetensors.SafetensorError, KeyError, ValueError):
-        is_sound = False
-    if not is_sound:
+        is_intact = False
+    if not is_intact:
         log.warning(f"{path} is damaged, so this run starts again from its first step.")
         return None
 

@@ -18,7 +18,7 @@ Record = dict[str, Any]
 
 
 class RunError(DcclError):
-    """A run cannot start or go on, or its folder cannot be read."""
+    """A run cannot start or resume, or its folder cannot be read."""
 
 
 class RunBusyError(RunError):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from featcache.backbones.backbone import Backbone, backbone_with
-from featcache.datasets.decoding import canvas_size
+from featcache.datasets.images import canvas_size
 from featcache.datasets.index import Decoding
 from trainer.methods.pcl import PclClassifier
 from trainer.runs.checkpoint import checksum, save_tensors

@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from featcache.backbones.description import full_name
-from featcache.cache.choosing import CacheRequest, named_cache
-from featcache.cache.identity import digest
+from featcache.cache.build.plan import BuildPlan, plan_build, plan_cache
+from featcache.cache.format.identity import digest
+from featcache.cache.format.manifest import Manifest
 from featcache.cache.library import readable_manifests
-from featcache.cache.manifest import Manifest
-from featcache.cache.planning import BuildPlan, plan_build, plan_cache
-from featcache.cache.reading import Cache
+from featcache.cache.reader import Cache
+from featcache.cache.select import CacheRequest, named_cache
 from featcache.errors import CacheError
 from featcache.settings import BuildSettings
-from trainer.experiment import cache_request
+from trainer.config.spec import cache_request
 from trainer.sweeps.definition import Values
-from trainer.sweeps.fitting import Row
+from trainer.sweeps.rows import Row
 
 
 @dataclass(frozen=True)

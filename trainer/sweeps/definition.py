@@ -10,7 +10,7 @@ from typing import Any
 
 from featcache.errors import SettingsError
 from featcache.settings import BuildSettings, flag, nearest, value_type
-from trainer.settings import TrainSettings, read_toml
+from trainer.config.settings import TrainSettings, read_toml
 
 Values = dict[str, Any]
 

@@ -4,12 +4,12 @@ import dataclasses
 import statistics
 from collections import defaultdict
 
-from featcache.datasets.wording import counted
 from featcache.errors import DcclError, first_few
+from featcache.text import counted
+from trainer.jobs.job import Job, State
+from trainer.jobs.status import standing, tally
 from trainer.runs.folder import Record
-from trainer.service.jobs import Job, State
-from trainer.service.status import standing, tally
-from trainer.sweeps.planning import Plan
+from trainer.sweeps.plan import Plan
 
 Table = tuple[list[str], list[list[str]]]
 

@@ -7,8 +7,9 @@ import logging
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from trainer import preflight, splits
-from trainer.experiment import Experiment
+from trainer.config import checks as preflight
+from trainer.config.spec import Experiment
+from trainer.data import splits
 
 
 def vet(experiments: Iterable[Experiment]) -> None:

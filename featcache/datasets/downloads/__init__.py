@@ -11,11 +11,11 @@ import filelock
 
 from featcache.datasets.catalogue import Benchmark, HubDataset, RemoteFile
 from featcache.datasets.downloads import hub
-from featcache.datasets.downloads.fetching import fetch
-from featcache.datasets.downloads.unpacking import unpack
+from featcache.datasets.downloads.archives import unpack
+from featcache.datasets.downloads.remote_files import fetch
+from featcache.datasets.folders import subfolders
 from featcache.datasets.index import Listing
-from featcache.datasets.locating import absolute, find_dataset, list_dataset
-from featcache.datasets.walking import subfolders
+from featcache.datasets.sources import absolute, find_dataset, list_dataset
 from featcache.errors import DatasetError
 
 log = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from featcache.datasets.catalogue import HubDataset, RemoteFile
-from featcache.datasets.downloads.fetching import cause
+from featcache.datasets.downloads.remote_files import cause
 from featcache.errors import DatasetError
 
 

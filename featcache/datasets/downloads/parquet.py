@@ -10,7 +10,7 @@ import pyarrow
 from pyarrow.parquet import ParquetFile
 
 from featcache.datasets.catalogue import Benchmark
-from featcache.datasets.walking import IMAGE_SUFFIXES, is_litter
+from featcache.datasets.folders import IMAGE_SUFFIXES, is_litter
 from featcache.errors import DatasetError
 
 _ROWS_AT_ONCE = 64

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from featcache.datasets.catalogue import CATALOGUE
+from featcache.datasets.folders import is_litter
 from featcache.datasets.layouts.found import Found, Row
-from featcache.datasets.walking import is_litter
 from featcache.errors import DatasetError
 
 _IMAGES = "eccv_18_all_images_sm"

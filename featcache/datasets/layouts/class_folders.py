@@ -4,10 +4,10 @@ import shlex
 from collections.abc import Collection
 from pathlib import Path
 
+from featcache.datasets.folders import Tree, walk
 from featcache.datasets.layouts.found import Found, Row
-from featcache.datasets.walking import Tree, walk
-from featcache.datasets.wording import counted, some
 from featcache.errors import DatasetError
+from featcache.text import counted, some
 
 SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
 _DEPTH = 2  # folders between the root and an image

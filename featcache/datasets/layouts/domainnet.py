@@ -6,11 +6,11 @@ The lists only choose the images. Labels follow the folders' sorted names, as in
 from pathlib import Path
 
 from featcache.datasets.catalogue import CATALOGUE
+from featcache.datasets.editions import are_domains_of
+from featcache.datasets.folders import subfolders
 from featcache.datasets.layouts import class_folders
 from featcache.datasets.layouts.found import Found
-from featcache.datasets.recognising import are_domains_of
-from featcache.datasets.walking import subfolders
-from featcache.datasets.wording import counted, some
+from featcache.text import counted, some
 
 _LIST_FOLDERS = ("splits", "txt")
 

@@ -6,9 +6,9 @@ The splits are pooled, since the protocol draws its own.
 from pathlib import Path
 
 from featcache.datasets.catalogue import CATALOGUE
+from featcache.datasets.editions import are_domains_of, recognise
+from featcache.datasets.folders import subfolders, walk
 from featcache.datasets.layouts.found import Found, Row
-from featcache.datasets.recognising import are_domains_of, recognise
-from featcache.datasets.walking import subfolders, walk
 
 _SPLITS = {"train", "val", "crossval", "test", "full"}
 _HALVES_OF_FULL = {"train", "crossval"}

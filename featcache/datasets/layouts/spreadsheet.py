@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import NamedTuple, TextIO
 
 from featcache.datasets.layouts.found import Found, Row
-from featcache.datasets.wording import counted, some
 from featcache.errors import DatasetError
+from featcache.text import counted, some
 
 _COLUMNS = ("path", "domain", "label")
 _DELIMITERS = ",;\t|"

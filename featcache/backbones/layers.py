@@ -1,0 +1,34 @@
+"""Which layers of a network the anchors are taken from."""
+
+import math
+
+from timm.models import RegNet, ResNet, VisionTransformer
+from torch import nn
+
+from featcache.errors import SettingsError
+
+
+def layer_names(network: nn.Module, backbone: str) -> tuple[str, ...]:
+    if isinstance(network, ResNet):
+        # timm's own first stage is before the pooling; the method's is after it.
+        return ("maxpool", "layer1", "layer2", "layer3", "layer4")
+    if isinstance(network, RegNet):
+        return ("stem", "s1", "s2", "s3", "s4")
+    if isinstance(network, VisionTransformer):
+        depth = len(network.blocks)
+        ends = sorted({math.ceil(depth * quarter / 4) - 1 for quarter in (1, 2, 3, 4)})
+        return ("patch_embed", *(f"blocks.{end}" for end in ends))
+
+    stages = tuple(stage["module"] for stage in getattr(network, "feature_info", ()))
+    modules = dict(network.named_modules())
+    channels_first = getattr(network, "output_fmt", "NCHW") == "NCHW"
+    if not (stages and channels_first and all(stage in modules for stage in stages)):
+        raise unsupported(backbone)
+    return stages
+
+
+def unsupported(backbone: str) -> SettingsError:
+    return SettingsError(
+        f"{backbone} cannot be a backbone: timm names no stages of it that give feature maps. "
+        "ResNets, RegNets, ViTs and most convolutional networks can."
+    )

@@ -1,0 +1,1 @@
+"""Stage one: from settings to a plan, to tasks, to shards."""

@@ -1,0 +1,67 @@
+"""What a build would cost. This opens no image, fetches no weights and writes nothing."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from featcache.backbones.backbone import Backbone
+from featcache.backbones.description import full_name
+from featcache.backbones.weights import untrained_network
+from featcache.cache.build.plan import pixels_by_default, views_and_probes
+from featcache.cache.format.identity import table_kinds
+from featcache.datasets.catalogue import DIGITS, DIGITS_A_CLASS, bare, benchmark_named
+from featcache.datasets.images import canvas_size
+from featcache.datasets.sources import find_dataset, list_dataset
+from featcache.settings import DEFAULT_BACKBONE, DEFAULT_IMAGE_SIZE, BuildSettings
+from featcache.views.parameters import VIEW
+
+_INDEX_BYTES_AN_IMAGE = 100  # with a path of usual length
+
+
+@dataclass(frozen=True)
+class Estimate:
+    dataset: str
+    is_present: bool
+    images: int
+    backbone: str
+    image_size: int
+    views: int
+    probes: int
+    pixels: bool
+    bytes: int
+    frozen_passes: int  # of one image: each view, and the image as it is
+
+
+def estimate_build(settings: BuildSettings) -> Estimate:
+    """Of the whole cache, whatever exists of it already."""
+    assert settings.dataset is not None
+    is_present = find_dataset(settings.dataset, settings.data_dir) is not None
+    benchmark: str | None
+    if not is_present and (known := benchmark_named(settings.dataset)):
+        dataset, benchmark, images = known.name, known.name, known.images
+    elif not is_present and bare(settings.dataset) == bare(DIGITS):
+        dataset, benchmark, images = DIGITS, None, 4 * 10 * DIGITS_A_CLASS
+    else:
+        listing = list_dataset(settings.dataset, settings.data_dir)
+        dataset, benchmark, images = listing.name, listing.benchmark, len(listing)
+
+    name = full_name(settings.backbone or DEFAULT_BACKBONE)
+    size = settings.image_size or DEFAULT_IMAGE_SIZE
+    shapes, side = Backbone(name, untrained_network(name, size), size).shapes, canvas_size(size)
+    views, probes = views_and_probes(settings, benchmark)
+    pixels = pixels_by_default(images, side) if settings.pixels is None else settings.pixels
+    kinds = table_kinds(shapes, side, views, probes, pixels=pixels).values()
+    in_tables = sum(math.prod(kind.row_shape) * np.dtype(kind.dtype).itemsize for kind in kinds)
+    return Estimate(
+        dataset=dataset,
+        is_present=is_present,
+        images=images,
+        backbone=name,
+        image_size=size,
+        views=views,
+        probes=probes,
+        pixels=pixels,
+        bytes=images * (in_tables + views * VIEW.itemsize + _INDEX_BYTES_AN_IMAGE),
+        frozen_passes=images * (1 + views),
+    )

@@ -1,0 +1,185 @@
+"""Which cache a run takes: the one named, or the one that fits what was asked for."""
+
+import dataclasses
+import functools
+import logging
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+from featcache.backbones.backbone import load_backbone
+from featcache.backbones.description import full_name
+from featcache.cache.format.manifest import Manifest
+from featcache.cache.freshness import source_changes, stale
+from featcache.cache.library import survey
+from featcache.cache.reader import Cache, finished_cache, open_cache
+from featcache.datasets.index import Listing
+from featcache.datasets.sources import absolute, find_dataset, list_dataset
+from featcache.errors import CacheError, SettingsError, first_few
+from featcache.settings import flag
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheRequest:
+    """What a cache must be. None takes whatever it has."""
+
+    dataset: str | None = None
+    data_dir: Path
+    cache_dir: Path
+    backbone: str | None = None
+    weights: Path | None = None
+    image_size: int | None = None
+    augment: str | None = None  # None also says that the run takes no anchors
+
+    @functools.cached_property
+    def listing(self) -> Listing | None:
+        """The images asked for, where they are on this machine."""
+        if self.dataset is None or find_dataset(self.dataset, self.data_dir) is None:
+            return None
+        return list_dataset(self.dataset, self.data_dir, quiet=True)
+
+    @property
+    def build_command(self) -> str:
+        values = dataclasses.asdict(self) | {"dataset": self.dataset or "NAME_OR_FOLDER"}
+        defaults = {"cache_dir": Path("caches"), "data_dir": Path("data"), "augment": "aggressive"}
+        words = [
+            word
+            for name, value in values.items()
+            if value not in (None, defaults.get(name))
+            for word in (flag(name), str(value))
+        ]
+        return shlex.join(["dccl", "cache", "build", *words])
+
+
+def named_cache(path: Path, request: CacheRequest) -> Cache:
+    cache = open_cache(path)
+    problems = _misfits(cache.manifest, request)
+    if request.listing is None and not _is_of_dataset(cache.manifest, request):
+        problems.append(f"it is of {cache.manifest.origin.name}, not {request.dataset}")
+    if problems:
+        raise CacheError(
+            f"The cache {path} does not fit this run: {'; '.join(problems)}. "
+            f"Change the flags, or build one that does:\n  {request.build_command}"
+        )
+    if differences := source_changes(cache, request.listing):
+        raise stale(cache, differences, request.listing)
+    return at_its_source(cache, request.listing)
+
+
+def fitting_cache(request: CacheRequest) -> Cache:
+    fitting, refusals, misfits = _sort_out(request)
+    if not fitting:
+        if refusals:
+            raise refusals[0]
+        raise CacheError(
+            f"No cache in {request.cache_dir} fits this run."
+            + (f"\n{first_few(misfits)}\n" if misfits else " ")
+            + f"Build one:\n  {request.build_command}"
+        )
+    if request.backbone and not request.weights:
+        # A bare name means the published weights, if any cache has them.
+        fitting = [one for one in fitting if not one.manifest.origin.weights_file] or fitting
+    if len({_kind(cache, request) for cache in fitting}) > 1:
+        raise CacheError(
+            f"Several caches fit this run:\n{first_few([_line(cache) for cache in fitting])}\n"
+            "Narrow it with --dataset, --backbone or --image-size, or name one with --cache PATH."
+        )
+    best, *others = sorted(fitting, key=lambda cache: _merit(cache, request), reverse=True)
+    if others:
+        log.info(f"These caches fit too:\n{first_few([_line(cache) for cache in others])}")
+    best.refuse_if_any(best.wrong_sizes())
+    return at_its_source(best, request.listing)
+
+
+def _sort_out(request: CacheRequest) -> tuple[list[Cache], list[CacheError], list[str]]:
+    """The caches that fit; why those that were meant cannot serve; how the others differ."""
+    fitting, refusals, misfits = [], [], []
+    for folder, manifest in survey(request.cache_dir).items():
+        if isinstance(manifest, CacheError):
+            misfits.append(str(manifest))
+            continue
+        is_meant = _is_of_dataset(manifest, request)
+        # A dataset that moved under another name is known by its content alone.
+        may_have_moved = request.listing and request.listing.domains == tuple(manifest.domains)
+        if not (is_meant or may_have_moved):
+            misfits.append(f"{folder.name}: it is of {manifest.origin.name}")
+        elif problems := _misfits(manifest, request):
+            misfits.append(f"{folder.name}: {'; '.join(problems)}")
+        else:
+            try:
+                cache = finished_cache(folder, manifest)
+                if differences := source_changes(cache, request.listing):
+                    raise stale(cache, differences, request.listing)
+                fitting.append(cache)
+            except CacheError as error:
+                if is_meant:
+                    refusals.append(error)
+                else:
+                    misfits.append(f"{folder.name}: it is of other images")
+    return fitting, refusals, misfits
+
+
+def _is_of_dataset(manifest: Manifest, request: CacheRequest) -> bool:
+    if request.dataset is None:
+        return True
+    origin, listing = manifest.origin, request.listing
+    name = listing.name if listing else request.dataset
+    source = listing.source if listing else absolute(request.dataset)
+    return name.casefold() == origin.name.casefold() or str(source) == origin.source
+
+
+def _misfits(manifest: Manifest, request: CacheRequest) -> list[str]:
+    identity = manifest.identity
+    wanted = {
+        "backbone": request.backbone and full_name(request.backbone),
+        "image_size": request.image_size,
+        "augment": request.augment,
+    }
+    problems = [
+        f"it was made with {flag(name)} {getattr(identity, name)}, not {value}"
+        for name, value in wanted.items()
+        if value not in (None, getattr(identity, name))
+    ]
+    if request.weights and not problems and not _has_weights(manifest, request.weights):
+        problems.append(f"it was made with other weights than {request.weights}")
+    return problems
+
+
+def _has_weights(manifest: Manifest, weights: Path) -> bool:
+    identity = manifest.identity
+    try:
+        backbone = load_backbone(identity.backbone, identity.image_size, weights)
+    except SettingsError:
+        if not weights.is_file():
+            raise
+        return False
+    return backbone.pretrained_hash == identity.weights
+
+
+def _kind(cache: Cache, request: CacheRequest) -> object:
+    """Caches of one kind stand in for each other."""
+    identity = cache.identity
+    if request.augment is None:
+        return identity.images, identity.backbone, identity.weights, identity.image_size
+    return dataclasses.replace(identity, views=0).hash
+
+
+def _merit(cache: Cache, request: CacheRequest) -> tuple[int, bool]:
+    return cache.identity.views if request.augment else 0, cache.manifest.has_pixels
+
+
+def _line(cache: Cache) -> str:
+    identity = cache.identity
+    return (
+        f"{cache.path}: {identity.augment}, {identity.views} views, {identity.probes} probes, "
+        f"{identity.precision}"
+    )
+
+
+def at_its_source(cache: Cache, listing: Listing | None) -> Cache:
+    """Read a moved dataset's files from their new place."""
+    if listing is not None:
+        cache.index = dataclasses.replace(cache.index, source=listing.source, root=listing.root)
+    return cache

@@ -1,0 +1,1 @@
+"""The CPU or a GPU: choosing one, and getting data to it in time."""

@@ -1,0 +1,82 @@
+"""Training batches. Each follows from the seed and its step alone, so threads and resumption
+cannot change it."""
+
+from collections.abc import Callable, Generator, Iterable
+from contextlib import closing
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from featcache.anchors.interface import AnchorSource, Fetched
+from featcache.datasets.index import Index
+from featcache.device.runtime import upload
+from featcache.device.transfer import ReadOnDevice, sent_ahead
+from featcache.stores.table import Rows
+from featcache.views.parameters import draw_views
+from featcache.views.renderer import render_table, view_table
+from trainer.methods.base import Anchored, Batch
+from trainer.recipe import Recipe
+
+
+class Unrendered(NamedTuple):
+    canvases: Tensor
+    labels: Tensor
+    domains: Tensor
+    tables: list[Tensor]  # of the fresh views, then of the anchored one
+    fetched: Fetched | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batches:
+    index: Index
+    groups: list[Rows]
+    pixels: ReadOnDevice
+    anchors: AnchorSource | None
+    fresh_views: int
+    recipe: Recipe
+    image_size: int
+    device: torch.device
+    threads: int
+    render_table: Callable[[Tensor, Tensor, int], Tensor] = render_table  # or that, compiled
+
+    def stream(self, steps: Iterable[int]) -> Generator[Batch, None, None]:
+        with closing(self.read_ahead(steps)) as ahead:
+            yield from map(self.render, ahead)
+
+    def read_ahead(self, steps: Iterable[int]) -> Generator[Unrendered, None, None]:
+        return sent_ahead(self._read, steps, self.threads, self.device)
+
+    def render(self, read: Unrendered) -> Batch:
+        fresh = [self.render_table(read.canvases, table, self.image_size) for table in read.tables]
+        anchored = None
+        if self.anchors and read.fetched:
+            images = fresh.pop()
+            anchored = Anchored(images, self.anchors.anchors(read.fetched, images))
+        return Batch(read.labels, read.domains, fresh, anchored)
+
+    def _read(self, step: int) -> Unrendered:
+        # Raw PCG64 output is one of the few streams that numpy promises to keep.
+        words = np.random.PCG64([self.recipe.seed, step]).random_raw
+        rows = np.concatenate(
+            [group[words(self.recipe.batch_size) % len(group)] for group in self.groups]
+        )
+        canvases = self.pixels(rows)
+        views = [
+            draw_views(
+                words(len(rows)), self.index.files[rows], canvases.shape[1], self.recipe.augment
+            )
+            for _ in range(self.fresh_views)
+        ]
+        fetched = self.anchors.fetch(rows, words(len(rows))) if self.anchors else None
+        if fetched:
+            views.append(fetched.views)
+        return Unrendered(
+            canvases,
+            upload(self.index.labels[rows].astype(np.int64), self.device),
+            upload(self.index.domain_ids[rows].astype(np.int64), self.device),
+            [view_table(one, self.device) for one in views],
+            fetched,
+        )

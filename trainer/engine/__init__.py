@@ -1,0 +1,1 @@
+"""Carries out a `RunSpec`: the learner, the loop, validation and model selection."""

@@ -1,0 +1,80 @@
+"""The tuned backbone's pass: in half precision, and checkpointed where that helps."""
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from featcache.backbones.backbone import Backbone, Features
+from featcache.backbones.batch_norm import Folded
+from featcache.device.runtime import Runtime
+
+log = logging.getLogger(__name__)
+
+_CHECKPOINT_FROM_SHARE_OF_MEMORY = 0.6
+_CHECKPOINTED_PIECES = 8
+
+
+class Encoder:
+    def __init__(self, backbone: Backbone, runtime: Runtime, *, checkpointed: bool = False) -> None:
+        self.backbone = backbone
+        self.checkpointed = checkpointed
+        self.forward: Callable[[Tensor, Folded], Features] = backbone  # or that, compiled
+        self._runtime = runtime
+
+    def __call__(self, images: Tensor) -> Features:
+        return self.each([images])[0]
+
+    def each(self, views: Sequence[Tensor]) -> list[Features]:
+        folded = self.backbone.folded(self._runtime.dtype)
+        encode = self._in_pieces if self.checkpointed and torch.is_grad_enabled() else self._whole
+        return [encode(images, folded) for images in views]
+
+    def _in_pieces(self, images: Tensor, folded: Folded) -> Features:
+        # With frozen statistics no image affects another, so the backward pass can compute the
+        # batch again a piece at a time. That suits any backbone, and changes no gradient.
+        pieces = images.split(math.ceil(len(images) / _CHECKPOINTED_PIECES))
+        encoded = [checkpoint(self._whole, piece, folded, use_reentrant=False) for piece in pieces]
+        embeddings, maps = zip(*encoded, strict=True)
+        return Features(
+            torch.cat(embeddings), [torch.cat(layer) for layer in zip(*maps, strict=True)]
+        )
+
+    def _whole(self, images: Tensor, folded: Folded) -> Features:
+        with self._runtime.autocast():
+            return self.forward(images, folded)
+
+
+def needs_checkpointing(backbone: Backbone, runtime: Runtime, images_a_step: int) -> bool:
+    if not runtime.is_cuda:
+        return False
+    needed = images_a_step * activation_bytes(backbone, runtime)
+    torch.cuda.empty_cache()
+    free = torch.cuda.mem_get_info(runtime.device)[0]
+    if needed <= _CHECKPOINT_FROM_SHARE_OF_MEMORY * free:
+        return False
+    log.info(
+        f"A step's activations take {needed / 1e9:.1f} GB of the {free / 1e9:.1f} GB free, so "
+        "gradient checkpointing is on."
+    )
+    return True
+
+
+def activation_bytes(backbone: Backbone, runtime: Runtime) -> int:
+    """What one more image adds to the tensors that a pass keeps for its gradients."""
+
+    def kept_for(count: int) -> int:
+        kept: dict[int, Tensor] = {}
+
+        def note(tensor: Tensor) -> None:
+            kept[tensor.untyped_storage().data_ptr()] = tensor.detach()
+
+        side = backbone.image_size
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda _: _), runtime.autocast():
+            backbone(torch.zeros(count, 3, side, side, device=runtime.device))
+        return sum(tensor.untyped_storage().nbytes() for tensor in kept.values())
+
+    return kept_for(3) - kept_for(2)

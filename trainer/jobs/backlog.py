@@ -1,0 +1,61 @@
+"""What the service has been asked to do, on disk, so that it can start again where it stopped."""
+
+import logging
+import time
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+from trainer.jobs.job import Job, read_record, write_record
+from trainer.runs.folder import RunError
+
+log = logging.getLogger(__name__)
+
+# The service's scheduler gives its folder under this key. Other schedulers have none.
+METADATA_KEY = "dccl-service"
+
+
+@dataclass(frozen=True)
+class Backlog:
+    folder: Path  # the service's
+
+    @property
+    def lock(self) -> Path:
+        """Held while the service runs."""
+        return self.folder / ".lock"
+
+    def add(self, jobs: list[Job]) -> None:
+        path = self.folder / "backlog" / f"{time.time_ns()}-{uuid.uuid4().hex}.json"
+        write_record(path, {"jobs": [str(job.path) for job in jobs]})
+
+    def jobs(self) -> list[Job]:
+        """Oldest first."""
+        return list(dict.fromkeys(job for jobs in self._submissions().values() for job in jobs))
+
+    def unfinished(self) -> list[Job]:
+        """The jobs that are still this service's to do. Submissions with none are forgotten."""
+        left: dict[Job, None] = {}
+        for path, jobs in self._submissions().items():
+            waiting = [job for job in jobs if self._is_waiting(job)]
+            left |= dict.fromkeys(waiting)
+            if waiting:
+                continue
+            if any(job.is_recorded for job in jobs):
+                path.unlink()
+            else:  # perhaps on a disk that is not mounted yet
+                log.warning(f"The jobs in {jobs[0].path.parent} are gone. Remove {path} if so.")
+        return list(left)
+
+    def _submissions(self) -> dict[Path, list[Job]]:
+        paths = sorted(self.folder.glob("backlog/*.json"))
+        return {path: [Job(Path(job)) for job in read_record(path)["jobs"]] for path in paths}
+
+    def _is_waiting(self, job: Job) -> bool:
+        try:
+            if not job.is_recorded or job.outcome():
+                return False
+            job.read_order()  # a damaged one must not keep the service from starting
+        except RunError as error:
+            log.warning(error)
+            return False
+        return True

@@ -1,0 +1,50 @@
+"""Stops jobs through their folders, so that it needs no scheduler and works on any cluster."""
+
+import fnmatch
+import logging
+import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from featcache.errors import DcclError
+from trainer.jobs.job import Job, State
+from trainer.jobs.locks import is_held
+from trainer.jobs.status import jobs_at
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.2
+_PATIENCE_SECONDS = 300
+
+
+def cancel(folder: Path, patterns: Sequence[str] = ()) -> list[str]:
+    """Cancel the unfinished jobs there whose names match a pattern, or all. Gives their names."""
+    jobs = jobs_at(folder)
+    chosen = {} if patterns else dict.fromkeys(jobs)
+    for pattern in patterns:
+        matches = [job for job in jobs if fnmatch.fnmatchcase(job.name, f"*{pattern}*")]
+        if not matches:
+            raise DcclError(f"No job in {folder} matches {pattern!r}. `dccl status` lists them.")
+        chosen |= dict.fromkeys(matches)
+    cancelled = stop([job for job in chosen if job.is_recorded], State.CANCELLED)
+    wait_until_stopped(cancelled)
+    for job in chosen:
+        if job.is_running and job.outcome() != (State.FINISHED, ""):
+            log.warning(f"{job.name} is still running. Ctrl-C stops a `dccl train`, and saves it.")
+    return [job.name for job in cancelled]
+
+
+def stop(jobs: Iterable[Job], state: State) -> list[Job]:
+    """Give the unfinished jobs this outcome, at which those that are running save and stop."""
+    unfinished = [job for job in jobs if job.outcome() is None]
+    # From the back of the queue, or a worker would start each job just before it is stopped.
+    for job in reversed(unfinished):
+        job.end(state)
+    return unfinished
+
+
+def wait_until_stopped(jobs: Iterable[Job]) -> None:
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    for job in jobs:
+        while is_held(job.lock) and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)

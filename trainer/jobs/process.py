@@ -1,0 +1,90 @@
+"""The process that does one job: `python -P -m trainer.jobs.process JOB_FOLDER`."""
+
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from featcache.device.allocator import keep_freed_memory
+from featcache.errors import DcclError
+from featcache.progress import Advance, shown_by
+from featcache.settings import BuildSettings
+from trainer.config.settings import TrainSettings
+from trainer.engine.signals import StoppedError
+from trainer.jobs.job import Job, State
+from trainer.runs.folder import RunBusyError, RunError
+
+log = logging.getLogger("trainer.job")
+
+_SECONDS_BETWEEN_PROGRESS = 15
+
+
+def main(job: Job) -> int:
+    threading.Thread(target=_stop_with_the_worker, args=[job], daemon=True).start()
+    keep_freed_memory()
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%dT%H:%M:%S%z")
+    for package in ("featcache", "trainer"):
+        logging.getLogger(package).setLevel(logging.INFO)
+    try:
+        with shown_by(_logged_progress):
+            made = _work(job)
+        planned = job.read_order()["makes"]
+        if made != Path(planned):
+            raise RunError(
+                f"Its images, weights or method changed while it was queued, so it made {made} "
+                f"and not {planned}. Run the same command again."
+            )
+    except (RunBusyError, StoppedError) as error:
+        log.info(error)
+        return os.EX_TEMPFAIL if isinstance(error, RunBusyError) else error.exit_code
+    except Exception as error:
+        is_expected = isinstance(error, DcclError | OSError)
+        log.error(error, exc_info=not is_expected)
+        job.end(State.FAILED, str(error) if is_expected else f"{type(error).__name__}: {error}")
+        return 1
+    log.info(f"Finished {made}")
+    job.end(State.FINISHED)
+    return 0
+
+
+def _work(job: Job) -> Path:
+    """torch is imported here, once the worker is being watched."""
+    kind: type[TrainSettings | BuildSettings] = TrainSettings if job.run else BuildSettings
+    settings = kind.from_mapping(job.read_order()["settings"])
+    if isinstance(settings, BuildSettings):
+        from featcache.cache.build.builder import build_cache
+
+        return build_cache(settings).path
+    from trainer.engine.run import train
+
+    (result,) = train(settings)
+    return Path(result["path"])
+
+
+def _stop_with_the_worker(job: Job) -> None:
+    os.read(sys.stdin.fileno(), 1)  # nothing is ever written: this returns when the pipe closes
+    if not (job.run and job.run.is_finished):  # else it is only tidying up
+        os.kill(os.getpid(), signal.SIGTERM)
+
+
+@contextmanager
+def _logged_progress(description: str, total: int | None, unit: str) -> Iterator[Advance]:
+    done, due = 0, 0.0
+
+    def advance(units: int) -> None:
+        nonlocal done, due
+        done += units
+        if time.monotonic() >= due:
+            due = time.monotonic() + _SECONDS_BETWEEN_PROGRESS
+            log.info(f"{description}: {done:,}{f' of {total:,}' if total else ''} {unit}")
+
+    yield advance
+
+
+if __name__ == "__main__":
+    sys.exit(main(Job(Path(sys.argv[1]))))

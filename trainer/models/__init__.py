@@ -1,1 +1,0 @@
-"""Using what training made: evaluating, predicting, exporting and combining."""

@@ -1,1 +1,0 @@
-"""Which weights a run ends with, chosen on source validation alone."""
