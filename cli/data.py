@@ -45,7 +45,7 @@ def list_benchmarks(as_json: JsonFlag = False, **flags: Any) -> None:
         say(name, "bold")
         say(f"  layout: {'; or '.join(known.layouts)}")
         say(f"  source: {known.source}")
-        changed = [f"{setting} {value:g}" for setting, value in known.settings.items()]
+        changed = [f"{setting} {value:g}" for setting, value in _settings(known).items()]
         say(f"  settings: {', '.join(changed) or 'the defaults'}")
     say(
         f"\n{DIGITS} is built in. Any folder of <domain>/<class>/<image>, or CSV of "
@@ -122,6 +122,14 @@ def check(
         raise unreadable_error(checkup.readable.root, checkup.unreadable)
 
 
+def _settings(benchmark: Benchmark) -> dict[str, Any]:
+    from trainer.config.objective import paper_settings
+
+    views, probes = benchmark.cached
+    cached = {} if benchmark.cached == Benchmark.cached else {"views": views, "probes": probes}
+    return paper_settings(benchmark.name) | cached
+
+
 def _entry(benchmark: Benchmark, place: Path | None) -> dict[str, object]:
     return {
         "name": benchmark.name,
@@ -134,7 +142,7 @@ def _entry(benchmark: Benchmark, place: Path | None) -> dict[str, object]:
         "folders": benchmark.folders,
         "layouts": benchmark.layouts,
         "metric": benchmark.metric,
-        "settings": benchmark.settings,
+        "settings": _settings(benchmark),
         "licence": benchmark.licence,
         "source": str(benchmark.source),
     }

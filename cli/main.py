@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from cli import analyze, cache, data, demo, models, report, service, sweep, train
+from cli import analyze, cache, data, demo, methods, models, report, service, sweep, train
 from cli.terminal import MessageHandler, progress_bar, say, tell
 from featcache import __version__
 from featcache.device.allocator import keep_freed_memory
@@ -25,6 +25,7 @@ app = typer.Typer(
 )
 app.command()(demo.demo)
 app.command()(train.train)
+app.command()(methods.methods)
 app.command()(sweep.sweep)
 app.command()(service.serve)
 app.command()(service.status)

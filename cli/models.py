@@ -66,7 +66,7 @@ def evaluate(
         say("These are the commonest mistakes. --json gives the whole confusion matrix.")
 
 
-@with_options(UseSettings, only=["skip_unreadable", "device", "precision"])
+@with_options(UseSettings, only=["algorithm", "skip_unreadable", "device", "precision"])
 def predict(
     run: RunArgument,
     images: Annotated[list[Path], typer.Argument(help="Image files, or folders of them.")],

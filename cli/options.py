@@ -12,6 +12,16 @@ from featcache.settings import Rule, Settings, flag, value_type
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
+SetOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set",
+        metavar="NAME=VALUE",
+        help="An option of the method; `dccl methods` lists them. Repeat it for more.",
+        rich_help_panel="Method",
+    ),
+]
+
 _METAVARS = {int: "N", float: "X", str: "TEXT", Path: "PATH"}
 
 
@@ -23,7 +33,7 @@ def with_options(
     def decorate(command: Command) -> Command:
         signature = inspect.signature(command)
         own = [one for one in signature.parameters.values() if one.kind != one.VAR_KEYWORD]
-        fields = [field for field in dataclasses.fields(settings) if not only or field.name in only]
+        fields = [field for name, field in settings.flags().items() if not only or name in only]
         parameters = own + [_parameter(field) for field in fields]
         command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
         command.__annotations__ = {one.name: one.annotation for one in parameters}

@@ -6,11 +6,11 @@ from typing import Annotated, Any
 import typer
 from rich.filesize import decimal
 
-from cli.options import given, with_options
+from cli.options import SetOption, given, with_options
 from cli.service import DetachFlag, SchedulerOption, WorkersOption, show_submitted
 from cli.terminal import JsonFlag, print_json, print_table, say
 from featcache.settings import BuildSettings
-from trainer.config.settings import TrainSettings
+from trainer.config.settings import TrainSettings, with_assignments
 from trainer.sweeps.definition import CACHE_KEYS, PRESETS, read_sweep
 
 
@@ -28,6 +28,7 @@ def sweep(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="List the jobs and the caches, and start nothing.")
     ] = False,
+    assignments: SetOption = None,
     workers: WorkersOption = None,
     scheduler: SchedulerOption = None,
     detach: DetachFlag = False,
@@ -38,7 +39,7 @@ def sweep(
     from trainer.jobs.placement import Placement
 
     placement = Placement(scheduler=scheduler, workers=workers, detach=detach, dry_run=dry_run)
-    definition = read_sweep(source, given(flags))
+    definition = read_sweep(source, with_assignments(given(flags), assignments or []))
     from trainer.sweeps import results, runner
 
     plan = runner.run_sweep(definition, placement)

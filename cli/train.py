@@ -5,10 +5,10 @@ from typing import Annotated, Any
 
 import typer
 
-from cli.options import given, with_options
+from cli.options import SetOption, given, with_options
 from cli.service import DetachFlag, SchedulerOption, WorkersOption, show_submitted
 from cli.terminal import JsonFlag, print_json, print_table, say
-from trainer.config.settings import TrainSettings, read_config
+from trainer.config.settings import TrainSettings, read_config, with_assignments
 from trainer.jobs.placement import Placement
 from trainer.summary import closing_table
 
@@ -18,6 +18,7 @@ def train(
     config: Annotated[
         Path | None, typer.Option(help="A TOML file of these settings; flags override it.")
     ] = None,
+    assignments: SetOption = None,
     workers: WorkersOption = None,
     scheduler: SchedulerOption = None,
     detach: DetachFlag = False,
@@ -25,7 +26,8 @@ def train(
     **flags: Any,
 ) -> None:
     """Stage two: fine-tune with each domain held out in turn. Run again, it resumes."""
-    settings = TrainSettings.from_mapping((read_config(config) if config else {}) | given(flags))
+    flags = with_assignments(given(flags), assignments or [])
+    settings = TrainSettings.from_mapping((read_config(config) if config else {}) | flags)
     if workers or scheduler or detach:
         _submit(settings, Placement(workers=workers, scheduler=scheduler, detach=detach), as_json)
         return

@@ -14,6 +14,10 @@ class SettingsError(DcclError):
     """A setting is misspelt, out of range or has no effect."""
 
 
+class BadValueError(SettingsError):
+    """A setting has a value that it never takes, whatever the others are."""
+
+
 class DatasetError(DcclError):
     """A dataset is absent, malformed or unreadable."""
 

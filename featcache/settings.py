@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from featcache.errors import SettingsError
+from featcache.errors import BadValueError, SettingsError
 
 AUGMENTS = ("standard", "aggressive")
 PRECISIONS = ("auto", "fp32", "bf16", "fp16")
@@ -31,7 +31,8 @@ class Rule:
     shown_default: str | None = None
 
 
-def setting(default: Any, help: str, **limits: Any) -> Any:
+def setting(default: Any, help: str = "", **limits: Any) -> Any:
+    """A dataclass field with help, and limits: `minimum`, `above`, `maximum` or `choices`."""
     rule = Rule(help, **limits)
 
     def current_default() -> Any:
@@ -62,26 +63,33 @@ class Settings:
     """Checks every field against its rule when made."""
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            value = getattr(self, field.name)
+        for name, field in self.flags().items():
+            value = getattr(self, name)
             if value is not None or field.metadata["default"] is not None:
-                object.__setattr__(self, field.name, _checked(field, value))
+                value = checked(value, value_type(field), field.metadata["rule"], flag(name))
+                object.__setattr__(self, name, value)
+
+    @classmethod
+    def flags(cls) -> dict[str, dataclasses.Field[Any]]:
+        return {field.name: field for field in dataclasses.fields(cls) if "rule" in field.metadata}
 
     @classmethod
     def from_mapping(cls, values: Mapping[str, Any]) -> Self:
-        known = [field.name for field in dataclasses.fields(cls)]
-        for name in values:
-            if name not in known:
-                raise SettingsError(f"There is no setting {name!r}.{nearest(name, known)}")
+        if unknown := [name for name in values if name not in cls.flags()]:
+            raise SettingsError(no_such_setting(unknown[0], cls.flags()))
         return cls(**values)
 
     def as_mapping(self) -> dict[str, Any]:
         """The settings that have a value, fit for JSON and for `from_mapping`."""
         return {
             name: str(value) if isinstance(value, Path) else value
-            for name, value in dataclasses.asdict(self).items()
-            if value is not None
+            for name in self.flags()
+            if (value := getattr(self, name)) is not None
         }
+
+
+def no_such_setting(name: str, known: Iterable[str]) -> str:
+    return f"There is no setting {name!r}.{nearest(name, known)}"
 
 
 _TYPE_NAMES = {
@@ -93,12 +101,9 @@ _TYPE_NAMES = {
 }
 
 
-def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
-    rule: Rule = field.metadata["rule"]
-    kind = value_type(field)
-
+def checked(value: Any, kind: type, rule: Rule, name: str) -> Any:
     def refuse(expected: str, hint: str = "") -> typing.NoReturn:
-        raise SettingsError(f"{flag(field.name)} must be {expected}, not {value!r}.{hint}")
+        raise BadValueError(f"{name} must be {expected}, not {value!r}.{hint}")
 
     if kind is Path and isinstance(value, str | Path):
         return Path(value).expanduser()
@@ -109,9 +114,9 @@ def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
     if not isinstance(value, kind) or isinstance(value, bool) != (kind is bool):
         refuse(_TYPE_NAMES[kind])
     if isinstance(value, str) and rule.choices:
-        if value.lower() not in rule.choices:
+        if value not in rule.choices and value.lower() not in rule.choices:
             refuse(f"one of {', '.join(rule.choices)}", nearest(value, rule.choices))
-        return value.lower()
+        return value if value in rule.choices else value.lower()
     if isinstance(value, int | float):
         if not math.isfinite(value):
             refuse("finite")

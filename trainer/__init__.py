@@ -10,9 +10,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from trainer.config.settings import TrainSettings
     from trainer.engine.run import train
-    from trainer.methods.base import Batch, Encode, Method, Needs
+    from trainer.methods import *  # noqa: F403
 
-__all__ = ["Batch", "Encode", "Method", "Needs", "TrainSettings", "train"]
+__all__ = ["TrainSettings", "train"]
+__all__ += ["Batch", "Encode", "Method", "Needs", "Optimizers", "Recipe", "Sizes", "option"]  # noqa: F405
+__all__ += ["Dccl", "DcclPaper", "Erm", "Miro", "Pcl", "SelfContrast", "Swad", "projection_head"]  # noqa: F405
 
 _HOMES = {"TrainSettings": "config.settings", "train": "engine.run"}
 
@@ -20,4 +22,4 @@ _HOMES = {"TrainSettings": "config.settings", "train": "engine.run"}
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES.get(name, 'methods.base')}"), name)
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES.get(name, 'methods')}"), name)

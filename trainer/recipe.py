@@ -1,6 +1,8 @@
 """The numbers of one method on one dataset, with every default filled in."""
 
+import dataclasses
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +23,10 @@ class Recipe:
     tolerance: float = 0.3
     probe_init: bool = False
     track_test: bool = False
+    config: Any = None  # the method's `Config`
 
+    # The options that were released as flags, which any method may read here. Their order is
+    # part of runs' names. A new option goes in its method's `Config` alone.
     cdc: bool = True
     pma: bool = True
     gt: bool = True
@@ -34,9 +39,16 @@ class Recipe:
     positives: str = "any"
     gt_view: str = "same"
     anchor_backbone: str | None = None
-
     paper_lambda: float = 1.0
     paper_beta: float = 0.05
-
     pcl_width: int = 512
     pcl_alignment: bool = False
+
+    def __post_init__(self) -> None:
+        if self.config is not None:  # a method may have replaced a flag's value
+            flags = {name: getattr(self, name) for name in RECIPE_FIELDS & vars(self.config).keys()}
+            object.__setattr__(self, "config", dataclasses.replace(self.config, **flags))
+
+
+RECIPE_FIELDS = tuple(field.name for field in dataclasses.fields(Recipe) if field.name != "config")
+RELEASED_OPTIONS = RECIPE_FIELDS[RECIPE_FIELDS.index("cdc") :]

@@ -75,6 +75,11 @@ class Backbone(nn.Module):
     def folded(self, dtype: torch.dtype) -> Folded:
         return [weights for alike in self._alike for weights in fold(alike, dtype)]
 
+    def unfolded(self) -> "Backbone":
+        """A copy on the CPU whose batch norms are layers of their own again."""
+        network = network_with(self.name, self.network.state_dict(), self.image_size)
+        return _prepared(self.name, network, self.image_size, folded=False)
+
     def train(self, mode: bool = True) -> Self:
         return super().train(False)
 

@@ -1,5 +1,7 @@
 """Passes without gradients through a backbone whose weights stay as they are."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -16,6 +18,12 @@ class Frozen:
 
     @torch.no_grad()
     def __call__(self, images: Tensor) -> Features:
-        with self.runtime.autocast():
+        with self.autocast():
             features: Features = self.backbone(images, self._folded)
         return features
+
+    def each(self, views: Sequence[Tensor]) -> list[Features]:
+        return [self(images) for images in views]
+
+    def autocast(self) -> torch.autocast:
+        return self.runtime.autocast()

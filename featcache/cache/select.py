@@ -4,8 +4,10 @@ import dataclasses
 import functools
 import logging
 import shlex
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from featcache.backbones.backbone import load_backbone
 from featcache.backbones.description import full_name
@@ -19,6 +21,10 @@ from featcache.errors import CacheError, SettingsError, first_few
 from featcache.settings import flag
 
 log = logging.getLogger(__name__)
+
+
+class SeveralCachesError(CacheError):
+    """Caches that would give different results all fit."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,8 +74,22 @@ def named_cache(path: Path, request: CacheRequest) -> Cache:
     return at_its_source(cache, request.listing)
 
 
-def fitting_cache(request: CacheRequest) -> Cache:
-    fitting, refusals, misfits = _sort_out(request)
+def select_cache(
+    request: CacheRequest,
+    named: Path | None = None,
+    *,
+    stored: Mapping[str, Any] | None = None,
+    earlier: Path | None = None,
+) -> Cache:
+    """The cache named, or the one that fits. `stored` narrows the choice by how a cache was built.
+
+    `earlier` wins if it fits: a cache is part of its runs' names, so taking one that has been built
+    since would start them all over.
+    """
+    if named:
+        return named_cache(named, request)
+    fitting, refusals, misfits = _sort_out(request, stored or {})
+    fitting = [cache for cache in fitting if cache.path == earlier] or fitting
     if not fitting:
         if refusals:
             raise refusals[0]
@@ -82,7 +102,7 @@ def fitting_cache(request: CacheRequest) -> Cache:
         # A bare name means the published weights, if any cache has them.
         fitting = [one for one in fitting if not one.manifest.origin.weights_file] or fitting
     if len({_kind(cache, request) for cache in fitting}) > 1:
-        raise CacheError(
+        raise SeveralCachesError(
             f"Several caches fit this run:\n{first_few([_line(cache) for cache in fitting])}\n"
             "Narrow it with --dataset, --backbone or --image-size, or name one with --cache PATH."
         )
@@ -93,7 +113,9 @@ def fitting_cache(request: CacheRequest) -> Cache:
     return at_its_source(best, request.listing)
 
 
-def _sort_out(request: CacheRequest) -> tuple[list[Cache], list[CacheError], list[str]]:
+def _sort_out(
+    request: CacheRequest, stored: Mapping[str, Any]
+) -> tuple[list[Cache], list[CacheError], list[str]]:
     """The caches that fit; why those that were meant cannot serve; how the others differ."""
     fitting, refusals, misfits = [], [], []
     for folder, manifest in survey(request.cache_dir).items():
@@ -105,7 +127,7 @@ def _sort_out(request: CacheRequest) -> tuple[list[Cache], list[CacheError], lis
         may_have_moved = request.listing and request.listing.domains == tuple(manifest.domains)
         if not (is_meant or may_have_moved):
             misfits.append(f"{folder.name}: it is of {manifest.origin.name}")
-        elif problems := _misfits(manifest, request):
+        elif problems := _unlike(manifest, stored) or _misfits(manifest, request):
             misfits.append(f"{folder.name}: {'; '.join(problems)}")
         else:
             try:
@@ -145,6 +167,12 @@ def _misfits(manifest: Manifest, request: CacheRequest) -> list[str]:
     if request.weights and not problems and not _has_weights(manifest, request.weights):
         problems.append(f"it was made with other weights than {request.weights}")
     return problems
+
+
+def _unlike(manifest: Manifest, stored: Mapping[str, Any]) -> list[str]:
+    has = vars(manifest.identity) | vars(manifest.origin) | {"format": manifest.format}
+    has["pixels"] = manifest.has_pixels and stored.get("pixels")  # unasked ones do no harm
+    return [f"it has {name} {has[name]}" for name, value in stored.items() if has[name] != value]
 
 
 def _has_weights(manifest: Manifest, weights: Path) -> bool:

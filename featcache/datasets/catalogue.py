@@ -1,4 +1,4 @@
-"""The known benchmarks: what each holds, where it comes from, and the paper's settings for it."""
+"""The known benchmarks: what each holds, and where it comes from."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -57,7 +57,6 @@ class Benchmark:
     metric: Literal["accuracy", "macro_f1"] = "accuracy"
     pooled_batches: bool = False  # too many domains to draw a share of the batch from each
     cached: tuple[int, int] = (4, 3)  # the views and the probes that a cache stores by default
-    settings: Mapping[str, int | float] = field(default_factory=dict)
 
 
 _CLASS_FOLDERS = "<domain>/<class>/<image>"
@@ -85,7 +84,6 @@ _BENCHMARKS = (
                 ),
             ),
         ),
-        settings={"w_gt": 0.01, "miro_w_gt": 0.01, "pcl_width": 256},
     ),
     Benchmark(
         name="VLCS",
@@ -107,7 +105,6 @@ _BENCHMARKS = (
                 ),
             )
         ),
-        settings={"eval_every": 50, "tolerance": 0.2, "miro_w_gt": 0.01},
     ),
     Benchmark(
         name="OfficeHome",
@@ -123,7 +120,6 @@ _BENCHMARKS = (
             "d430d44779e929b335be368ab3456484e5de36bb",
             tuple(RemoteFile(f"data/train-0000{part}-of-00003.parquet") for part in range(3)),
         ),
-        settings={"pma_temperature": 0.3, "w_pma": 5.0},
     ),
     Benchmark(
         name="TerraIncognita",
@@ -150,7 +146,6 @@ _BENCHMARKS = (
                 RemoteFile(f"{_CAMERA_TRAPS}/eccv_18_all_images_sm.tar.gz"),
             )
         ),
-        settings={"pma_temperature": 0.1, "w_pma": 0.1, "head_layers": 2},
     ),
     Benchmark(
         name="DomainNet",
@@ -171,13 +166,6 @@ _BENCHMARKS = (
         layouts=(f"{_CLASS_FOLDERS}, with or without <domain>_<train|test>.txt",),
         licence="non-commercial research",
         source=HubDataset("wltjr1007/DomainNet", "ee20570ae7a29c51571e55a9a17983f7625295d6"),
-        settings={
-            "steps": 15_000,
-            "eval_every": 500,
-            "pma_temperature": 0.1,
-            "w_pma": 0.1,
-            "head_layers": 2,
-        },
         cached=(2, 1),
     ),
     Benchmark(
@@ -217,11 +205,6 @@ _BENCHMARKS = (
 )
 
 CATALOGUE: dict[str, Benchmark] = {benchmark.name: benchmark for benchmark in _BENCHMARKS}
-
-
-def settings_for(benchmark: str | None) -> Mapping[str, int | float]:
-    """Where the paper departs from the default settings on this benchmark."""
-    return CATALOGUE[benchmark].settings if benchmark else {}
 
 
 def bare(name: str) -> str:

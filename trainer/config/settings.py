@@ -1,14 +1,19 @@
 """The flags of `dccl train`, which are also the keys of its TOML files."""
 
+import ast
 import dataclasses
 import tomllib
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from featcache.errors import SettingsError
-from featcache.settings import SharedSettings, setting, value_type
+from featcache.settings import SharedSettings, nearest, no_such_setting, setting, value_type
 from trainer.recipe import Recipe
+
+_TRUTHS = {"true": "True", "false": "False"}
 
 
 def _recipe(name: str, help: str, panel: str, *, by_dataset: bool = False, **limits: Any) -> Any:
@@ -58,7 +63,7 @@ class TrainSettings(SharedSettings):
 
     algorithm: str | None = _recipe(
         "algorithm",
-        "dccl, dccl-paper, swad, erm, miro, pcl, self-contrast, or your own FILE.py.",
+        "One that `dccl methods` lists, or your own FILE.py.",
         "Method",
     )
     cdc: bool | None = _recipe("cdc", "Cross-domain contrast.", "Method")
@@ -135,11 +140,22 @@ class TrainSettings(SharedSettings):
         maximum=64,
         shown_default="one a core, from 4 to 32",
     )
+    # The method's own, as `--set` gives them. Only the method can check them.
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
+        options = dict(self.options)
+        for name in options.keys() & self.flags():
+            object.__setattr__(self, name, options.pop(name))
+        object.__setattr__(self, "options", options)
         super().__post_init__()
         if self.dataset is None and not self.takes_cache:
-            raise SettingsError("Name the images with --dataset, or train with --use-cache.")
+            slips = [name for name in options if nearest(name, ("dataset", "use_cache"))]
+            raise SettingsError(
+                no_such_setting(slips[0], self.flags())
+                if slips
+                else "Name the images with --dataset, or train with --use-cache."
+            )
         if self.track_test and self.protocol == "all-domains":
             raise SettingsError("--track-test has no effect: --protocol all-domains has no test.")
         if self.cuda_graphs and self.compile is False:
@@ -158,11 +174,36 @@ class TrainSettings(SharedSettings):
     def takes_cache(self) -> bool:
         return self.use_cache or self.cache is not None
 
+    @classmethod
+    def from_mapping(cls, values: Mapping[str, Any]) -> Self:
+        """A key that is no flag is taken for an option of the method."""
+        return cls(options=values)
+
+    def as_mapping(self) -> dict[str, Any]:
+        return super().as_mapping() | dict(self.options)
+
+
+def with_assignments(flags: dict[str, Any], assignments: list[str]) -> dict[str, Any]:
+    """The flags, and what each `--set NAME=VALUE` adds. Quotes keep a value as text."""
+    values, fields = dict(flags), TrainSettings.flags()
+    for assignment in assignments:
+        name, equals, text = (part.strip() for part in assignment.partition("="))
+        name = name.replace("-", "_")
+        if not (name and equals):
+            raise SettingsError(f"--set takes NAME=VALUE, not {assignment!r}.")
+        if name in values:
+            raise SettingsError(f"{name} is given twice. Keep one.")
+        values[name] = text
+        if name not in fields or value_type(fields[name]) not in (str, Path):
+            with suppress(ValueError, SyntaxError):
+                values[name] = ast.literal_eval(_TRUTHS.get(text.lower(), text))
+    return values
+
 
 def read_config(path: Path) -> dict[str, Any]:
     """A run's settings. `no_gt = true` is `gt = false`, as --no-gt is on the command line."""
     values = read_toml(path)
-    for field in dataclasses.fields(TrainSettings):
+    for field in TrainSettings.flags().values():
         negation = f"no_{field.name}"
         if value_type(field) is bool and isinstance(values.get(negation), bool):
             if field.name in values:

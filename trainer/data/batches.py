@@ -22,6 +22,7 @@ from trainer.recipe import Recipe
 
 
 class Unrendered(NamedTuple):
+    step: int  # from 1
     canvases: Tensor
     labels: Tensor
     domains: Tensor
@@ -55,7 +56,7 @@ class Batches:
         if self.anchors and read.fetched:
             images = fresh.pop()
             anchored = Anchored(images, self.anchors.anchors(read.fetched, images))
-        return Batch(read.labels, read.domains, fresh, anchored)
+        return Batch(read.labels, read.domains, fresh, anchored, read.step - 1, len(self.groups))
 
     def _read(self, step: int) -> Unrendered:
         # Raw PCG64 output is one of the few streams that numpy promises to keep.
@@ -74,6 +75,7 @@ class Batches:
         if fetched:
             views.append(fetched.views)
         return Unrendered(
+            step,
             canvases,
             upload(self.index.labels[rows].astype(np.int64), self.device),
             upload(self.index.domain_ids[rows].astype(np.int64), self.device),

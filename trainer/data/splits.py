@@ -1,7 +1,6 @@
 """Which rows train, validate and test: DomainBed's protocol, or a WILDS set's own."""
 
 import hashlib
-import logging
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,8 +11,6 @@ from featcache.datasets.index import PARTS, Listing
 from featcache.errors import DatasetError, SettingsError
 from featcache.settings import nearest
 from featcache.stores.table import Rows
-
-log = logging.getLogger(__name__)
 
 LEAVE_ONE_OUT = "leave-one-out"
 OFFICIAL = "official"
@@ -28,6 +25,7 @@ class Split:
     train: list[Rows]  # a batch draws equally from each group
     validation: list[Rows]  # scores are means over these groups
     test: Rows  # empty if all domains are sources
+    sources: tuple[str, ...]  # the training groups' names
 
 
 def choose_protocol(listing: Listing, asked: str | None) -> str:
@@ -75,22 +73,47 @@ def named_domain(listing: Listing, asked: str, flag: str = "--test-domain") -> s
     return matches[0]
 
 
-def make_split(
-    listing: Listing, protocol: str, test_domain: str, seed: int, label_ratio: float = 1.0
-) -> Split:
-    if protocol == OFFICIAL:
-        split = _official(listing, seed)
-    else:
-        held_out = None if protocol == ALL_DOMAINS else listing.domains.index(test_domain)
-        split = _leave_one_out(listing, held_out, seed)
-    if not (split.train and split.validation and (len(split.test) or protocol == ALL_DOMAINS)):
-        raise DatasetError(
-            f"{listing.name} has too few images to train, validate and test with {test_domain} "
-            "held out. A source domain needs five, as a fifth of them validate."
-        )
-    if label_ratio == 1:
-        return split
-    return Split(_thinned(split.train, listing.labels, label_ratio), split.validation, split.test)
+class Splits:
+    """Each domain is divided once, so holding out one after another costs little."""
+
+    def __init__(self, listing: Listing, protocol: str, seed: int, label_ratio: float = 1) -> None:
+        self._listing, self._protocol = listing, protocol
+        divide = _official if protocol == OFFICIAL else _by_domain
+        self._whole, self._validation = divide(listing, seed)
+        self.train = {
+            name: _thinned(rows, listing.labels, label_ratio) for name, rows in self._whole.items()
+        }
+        counts = {name: np.bincount(listing.labels[rows]) for name, rows in self._whole.items()}
+        rescued = {
+            label
+            for its in counts.values()
+            for label in np.flatnonzero((its > 0) & (label_ratio * its < 1))
+        }
+        self.warnings = [
+            f"{name} has under five images, so none validates."
+            for name, rows in self._validation.items()
+            if not len(rows) and protocol != OFFICIAL
+        ]
+        if rescued:
+            self.warnings.append(
+                f"--label-ratio {label_ratio} would leave {len(rescued)} of the classes with no "
+                "image in some domain. Each keeps one there."
+            )
+
+    def holding_out(self, domain: str) -> Split:
+        train, validation, test = dict(self.train), dict(self._validation), np.arange(0)
+        if self._protocol == LEAVE_ONE_OUT:
+            test = self._whole[domain]
+            del train[domain], validation[domain]
+        elif self._protocol == OFFICIAL:
+            test = np.flatnonzero(self._listing.parts == PARTS.index("test"))
+        validating = list(filter(len, validation.values()))
+        if not (train and validating and (len(test) or self._protocol == ALL_DOMAINS)):
+            raise DatasetError(
+                f"{self._listing.name} has too few images to train, validate and test with "
+                f"{domain} held out. A source domain needs five, as a fifth of them validate."
+            )
+        return Split(list(train.values()), validating, test, tuple(train))
 
 
 def domain_split(count: int, seed: int, domain: int) -> tuple[Rows, Rows]:
@@ -102,50 +125,37 @@ def domain_split(count: int, seed: int, domain: int) -> tuple[Rows, Rows]:
     return order[validating:], order[:validating]
 
 
-def _leave_one_out(listing: Listing, held_out: int | None, seed: int) -> Split:
-    train, validation = [], []
-    for domain in range(len(listing.domains)):
-        rows = np.flatnonzero(listing.domain_ids == domain)
-        larger, smaller = domain_split(len(rows), seed, domain)
-        train.append(rows[larger])
-        validation.append(rows[smaller])
-        if not len(smaller) and domain != held_out:
-            log.warning(f"{listing.domains[domain]} has under five images, so none validates.")
-    test = np.arange(0)
-    if held_out is not None:
-        test = train.pop(held_out)
-        del validation[held_out]
-    return Split(train, [rows for rows in validation if len(rows)], test)
+def _by_domain(listing: Listing, seed: int) -> tuple[dict[str, Rows], dict[str, Rows]]:
+    in_order = np.argsort(listing.domain_ids, kind="stable")
+    ends = np.cumsum(list(listing.domain_counts().values()))
+    train, validation = {}, {}
+    for number, (name, rows) in enumerate(
+        zip(listing.domains, np.split(in_order, ends[:-1]), strict=True)
+    ):
+        larger, smaller = domain_split(len(rows), seed, number)
+        train[name], validation[name] = rows[larger], rows[smaller]
+    return train, validation
 
 
-def _official(listing: Listing, seed: int) -> Split:
-    train, validation, test = (
-        np.flatnonzero(listing.parts == PARTS.index(part)) for part in ("train", "val", "test")
+def _official(listing: Listing, seed: int) -> tuple[dict[str, Rows], dict[str, Rows]]:
+    train, validation = (
+        np.flatnonzero(listing.parts == PARTS.index(one)) for one in ("train", "val")
     )
     # Shuffled, so that a label ratio keeps a random share.
     train = np.random.RandomState(seed).permutation(train)
-    domains = np.zeros_like(train) if _pools_batches(listing) else listing.domain_ids[train]
-    groups = [train[domains == domain] for domain in np.unique(domains)]
-    return Split(groups, [validation] if len(validation) else [], test)
+    domains = listing.domain_ids[train]
+    groups = {listing.domains[domain]: train[domains == domain] for domain in np.unique(domains)}
+    return {"all": train} if groups and _pools_batches(listing) else groups, {"val": validation}
 
 
-def _thinned(groups: list[Rows], labels: NDArray[np.int32], ratio: float) -> list[Rows]:
-    thinned, rescued = [], set()
-    for rows in groups:
-        keep = np.zeros(len(rows), bool)
-        for label in np.unique(labels[rows]).tolist():
-            places = np.flatnonzero(labels[rows] == label)
-            count = int(ratio * len(places))
-            keep[places[: max(1, count)]] = True
-            if not count:
-                rescued.add(label)
-        thinned.append(rows[keep])
-    if rescued:
-        log.warning(
-            f"--label-ratio {ratio} would leave {len(rescued)} of the classes with no image in "
-            "some source domain. Each keeps one there."
-        )
-    return thinned
+def _thinned(rows: Rows, labels: NDArray[np.int32], ratio: float) -> Rows:
+    if ratio == 1:
+        return rows
+    keep = np.zeros(len(rows), bool)
+    for label in np.unique(labels[rows]).tolist():
+        places = np.flatnonzero(labels[rows] == label)
+        keep[places[: max(1, int(ratio * len(places)))]] = True
+    return rows[keep]
 
 
 def _pools_batches(listing: Listing) -> bool:

@@ -33,6 +33,9 @@ class Encoder:
         encode = self._in_pieces if self.checkpointed and torch.is_grad_enabled() else self._whole
         return [encode(images, folded) for images in views]
 
+    def autocast(self) -> torch.autocast:
+        return self._runtime.autocast()
+
     def _in_pieces(self, images: Tensor, folded: Folded) -> Features:
         # With frozen statistics no image affects another, so the backward pass can compute the
         # batch again a piece at a time. That suits any backbone, and changes no gradient.
@@ -44,7 +47,7 @@ class Encoder:
         )
 
     def _whole(self, images: Tensor, folded: Folded) -> Features:
-        with self._runtime.autocast():
+        with self.autocast():
             return self.forward(images, folded)
 
 

@@ -1,17 +1,17 @@
-"""A backbone, a method and their optimizer: one step of learning, with no wait for a GPU."""
+"""A backbone, a method and their optimizers: one step of learning, with no wait for a GPU."""
 
-import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from featcache.device.runtime import Runtime
-from featcache.errors import SettingsError
 from trainer.engine.compiler import Compiler
 from trainer.engine.encoder import Encoder
-from trainer.methods.base import Batch, Method, is_traceable
+from trainer.methods.base import Batch, Method, overrides
+from trainer.methods.optimizers import ADAM, Optimizers
 
 
 class Learner:
@@ -20,74 +20,70 @@ class Learner:
     ) -> None:
         self.encode = encode
         self.backbone = encode.backbone
-        self.method = method.to(runtime.device)
+        self.method = method
         self.runtime = runtime
-        self._modules = nn.ModuleDict({"backbone": self.backbone, "method": method})
         self.compiler = compiler
-        self._forward: Callable[[Encoder, Batch], dict[str, Tensor]] = method
-        if is_traceable(method) and not encode.checkpointed:
-            self._forward = compiler(method)
+        if vars(type(method)).get("compiles_whole") and not encode.checkpointed:
+            vars(method)["forward"] = compiler(method.forward)
         else:
             encode.forward = compiler(self.backbone)
-        self._optimizer = torch.optim.Adam(self._groups(), lr=method.recipe.lr, fused=True)
+        self._modules = nn.ModuleDict({"backbone": self.backbone, "method": method})
+        self._optimizers = method.build_optimizers(self.backbone)
         self._scaler = torch.GradScaler(runtime.device.type, enabled=runtime.precision == "fp16")
 
     def predicting_parameters(self) -> Iterable[nn.Parameter]:
-        return itertools.chain(self.backbone.parameters(), self.method.classifier.parameters())
+        if overrides(type(self.method), "predict_logits"):
+            return self._modules.parameters()
+        return [*self.backbone.parameters(), *self.method.classifier.parameters()]
 
     def step(self, batch: Batch) -> dict[str, Tensor]:
         """The unweighted loss terms, still on the device."""
+        optimizers = Optimizers(self._optimizers, self._scaler)
         self.compiler.begin_step()
         with self.runtime.tuned():
-            terms = self.compiler.attempt(lambda: self.backpropagate(batch))
-        self._scaler.step(self._optimizer)
-        self._scaler.update()
-        self._optimizer.zero_grad()
-        return terms
-
-    def backpropagate(self, batch: Batch) -> dict[str, Tensor]:
-        self._optimizer.zero_grad()  # of an attempt that failed to compile
-        terms = self._forward(self.encode, batch)
-        if unknown := self.method.weights.keys() - terms.keys():
-            raise SettingsError(f"The method has weights for no loss term: {sorted(unknown)}.")
-        weighted = [self.method.weights.get(name, 1) * term for name, term in terms.items()]
-        self._scaler.scale(torch.stack(weighted).sum()).backward()
+            terms = self.compiler.attempt(
+                lambda: self.method.train_step(self.encode, batch, optimizers)
+            )
         return {name: term.detach() for name, term in terms.items()}
 
     def state(self) -> dict[str, Any]:
+        names: dict[Tensor, str] = {
+            parameter: name for name, parameter in self._modules.named_parameters()
+        }
+        moments, groups = {}, {}
+        for name, optimizer in self._optimizers.items():
+            moments[name] = {names[one]: state for one, state in optimizer.state.items()}
+            groups[name] = optimizer.state_dict()["param_groups"]
         return {
             "modules": self._modules.state_dict(),
-            "adam": {
-                name: self._optimizer.state[parameter]
-                for name, parameter in self._modules.named_parameters()
-                if parameter in self._optimizer.state
-            },
+            ADAM: moments.pop(ADAM, {}),
+            "optimizers": moments,
+            "groups": groups,  # a method may change their learning rates
             "scaler": self._scaler.state_dict(),
         }
 
     def restore(self, state: dict[str, Any]) -> None:
         self._modules.load_state_dict(state["modules"])
-        for name, moments in state["adam"].items():
-            parameter = self._modules.get_parameter(name)
-            # Fused Adam walks memory in order, so moments need their parameter's layout.
-            self._optimizer.state[parameter] = {
-                key: value.clone() if key == "step" else torch.empty_like(parameter).copy_(value)
-                for key, value in moments.items()
-            }
+        moments = {ADAM: state[ADAM], **state.get("optimizers", {})}
+        for name, optimizer in self._optimizers.items():
+            self._restore(optimizer, moments[name], state.get("groups", {}).get(name))
         if state["scaler"]:
             self._scaler.load_state_dict(state["scaler"])
 
-    def _groups(self) -> list[dict[str, Any]]:
-        by_factor: dict[float, list[nn.Parameter]] = {1: list(self.backbone.parameters())}
-        factors = self.method.rate_factors
-        parameters = dict(self.method.named_parameters())
-        for start in factors:
-            if not any(name.startswith(start) for name in parameters):
-                raise SettingsError(
-                    f"The method has a learning-rate factor for no parameter: {start!r}."
-                )
-        for name, parameter in parameters.items():
-            factor = next((factors[start] for start in factors if name.startswith(start)), 1)
-            by_factor.setdefault(factor, []).append(parameter)
-        rate = self.method.recipe.lr
-        return [{"params": group, "lr": factor * rate} for factor, group in by_factor.items()]
+    def _restore(self, optimizer: Optimizer, moments: dict[str, Any], groups: Any) -> None:
+        parameters = [one for group in optimizer.param_groups for one in group["params"]]
+        numbers, state = {one: number for number, one in enumerate(parameters)}, {}
+        for name, own in moments.items():
+            parameter = self._modules.get_parameter(name)
+            state[numbers[parameter]] = {key: _laid_out(key, own[key], parameter) for key in own}
+        groups = groups or optimizer.state_dict()["param_groups"]
+        optimizer.load_state_dict({"state": state, "param_groups": groups})
+
+
+def _laid_out(key: str, value: Any, parameter: Tensor) -> Any:
+    """Fused optimizers walk memory in order, so moments need their parameter's layout."""
+    if not isinstance(value, Tensor):
+        return value
+    if key == "step":
+        return value.cpu()  # the optimizer moves it, if it keeps it on the device
+    return torch.empty_like(parameter).copy_(value) if value.shape == parameter.shape else value

@@ -28,6 +28,7 @@ class Progress:
     step: int = 0
     history: list[Record] = field(default_factory=list)
     loss_sums: dict[str, Tensor] = field(default_factory=dict)  # since the last validation
+    absences: dict[str, int] = field(default_factory=dict)  # steps since then without the term
     step_seconds: list[float] = field(default_factory=list)
 
 
@@ -92,19 +93,26 @@ class Loop:
         progress.step += 1
         # Dropout and noise follow from the step, so a checkpoint needs no generator's state.
         seed_generators(self._recipe.seed, progress.step, self.learner.runtime.device)
-        for name, term in self.learner.step(batch).items():
+        terms = self.learner.step(batch)
+        before = progress.step - 1 - (progress.history[-1]["step"] if progress.history else 0)
+        for name in terms.keys() ^ progress.loss_sums.keys():
+            progress.absences[name] = progress.absences.get(name, 0) + (
+                before if name in terms else 1
+            )
+        for name, term in terms.items():
             progress.loss_sums[name] = progress.loss_sums.get(name, 0) + term
         self.selector.after_step()
 
     def _end_segment(self) -> Record:
         progress = self.progress
         length = progress.step - (progress.history[-1]["step"] if progress.history else 0)
-        losses = {name: total / length for name, total in self._checked_sums().items()}
+        sums, absences = self._checked_sums(), progress.absences
+        losses = {name: total / (length - absences.get(name, 0)) for name, total in sums.items()}
         line = {"step": progress.step, **self.validate(), "losses": losses}
         self._refuse_unless_finite({"validation": line["val_loss"]})
         self.selector.after_validation(line["val_loss"], line[self.score_name])
         progress.history.append(line)
-        progress.loss_sums = {}
+        progress.loss_sums, progress.absences = {}, {}
         self._note_times()
         if progress.step < self._recipe.steps and time.monotonic() >= self._next_checkpoint:
             self._save()

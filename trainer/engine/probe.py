@@ -6,7 +6,6 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from featcache.cache.reader import Cache
-from featcache.errors import SettingsError
 from featcache.stores.table import Rows
 
 _IMAGES_AT_MOST = 60_000
@@ -14,9 +13,7 @@ _ITERATIONS = 100
 _WEIGHT_DECAY = 1e-3
 
 
-def start_from_probe(classifier: nn.Module, cache: Cache, groups: list[Rows]) -> None:
-    if not isinstance(classifier, nn.Linear):
-        raise SettingsError("--probe-init needs a method whose classifier is one linear layer.")
+def start_from_probe(classifier: nn.Linear, cache: Cache, groups: list[Rows]) -> None:
     # Groups are shuffled, so their first rows are a fair sample.
     rows = np.sort(np.concatenate([group[: _IMAGES_AT_MOST // len(groups)] for group in groups]))
     device = classifier.weight.device

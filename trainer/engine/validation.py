@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
 from featcache.backbones.backbone import Backbone
@@ -18,6 +18,7 @@ from featcache.device.transfer import ReadOnDevice, sent_ahead
 from featcache.stores.table import Rows
 from featcache.views.parameters import plain_views
 from featcache.views.renderer import render
+from trainer.methods.base import Method
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Scores:
 @dataclass(frozen=True)
 class Evaluator:
     backbone: Backbone
-    classifier: nn.Module
+    method: Method
     index: Index
     pixels: ReadOnDevice
     runtime: Runtime
@@ -47,10 +48,11 @@ class Evaluator:
         batches = plain_batches(
             self.pixels, rows, self.backbone.image_size, self.runtime, self.threads
         )
-        was_training = self.classifier.training
-        self.classifier.eval()
-        logits = [self.classifier(frozen(images).embedding) for images in batches]
-        self.classifier.train(was_training)
+        modes = {module: module.training for module in self.method.modules()}
+        self.method.eval()
+        logits = [self.method.predict_logits(frozen, images) for images in batches]
+        for module, was_training in modes.items():
+            module.training = was_training
         return scores_of(torch.cat(logits).cpu(), self.index, rows)
 
 

@@ -16,7 +16,7 @@ from featcache.datasets.sources import find_dataset, list_dataset
 from featcache.device.transfer import Placement, ReadOnDevice
 from featcache.errors import CacheError, DatasetError
 from featcache.stores.table import Rows
-from trainer.data.splits import Split, make_split
+from trainer.data.splits import Split, Splits
 from trainer.inference.model import TrainedModel
 from trainer.inference.settings import UseSettings
 from trainer.runs.folder import RunFolder
@@ -43,7 +43,7 @@ def images_for(model: TrainedModel, settings: UseSettings) -> Images:
         index, read = _own_cache(model) or _own_files(model, settings)
     record, split = model.record, None
     if index.fingerprint == record["images_hash"]:
-        split = make_split(index, record["protocol"], record["test_domain"], record["seed"])
+        split = Splits(index, record["protocol"], record["seed"]).holding_out(record["test_domain"])
     return Images(index, Placement(model.runtime.device).table("pixels", read, len(index)), split)
 
 

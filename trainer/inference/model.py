@@ -50,6 +50,10 @@ class TrainedModel:
     def only_member(self, purpose: str) -> SavedModel:
         if len(self.members) > 1:
             raise RunError(f"{self.path} is an ensemble, and {purpose} takes one network.")
+        if self.members[0].method:
+            raise RunError(
+                f"{self.path} predicts in its own way, and {purpose} takes a plain model."
+            )
         return self.members[0]
 
     @cached_property
@@ -59,8 +63,14 @@ class TrainedModel:
     @torch.no_grad()
     def __call__(self, images: Tensor) -> Outputs:
         embeddings = [frozen(images).embedding for frozen in self._frozen]
-        pairs = zip(self.members, embeddings, strict=True)
-        logits = [member.classifier(embedding) for member, embedding in pairs]
+        logits = [
+            member.method.predict_logits(frozen, images)
+            if member.method
+            else member.classifier(embedding)
+            for member, frozen, embedding in zip(
+                self.members, self._frozen, embeddings, strict=True
+            )
+        ]
         return Outputs(logits[0] if len(logits) == 1 else pooled(logits), torch.cat(embeddings, 1))
 
     def over(self, pixels: ReadOnDevice, rows: Rows) -> Iterator[Outputs]:
@@ -96,7 +106,12 @@ def open_model(path: Path, settings: UseSettings) -> TrainedModel:
     )
     if settings.precision == "auto" and is_at_hand:
         runtime = Runtime(runtime.device, record["precision"])
-    return TrainedModel(path, record, [load_model(file, runtime.device) for file in files], runtime)
+    return TrainedModel(
+        path,
+        record,
+        [load_model(file, runtime.device, settings.algorithm) for file in files],
+        runtime,
+    )
 
 
 def _why_no_model(path: Path) -> str:

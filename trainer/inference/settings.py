@@ -19,6 +19,9 @@ class UseSettings(Settings):
         "data", "Where named datasets lie.", panel="Data", variable="DCCL_DATA"
     )
     skip_unreadable: bool = setting(False, "Leave out files that are no image.", panel="Data")
+    algorithm: str | None = setting(
+        None, "The method's FILE.py, for a model that predicts with its own code.", panel="Method"
+    )
     device: str = setting("auto", "auto, cpu, cuda or cuda:N.", panel="Machine")
     precision: str = setting(
         "auto",

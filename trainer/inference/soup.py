@@ -102,6 +102,8 @@ def _refuse_strangers(models: list[TrainedModel], ensemble: bool) -> None:
                     f"{first.path} and {model.path} do not belong together: they differ in their "
                     f"{meaning}.{hint}"
                 )
+        if not ensemble and model.members[0].method:
+            raise RunError(f"{model.path} predicts in its own way. Use --ensemble.")
         if not (ensemble or isinstance(model.members[0].classifier, nn.Linear)):
             raise RunError(
                 f"The classifier of {model.path} has batch statistics, which averaged weights "

@@ -32,6 +32,7 @@ class Outcome(NamedTuple):
     cause: str = ""
 
 
+DROPPED = Outcome(State.CANCELLED, "Its method was edited. The same command runs the new one.")
 _RESULT_GONE = Outcome(State.INTERRUPTED, "Its result is gone. The same command trains it again.")
 
 
@@ -49,7 +50,7 @@ class Job:
 
     @classmethod
     def all_in(cls, out: Path) -> list[Self]:
-        """But those whose finished run has been moved or removed since."""
+        """But those that were dropped, or whose finished run has been moved or removed since."""
         orders = [
             *sorted(out.glob(f"{_BUILDS}/*/job.json")),
             *sorted(out.glob(f"{_RUNS}/*/job.json")),
@@ -120,7 +121,10 @@ class Job:
     def _was_cleared_away(self) -> bool:
         """`mv runs/* elsewhere` leaves the jobs' hidden folders behind."""
         try:
-            return bool(self.run and not self.run.path.exists()) and self.outcome() == _RESULT_GONE
+            return bool(self.run and not self.run.path.exists()) and self.outcome() in (
+                _RESULT_GONE,
+                DROPPED,
+            )
         except (RunError, OSError):
             return False
 

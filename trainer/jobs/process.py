@@ -16,8 +16,8 @@ from featcache.progress import Advance, shown_by
 from featcache.settings import BuildSettings
 from trainer.config.settings import TrainSettings
 from trainer.engine.signals import StoppedError
-from trainer.jobs.job import Job, State
-from trainer.runs.folder import RunBusyError, RunError
+from trainer.jobs.job import DROPPED, Job, Outcome, State
+from trainer.runs.folder import Record, RunBusyError, RunError
 
 log = logging.getLogger("trainer.job")
 
@@ -33,12 +33,6 @@ def main(job: Job) -> int:
     try:
         with shown_by(_logged_progress):
             made = _work(job)
-        planned = job.read_order()["makes"]
-        if made != Path(planned):
-            raise RunError(
-                f"Its images, weights or method changed while it was queued, so it made {made} "
-                f"and not {planned}. Run the same command again."
-            )
     except (RunBusyError, StoppedError) as error:
         log.info(error)
         return os.EX_TEMPFAIL if isinstance(error, RunBusyError) else error.exit_code
@@ -47,23 +41,39 @@ def main(job: Job) -> int:
         log.error(error, exc_info=not is_expected)
         job.end(State.FAILED, str(error) if is_expected else f"{type(error).__name__}: {error}")
         return 1
-    log.info(f"Finished {made}")
-    job.end(State.FINISHED)
+    log.info(f"Finished {made}" if made else DROPPED.cause)
+    job.end(*Outcome(State.FINISHED) if made else DROPPED)
     return 0
 
 
-def _work(job: Job) -> Path:
-    """torch is imported here, once the worker is being watched."""
-    kind: type[TrainSettings | BuildSettings] = TrainSettings if job.run else BuildSettings
-    settings = kind.from_mapping(job.read_order()["settings"])
-    if isinstance(settings, BuildSettings):
+def _work(job: Job) -> Path | None:
+    """What it made, or None if it was dropped. torch is imported once the worker is watched."""
+    order = job.read_order()
+    if job.run is None:
         from featcache.cache.build.builder import build_cache
 
-        return build_cache(settings).path
-    from trainer.engine.run import train
+        made = build_cache(BuildSettings.from_mapping(order["settings"])).path
+        return _as_planned(made, order)
+    from trainer.config.resolver import resolve
+    from trainer.engine.run import carry_out
+    from trainer.methods.registry import was_edited
 
-    (result,) = train(settings)
-    return Path(result["path"])
+    algorithm, heading = order["settings"].get("algorithm", ""), order["heading"]
+    if was_edited(algorithm, heading["algorithm"], heading.get("method_hash")):
+        return None
+    (spec,) = resolve(TrainSettings.from_mapping(order["settings"]))
+    made = _as_planned(spec.folder.path, order)
+    carry_out([spec])
+    return made
+
+
+def _as_planned(path: Path, order: Record) -> Path:
+    if path != Path(order["makes"]):
+        raise RunError(
+            f"Its images or weights changed while it was queued, so it comes to {path} and not "
+            f"{order['makes']}. Run the same command again."
+        )
+    return path
 
 
 def _stop_with_the_worker(job: Job) -> None:

@@ -1,27 +1,34 @@
 """What the one loop asks of a method, and what it hands it."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Protocol, TypeVar
+from typing import Any, ClassVar, Protocol
 
+import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from featcache.anchors.interface import Anchors
-from featcache.backbones.backbone import Features
+from featcache.backbones.backbone import Backbone, Features
 from featcache.backbones.description import Shapes
+from featcache.errors import SettingsError
+from trainer.methods.optimizers import ADAM, Optimizers
+from trainer.methods.options import options_of
 from trainer.recipe import Recipe
-
-Forward = TypeVar("Forward", bound=Callable[..., dict[str, Tensor]])
 
 
 class Encode(Protocol):
-    """The backbone that is being tuned."""
+    """Passes through the backbone that is being tuned, in the run's precision."""
+
+    backbone: Backbone
 
     def __call__(self, images: Tensor) -> Features: ...
 
     def each(self, views: Sequence[Tensor]) -> list[Features]:
         """As a call for each view, but with the batch norms folded once for all."""
+
+    def autocast(self) -> torch.autocast:
+        """The same precision, for a network of the method's own."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +36,8 @@ class Needs:
     fresh_views: int = 1
     anchors: bool = False  # one more view, with the frozen network's outputs for it
     reuse_limit: int | None = None  # uses of one stored view past which a run warns
+    sources: int = 1  # the fewest source domains
+    batch_size: int = 1  # the fewest images from each
 
 
 @dataclass(frozen=True)
@@ -39,10 +48,24 @@ class Anchored:
 
 @dataclass(frozen=True)
 class Batch:
+    """It holds `batch_size` images of one source domain after another."""
+
     labels: Tensor  # (B,)
-    domains: Tensor  # (B,)
+    domains: Tensor  # (B,), numbered as in the whole dataset
     fresh: list[Tensor]  # a (B, 3, size, size) in [0, 1] for each fresh view
     anchored: Anchored | None
+    step: int = 0  # the steps taken before this one
+    source_count: int = 1
+
+    @property
+    def sources(self) -> Tensor:
+        """(B,): each image's domain, numbered among the sources alone."""
+        places = torch.arange(len(self.labels), device=self.labels.device)
+        return places // (len(self.labels) // self.source_count)
+
+    def by_source(self, values: Tensor) -> Tensor:
+        """(B, ...) to (sources, batch_size, ...)."""
+        return values.reshape(self.source_count, -1, *values.shape[1:])
 
 
 @dataclass(frozen=True)
@@ -50,18 +73,29 @@ class Sizes:
     classes: int
     backbone: Shapes
     anchors: Shapes  # the backbone's own, unless anchors come from another
+    sources: tuple[str, ...] = ()  # the source domains' names, in a batch's order
 
 
-class Method(nn.Module, ABC):
+class Method(nn.Module):
     """Subclass it, and write `forward`. It runs in float32; only `encode` may not."""
 
-    options: ClassVar[tuple[str, ...]] = ()  # the recipe's fields that it reads
+    @dataclass(frozen=True)
+    class Config:
+        """The method's options, with their defaults."""
+
+    benchmark_defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {}  # by the benchmark's name
+    options: ClassVar[tuple[str, ...]] = ()  # flags that it reads from the recipe instead
     augment: ClassVar[str] = "standard"
     selection: ClassVar[str] = "swad"  # or "best-validation"
+    # These two speak of one class's own code, and so are not inherited.
+    results_version: ClassVar[int | None] = None  # names its runs, in place of its files' hash
+    compiles_whole: ClassVar[bool] = False  # `forward` does the same on every step
 
     def __init__(self, recipe: Recipe, sizes: Sizes) -> None:
         super().__init__()
         self.recipe = recipe
+        if recipe.config is not None:
+            self.config = recipe.config
         self.classifier: nn.Module = nn.Linear(sizes.backbone.width, sizes.classes)
         self.weights: dict[str, float] = {}  # by loss term; 1 if absent
         self.rate_factors: dict[str, float] = {}  # by the start of a parameter's name; 1 if absent
@@ -72,23 +106,64 @@ class Method(nn.Module, ABC):
 
     @classmethod
     def options_in_effect(cls, recipe: Recipe) -> set[str]:
-        return set(cls.options)
+        """Giving any other is an error."""
+        return {*cls.options, *options_of(cls.Config)}
 
     @classmethod
     def defaults(cls, paper: Mapping[str, int | float]) -> Mapping[str, int | float]:
         """Its differences from the recipe's defaults, given those of the benchmark."""
         return paper
 
-    @abstractmethod
     def forward(self, encode: Encode, batch: Batch) -> dict[str, Tensor]:
         """The unweighted loss terms, by name."""
+        raise NotImplementedError
+
+    def train_step(self, encode: Encode, batch: Batch, optimizers: Optimizers) -> dict[str, Tensor]:
+        """One step of training. It gives the terms to log."""
+        terms: dict[str, Tensor] = self(encode, batch)
+        optimizers.descend(weighted_sum(terms, self.weights))
+        return terms
+
+    def build_optimizers(self, backbone: Backbone) -> dict[str, Optimizer]:
+        """By name. All are checkpointed."""
+        by_factor: dict[float, list[nn.Parameter]] = {1: list(backbone.parameters())}
+        factors, taken = self.rate_factors, set(by_factor[1])
+        parameters = {name: one for name, one in self.named_parameters() if one not in taken}
+        for start in factors:
+            if not any(name.startswith(start) for name in parameters):
+                raise SettingsError(f"The method has rate_factors for no parameter: {start!r}.")
+        for name, parameter in parameters.items():
+            factor = next((factors[start] for start in factors if name.startswith(start)), 1)
+            by_factor.setdefault(factor, []).append(parameter)
+        lr = self.recipe.lr
+        groups = [{"params": group, "lr": factor * lr} for factor, group in by_factor.items()]
+        return {ADAM: torch.optim.Adam(groups, lr=lr, fused=True)}
+
+    def edit_backbone(self, backbone: Backbone) -> None:
+        """Change `backbone.network`, timm's plain model, or keep a copy, before the first step."""
+
+    def predict_logits(self, encode: Encode, images: Tensor) -> Tensor:
+        """For validation, the test and the saved model."""
+        logits: Tensor = self.classifier(encode(images).embedding)
+        return logits
 
 
-def traceable(forward: Forward) -> Forward:
-    """Marks a `forward` that does the same on every step, so that it compiles as one graph."""
-    vars(forward)["is_traceable"] = True
-    return forward
+def overrides(method: type[Method], name: str) -> bool:
+    return getattr(method, name) is not getattr(Method, name)
 
 
-def is_traceable(method: Method) -> bool:
-    return hasattr(method.forward, "is_traceable")
+def weighted_sum(terms: Mapping[str, Tensor], weights: Mapping[str, float]) -> Tensor:
+    if unknown := weights.keys() - terms.keys():
+        raise SettingsError(f"The method has weights for no loss term: {sorted(unknown)}.")
+    return torch.stack([weights.get(name, 1) * term for name, term in terms.items()]).sum()
+
+
+def built(
+    method: type[Method], recipe: Recipe, sizes: Sizes, backbone: Backbone
+) -> tuple[Method, Backbone]:
+    """The method, and the backbone as it wants it: that one, or an edited copy."""
+    instance = method(recipe, sizes)
+    if overrides(method, "edit_backbone"):
+        backbone = backbone.unfolded()
+        instance.edit_backbone(backbone)
+    return instance, backbone

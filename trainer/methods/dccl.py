@@ -4,12 +4,16 @@ The first view is always fresh and feeds CE. The second is the one with anchors,
 CDC takes both.
 """
 
+from dataclasses import dataclass
+from typing import ClassVar
+
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from featcache.backbones.backbone import Features
 from trainer.losses.contrast import same, supervised_contrast
 from trainer.losses.transformation import Variances, gaussian_transformation
-from trainer.methods.base import Batch, Encode, Method, Needs, Sizes, traceable
+from trainer.methods.base import Batch, Encode, Method, Needs, Sizes
 from trainer.methods.heads import projection_head
 from trainer.recipe import Recipe
 
@@ -24,20 +28,44 @@ _OPTIONS_BY_TERM = {
 
 
 class Dccl(Method):
-    options = ("cdc", "pma", "gt")
+    """Cross-domain contrast, anchored to the pre-trained network (Wei et al. 2025)."""
+
+    @dataclass(frozen=True)
+    class Config:
+        cdc: bool = True
+        pma: bool = True
+        gt: bool = True
+        w_cdc: float = 1.0
+        w_pma: float = 1.0
+        w_gt: float = 0.05
+        temperature: float = 0.1
+        pma_temperature: float = 0.2
+        head_layers: int = 1
+        positives: str = "any"
+        gt_view: str = "same"
+        anchor_backbone: str | None = None
+
+    config: Config
+    benchmark_defaults: ClassVar = {
+        "PACS": {"w_gt": 0.01},
+        "OfficeHome": {"w_pma": 5.0, "pma_temperature": 0.3},
+        "TerraIncognita": {"w_pma": 0.1, "pma_temperature": 0.1, "head_layers": 2},
+        "DomainNet": {"w_pma": 0.1, "pma_temperature": 0.1, "head_layers": 2},
+    }
+    compiles_whole = True
     augment = "aggressive"
 
     def __init__(self, recipe: Recipe, sizes: Sizes) -> None:
         super().__init__(recipe, sizes)
-        width = sizes.backbone.width
-        self.cdc_head = projection_head(width, recipe.head_layers)
-        self.pma_head = projection_head(width, recipe.head_layers)
+        config, width = self.config, sizes.backbone.width
+        self.cdc_head = projection_head(width, config.head_layers)
+        self.pma_head = projection_head(width, config.head_layers)
         self.adapter = (
-            nn.Linear(sizes.anchors.width, width) if recipe.anchor_backbone else nn.Identity()
+            nn.Linear(sizes.anchors.width, width) if config.anchor_backbone else nn.Identity()
         )
         self.variances = Variances(sizes.backbone.taps.values())
-        weights = {"cdc": recipe.w_cdc, "pma": recipe.w_pma, "gt": recipe.w_gt}
-        self.weights = {term: weight for term, weight in weights.items() if getattr(recipe, term)}
+        weights = {"cdc": config.w_cdc, "pma": config.w_pma, "gt": config.w_gt}
+        self.weights = {term: weight for term, weight in weights.items() if getattr(config, term)}
         self.rate_factors = {"classifier": 10, "variances": 10, "cdc_head": 0.1, "pma_head": 0.1}
 
     @classmethod
@@ -48,41 +76,41 @@ class Dccl(Method):
 
     @classmethod
     def options_in_effect(cls, recipe: Recipe) -> set[str]:
-        terms_on = (term for term in cls.options if getattr(recipe, term))
-        return set(cls.options).union(*(_OPTIONS_BY_TERM[term] for term in terms_on))
+        terms_on = (term for term in _OPTIONS_BY_TERM if getattr(recipe, term))
+        others = super().options_in_effect(recipe).difference(*_OPTIONS_BY_TERM.values())
+        return others.union(*(_OPTIONS_BY_TERM[term] for term in terms_on))
 
-    @traceable
     def forward(self, encode: Encode, batch: Batch) -> dict[str, Tensor]:
-        recipe = self.recipe
         views = [*batch.fresh, batch.anchored.images] if batch.anchored else batch.fresh
-        first, *others = encode.each(views)
-        terms = {"ce": F.cross_entropy(self.classifier(first.embedding), batch.labels)}
-        if not others:
-            return terms
+        return self.loss_terms(encode.each(views), batch)
 
-        second = others[0]
-        if recipe.cdc:
+    def loss_terms(self, views: list[Features], batch: Batch) -> dict[str, Tensor]:
+        """Extend this to add a term with no further pass. The anchored view is the last."""
+        config, first = self.config, views[0]
+        terms = {"ce": F.cross_entropy(self.classifier(first.embedding), batch.labels)}
+        second = views[-1]
+        if config.cdc:
             terms["cdc"] = supervised_contrast(
                 self.cdc_head(first.embedding),
                 self.cdc_head(second.embedding),
                 self._cdc_positives(batch),
-                recipe.temperature,
+                config.temperature,
             )
-        if recipe.pma and batch.anchored:
+        if config.pma and batch.anchored:
             terms["pma"] = supervised_contrast(
                 self.pma_head(second.embedding),
                 self.pma_head(self.adapter(batch.anchored.anchors.embedding)),
                 same(batch.labels),
-                recipe.pma_temperature,
+                config.pma_temperature,
             )
-        if recipe.gt and batch.anchored:
-            maps = second.maps if recipe.gt_view == "same" else first.maps
+        if config.gt and batch.anchored:
+            maps = second.maps if config.gt_view == "same" else first.maps
             squares = batch.anchored.anchors.squared_differences(maps)
             terms["gt"] = gaussian_transformation(squares, self.variances())
         return terms
 
     def _cdc_positives(self, batch: Batch) -> Tensor:
-        match self.recipe.positives:
+        match self.config.positives:
             case "same-domain":
                 return same(batch.labels) & same(batch.domains)
             case "other-domains":

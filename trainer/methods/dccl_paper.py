@@ -1,12 +1,14 @@
 """DCCL as its paper prints it (equations 4 to 6): CE + lambda InfoNCE + beta generative loss."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from trainer.losses.generative import GenerativeLoss
 from trainer.losses.info_nce import info_nce, random_classmates
-from trainer.methods.base import Batch, Encode, Method, Needs, Sizes, traceable
+from trainer.methods.base import Batch, Encode, Method, Needs, Sizes
 from trainer.methods.dccl import SKETCH_REUSE_LIMIT
 from trainer.methods.heads import projection_head
 from trainer.recipe import Recipe
@@ -15,21 +17,29 @@ _STAGES = 4
 
 
 class DcclPaper(Method):
-    options = ("paper_lambda", "paper_beta", "temperature")
+    """DCCL with the objective as its paper prints it."""
+
+    @dataclass(frozen=True)
+    class Config:
+        paper_lambda: float = 1.0
+        paper_beta: float = 0.05
+        temperature: float = 0.1
+
+    config: Config
+    compiles_whole = True
     augment = "aggressive"
 
     def __init__(self, recipe: Recipe, sizes: Sizes) -> None:
         super().__init__(recipe, sizes)
         self.head = projection_head(sizes.backbone.width, layers=2)
         self.generative = GenerativeLoss(list(sizes.backbone.taps.values())[-_STAGES:])
-        self.weights = {"contrast": recipe.paper_lambda, "gen": recipe.paper_beta}
+        self.weights = {"contrast": self.config.paper_lambda, "gen": self.config.paper_beta}
         self.rate_factors = {"classifier": 10, "generative.variances": 10, "head": 0.1}
 
     @classmethod
     def needs(cls, recipe: Recipe) -> Needs:
         return Needs(anchors=True, reuse_limit=SKETCH_REUSE_LIMIT)
 
-    @traceable
     def forward(self, encode: Encode, batch: Batch) -> dict[str, Tensor]:
         assert batch.anchored is not None
         anchors = batch.anchored.anchors
@@ -42,6 +52,6 @@ class DcclPaper(Method):
         positives = torch.where(takes_classmate, classmates, frozen)
         return {
             "ce": F.cross_entropy(self.classifier(fresh.embedding), batch.labels),
-            "contrast": info_nce(queries, positives, self.recipe.temperature),
+            "contrast": info_nce(queries, positives, self.config.temperature),
             "gen": self.generative(anchored.maps[-_STAGES:], anchors),
         }

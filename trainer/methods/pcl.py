@@ -1,10 +1,13 @@
 """PCL (Yao et al., CVPR 2022): contrast between samples and the classifier's own rows."""
 
+from dataclasses import dataclass
+from typing import ClassVar
+
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from trainer.losses.proxy import positive_alignment, proxy_contrast
-from trainer.methods.base import Batch, Encode, Method, Sizes, traceable
+from trainer.methods.base import Batch, Encode, Method, Sizes
 from trainer.recipe import Recipe
 
 _HIDDEN = 512
@@ -23,17 +26,25 @@ class PclClassifier(nn.Sequential):
 
 
 class Pcl(Method):
-    options = ("pcl_width", "pcl_alignment")
+    """Contrast between samples and class proxies (Yao et al. 2022)."""
+
+    @dataclass(frozen=True)
+    class Config:
+        pcl_width: int = 512
+        pcl_alignment: bool = False
+
+    config: Config
+    benchmark_defaults: ClassVar = {"PACS": {"pcl_width": 256}}
+    compiles_whole = True
     classifier: PclClassifier
 
     def __init__(self, recipe: Recipe, sizes: Sizes) -> None:
         super().__init__(recipe, sizes)
-        width = recipe.pcl_width
+        width = self.config.pcl_width
         self.classifier = PclClassifier(sizes.backbone.width, width, sizes.classes)
         self.sample_projection = nn.Linear(width, width, bias=False)
         self.proxy_projection = nn.Linear(width, width, bias=False)
 
-    @traceable
     def forward(self, encode: Encode, batch: Batch) -> dict[str, Tensor]:
         encoder, classes = self.classifier
         encoded = encoder(encode(batch.fresh[0]).embedding)
@@ -43,6 +54,6 @@ class Pcl(Method):
             "ce": F.cross_entropy(classes(encoded), batch.labels),
             "pcl": proxy_contrast(samples, proxies, batch.labels),
         }
-        if self.recipe.pcl_alignment:
+        if self.config.pcl_alignment:
             terms["alignment"] = positive_alignment(samples, batch.labels)
         return terms

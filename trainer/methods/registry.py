@@ -1,17 +1,16 @@
 """Methods by name, or from a user's own file."""
 
-import hashlib
-import importlib.util
-import inspect
-import sys
 from pathlib import Path
+from typing import NamedTuple
 
+from featcache.datasets.catalogue import CATALOGUE
 from featcache.errors import SettingsError
 from featcache.settings import AUGMENTS, nearest
-from trainer.methods.base import Method
+from trainer.methods.base import Method, overrides
 from trainer.methods.dccl import Dccl
 from trainer.methods.dccl_paper import DcclPaper
 from trainer.methods.erm import Erm, Swad
+from trainer.methods.files import MethodFile
 from trainer.methods.miro import Miro
 from trainer.methods.pcl import Pcl
 from trainer.methods.self_contrast import SelfContrast
@@ -27,8 +26,13 @@ METHODS: dict[str, type[Method]] = {
 }
 
 
-def find_method(algorithm: str) -> tuple[str, type[Method]]:
-    """The method's name in results, and its class."""
+class Found(NamedTuple):
+    name: str  # in results
+    method: type[Method]
+    files_hash: str | None = None  # of a user's file and its helpers
+
+
+def find_method(algorithm: str) -> Found:
     if algorithm.endswith(".py"):
         return _from_file(Path(algorithm).expanduser())
     name = algorithm.lower()
@@ -37,30 +41,43 @@ def find_method(algorithm: str) -> tuple[str, type[Method]]:
             f"--algorithm must be one of {', '.join(METHODS)} or a .py file, not {algorithm!r}."
             + nearest(name, METHODS)
         )
-    return name, METHODS[name]
+    return Found(name, METHODS[name])
 
 
-def _from_file(path: Path) -> tuple[str, type[Method]]:
-    if not path.is_file():
-        raise SettingsError(f"--algorithm {path}: there is no such file.")
-    # The name changes with the code, so that an edited method is another run and another row.
-    name = f"{path.stem}@{hashlib.sha256(path.read_bytes()).hexdigest()[:6]}"
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec is not None
-    assert spec.loader is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    methods = [
+def was_edited(algorithm: str, name: str, files_hash: str | None) -> bool:
+    """Whether a file no longer holds the method that had this name and hash."""
+    if not (algorithm.endswith(".py") and Path(algorithm).is_file()):
+        return False
+    try:
+        return (
+            MethodFile(Path(algorithm)).hash != files_hash and find_method(algorithm).name != name
+        )
+    except Exception:  # an edit in progress may raise anything
+        return True
+
+
+def _from_file(path: Path) -> Found:
+    file = MethodFile(path)
+    module = file.module()
+    methods = {
         value
         for value in vars(module).values()
-        if isinstance(value, type) and issubclass(value, Method) and value.__module__ == name
-    ]
+        if isinstance(value, type)
+        and issubclass(value, Method)
+        and value.__module__ == module.__name__
+    }
     if len(methods) != 1:
         raise SettingsError(f"{path} must define one subclass of Method, and has {len(methods)}.")
     (method,) = methods
-    if inspect.isabstract(method):
+    if not (overrides(method, "forward") or overrides(method, "train_step")):
         raise SettingsError(f"{path}: {method.__name__} must define forward(self, encode, batch).")
     for attribute, choices in (("augment", AUGMENTS), ("selection", ("swad", "best-validation"))):
         if getattr(method, attribute) not in choices:
             raise SettingsError(f"{path}: {attribute} must be {' or '.join(map(repr, choices))}.")
-    return name, method
+    if unknown := [name for name in method.benchmark_defaults if name not in CATALOGUE]:
+        raise SettingsError(f"{path}: {unknown[0]!r} is none of {', '.join(CATALOGUE)}.")
+    # The name changes with the code, so that an edited method is another run and another row.
+    version = vars(method).get("results_version")
+    return Found(
+        f"{path.stem}@{file.hash[:6] if version is None else f'v{version}'}", method, file.hash
+    )

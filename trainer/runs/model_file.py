@@ -1,19 +1,28 @@
 """`model.safetensors`: the selected weights, with all that it takes to use them."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import safetensors
 import torch
 from torch import Tensor, nn
 
 from featcache.backbones.backbone import Backbone, backbone_with
+from featcache.backbones.description import Shapes
+from featcache.backbones.weights import untrained_network
 from featcache.datasets.images import canvas_size
-from featcache.datasets.index import Decoding
+from featcache.datasets.index import Decoding, Index
+from featcache.errors import SettingsError
+from trainer.methods.base import Method, Sizes, built, overrides
 from trainer.methods.pcl import PclClassifier
+from trainer.methods.registry import find_method
+from trainer.recipe import Recipe
 from trainer.runs.checkpoint import checksum, save_tensors
 from trainer.runs.folder import FORMAT_VERSION, RunError, refuse_newer
+
+_ROUNDING = 0.01  # TF32 on a GPU, against fp32 on a CPU
 
 
 @dataclass(frozen=True)
@@ -23,14 +32,47 @@ class SavedModel:
     classes: list[str]
     decoding: Decoding
     algorithm: str
+    # Where prediction takes the method's own code: the method, and what it is made from.
+    method: Method | None = None
+    sizes: Sizes | None = None
 
     def modules(self) -> nn.Module:
-        return nn.ModuleDict({"backbone": self.backbone.network, "classifier": self.classifier})
+        modules = {"backbone": self.backbone.network, "classifier": self.classifier}
+        return nn.ModuleDict(modules | ({"method": self.method} if self.method else {}))
+
+
+def trained_model(backbone: Backbone, method: Method, sizes: Sizes, index: Index) -> SavedModel:
+    name = method.recipe.algorithm
+    plain = SavedModel(backbone, method.classifier, list(index.classes), index.decoding, name)
+    is_plain = (
+        _kind(plain) != "other"
+        and not overrides(type(method), "predict_logits")
+        and not (overrides(type(method), "edit_backbone") and _is_edited(backbone, method))
+    )
+    return plain if is_plain else replace(plain, method=method, sizes=sizes)
+
+
+@torch.no_grad()
+def _is_edited(backbone: Backbone, method: Method) -> bool:
+    """An edit that acts only in training, as MixStyle's does, leaves a plain network."""
+    method.eval()
+    images = torch.rand(2, 3, backbone.image_size, backbone.image_size)
+    try:
+        expected = backbone.unfolded()(images).embedding
+    except SettingsError:  # it has other tensors
+        return True
+    found = backbone(images.to(backbone.mean.device)).embedding.cpu()
+    return found.shape != expected.shape or bool(
+        (found - expected).norm() > _ROUNDING * expected.norm()
+    )
 
 
 def save_model(path: Path, model: SavedModel) -> None:
     backbone = model.backbone
-    tensors = {name: one.cpu().contiguous() for name, one in model.modules().state_dict().items()}
+    tensors = {
+        name: one.cpu().clone(memory_format=torch.contiguous_format)
+        for name, one in model.modules().state_dict().items()
+    }
     description = {
         "format_version": FORMAT_VERSION,
         "algorithm": model.algorithm,
@@ -44,12 +86,18 @@ def save_model(path: Path, model: SavedModel) -> None:
             **backbone.normalization,
         },
     }
+    if model.method and model.sizes:
+        description["method"] = {
+            "recipe": asdict(model.method.recipe),
+            "sizes": asdict(model.sizes),
+        }
     description["checksum"] = checksum(json.dumps(description), tensors)
     # One key, because safetensors writes several in any order, and equal runs give equal files.
     save_tensors(path, tensors, {"dccl": json.dumps(description)})
 
 
-def load_model(path: Path, device: torch.device) -> SavedModel:
+def load_model(path: Path, device: torch.device, algorithm: str | None = None) -> SavedModel:
+    """No code is loaded from a run. `algorithm` names the file of a method that needs its own."""
     try:
         with safetensors.safe_open(path, "pt") as file:
             description = json.loads((file.metadata() or {})["dccl"])
@@ -67,6 +115,12 @@ def load_model(path: Path, device: torch.device) -> SavedModel:
         return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
 
     preprocessing, classes = description["preprocessing"], description["classes"]
+    if "method" in description:
+        model = _with_its_method(path, description, algorithm)
+        model.modules().load_state_dict(tensors)
+        model.backbone.to(device)
+        model.modules().to(device).eval()
+        return model
     backbone = backbone_with(
         description["backbone"], preprocessing["image_size"], part("backbone.")
     )
@@ -92,8 +146,37 @@ def load_model(path: Path, device: torch.device) -> SavedModel:
     )
 
 
+def _with_its_method(path: Path, description: dict[str, Any], algorithm: str | None) -> SavedModel:
+    name, side = description["algorithm"], description["preprocessing"]["image_size"]
+    if algorithm is None or (found := find_method(algorithm)).name != name:
+        raise RunError(
+            f"{path} predicts with the code of {name}, and no code is loaded from a run. Name that "
+            "method's file, as it was then, with --algorithm."
+        )
+    values, sizes = description["method"]["recipe"], description["method"]["sizes"]
+    recipe = Recipe(
+        **values | {"config": values["config"] and found.method.Config(**values["config"])}
+    )
+    sizes = Sizes(
+        sizes["classes"],
+        Shapes(**sizes["backbone"]),
+        Shapes(**sizes["anchors"]),
+        tuple(sizes["sources"]),
+    )
+    untrained = Backbone(
+        description["backbone"], untrained_network(description["backbone"], side), side
+    )
+    method, backbone = built(found.method, recipe, sizes, untrained)
+    decoding = description["preprocessing"]["decoding"]
+    return SavedModel(
+        backbone, method.classifier, description["classes"], decoding, name, method, sizes
+    )
+
+
 def _kind(model: SavedModel) -> str:
     """Tensors alone cannot tell: a cosine head has those of a linear one."""
+    if model.method:
+        return "other"
     if type(model.classifier) is nn.Linear:
         return "linear"
     return "pcl" if type(model.classifier) is PclClassifier else "other"

@@ -1,21 +1,17 @@
 """The caches that a sweep's rows read: those that exist and fit, and those to build."""
 
 import dataclasses
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from featcache.backbones.description import full_name
 from featcache.cache.build.plan import BuildPlan, plan_build, plan_cache
 from featcache.cache.format.identity import digest
-from featcache.cache.format.manifest import Manifest
-from featcache.cache.library import readable_manifests
 from featcache.cache.reader import Cache
-from featcache.cache.select import CacheRequest, named_cache
+from featcache.cache.select import CacheRequest, SeveralCachesError, select_cache
 from featcache.errors import CacheError
 from featcache.settings import BuildSettings
-from trainer.config.spec import cache_request
-from trainer.sweeps.definition import Values
+from trainer.config.resolver import cache_request
 from trainer.sweeps.rows import Row
 
 
@@ -33,8 +29,7 @@ def wish(row: Row) -> str:
 
 
 def choose_caches(rows: list[Row], earlier: dict[str, Path]) -> dict[str, NeededCache]:
-    """By wish. `earlier` is what sweeps into this folder chose: a cache is part of its runs'
-    names, so taking a larger one that has been built since would start them all over."""
+    """By wish. `earlier` is what sweeps into this folder chose."""
     chosen: dict[str, NeededCache] = {}
     by_images: dict[CacheRequest, NeededCache] = {}
     plans: dict[BuildSettings, BuildPlan] = {}
@@ -44,12 +39,8 @@ def choose_caches(rows: list[Row], earlier: dict[str, Path]) -> dict[str, Needed
         if key in chosen:
             continue
         request = _request(row)
-        if row.settings.cache:
-            cache = named_cache(row.settings.cache, request)
-            chosen[key] = NeededCache(cache, cache.manifest.size)
-            continue
         chosen[key] = (
-            _existing(request, row.cache_settings, earlier.get(key))
+            _existing(row, request, earlier.get(key))
             or by_images.get(request)
             or _to_build(row, request, plans)
         )
@@ -62,25 +53,20 @@ def _request(row: Row) -> CacheRequest:
     return dataclasses.replace(request, backbone=request.backbone and full_name(request.backbone))
 
 
-def _existing(request: CacheRequest, asked: Values, earlier: Path | None) -> NeededCache | None:
-    manifests = readable_manifests(request.cache_dir)
-
-    def merit(path: Path) -> tuple[bool, int, bool]:
-        return path == earlier, manifests[path].identity.views, manifests[path].has_pixels
-
-    for path in sorted(manifests, key=merit, reverse=True):
-        if _is_as_asked(manifests[path], request, asked):
-            with suppress(CacheError):  # of other images or weights, unfinished or damaged
-                return NeededCache(named_cache(path, request), manifests[path].size)
-    return None
-
-
-def _is_as_asked(manifest: Manifest, request: CacheRequest, asked: Values) -> bool:
-    has = vars(manifest.identity) | {"format": manifest.format, "pixels": manifest.has_pixels}
-    if asked.get("pixels") is False:
-        has["pixels"] = False  # pixels that are there already do no harm
-    means_other_weights = manifest.origin.weights_file and not request.weights
-    return not means_other_weights and all(has[key] == value for key, value in asked.items())
+def _existing(row: Row, request: CacheRequest, earlier: Path | None) -> NeededCache | None:
+    # All rows of a sweep take the same weights, which are settled by now.
+    stored = row.cache_settings | ({} if request.weights else {"weights_file": None})
+    try:
+        cache = select_cache(request, row.settings.cache, stored=stored, earlier=earlier)
+    except SeveralCachesError as error:
+        raise CacheError(
+            f"{error} A sweep also takes --views, --probes and --view-seed."
+        ) from error
+    except CacheError:  # none fits, or one is stale, unfinished or damaged
+        if row.settings.cache:
+            raise
+        return None
+    return NeededCache(cache, cache.manifest.size)
 
 
 def _to_build(

@@ -1,6 +1,5 @@
 """A sweep file, checked and multiplied out. It needs no torch, so a mistake is refused at once."""
 
-import dataclasses
 import itertools
 import math
 from collections.abc import Mapping
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from featcache.errors import SettingsError
-from featcache.settings import BuildSettings, flag, nearest, value_type
+from featcache.settings import BuildSettings, flag, nearest, no_such_setting, value_type
 from trainer.config.settings import TrainSettings, read_toml
 
 Values = dict[str, Any]
@@ -18,7 +17,7 @@ MAX_COMBINATIONS = 2000
 PRESETS = {path.stem: path for path in sorted(Path(__file__).with_name("presets").glob("*.toml"))}
 CACHE_KEYS = ("views", "probes", "view_seed", "format", "pixels")
 
-_TRAIN_KEYS = {field.name: value_type(field) for field in dataclasses.fields(TrainSettings)}
+_TRAIN_KEYS = {name: value_type(field) for name, field in TrainSettings.flags().items()}
 _NEGATIONS = {f"no_{name}": name for name, kind in _TRAIN_KEYS.items() if kind is bool}
 _NEGATIONS |= {"no_pixels": "pixels"}
 _SECTIONS = ("grid", "variant", "choose")
@@ -158,6 +157,11 @@ def _checked(table: Mapping[str, Any]) -> Values:
             raise SettingsError(f"{name} is set twice, the second time as {key}.")
         if key.replace("-", "_") in _NEGATIONS and isinstance(value, bool):
             value = not value
+        if name not in _TRAIN_KEYS and name not in CACHE_KEYS:  # a method's option, if any has it
+            if not isinstance(value, bool | int | float | str):
+                raise SettingsError(no_such_setting(key, [*_TRAIN_KEYS, *CACHE_KEYS, *_SECTIONS]))
+            values[name] = value
+            continue
         # The other keys are the least that lets any one setting stand alone.
         if name in CACHE_KEYS:
             settings: object = BuildSettings.from_mapping({"dataset": "", name: value})
@@ -176,9 +180,6 @@ def _name(key: str) -> str:
         raise SettingsError(f"{key} is no setting of a run. Give {flag(name)} to the command.")
     if name in _SECTIONS:
         raise SettingsError(f"{key} belongs to the whole sweep. Move it above the first table.")
-    if name not in _TRAIN_KEYS and name not in CACHE_KEYS:
-        hint = nearest(name, [*_TRAIN_KEYS, *CACHE_KEYS, *_SECTIONS])
-        raise SettingsError(f"There is no setting {key!r}.{hint}")
     return name
 
 

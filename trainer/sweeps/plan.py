@@ -7,27 +7,22 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from featcache.cache.reader import Cache
 from featcache.datasets.catalogue import DIGITS, bare, benchmark_named
-from featcache.datasets.index import Index
 from featcache.datasets.sources import absolute, find_dataset
-from featcache.device.runtime import Runtime
 from featcache.errors import SettingsError
-from trainer.config.objective import resolve_objective
+from trainer.config.memo import Memo
+from trainer.config.resolver import resolve
 from trainer.config.settings import TrainSettings
-from trainer.config.spec import Experiment, prepare
-from trainer.data.splits import ALL_DOMAINS, choose_protocol, held_out_domains
+from trainer.config.spec import RunSpec
+from trainer.data.splits import ALL_DOMAINS
 from trainer.jobs.job import Job
 from trainer.runs.folder import Record, RunError
 from trainer.sweeps.caches import NeededCache, choose_caches, wish
 from trainer.sweeps.defaults import completed
 from trainer.sweeps.definition import Sweep
 from trainer.sweeps.rows import fitted
-from trainer.sweeps.vetting import vet
 
 NativePrecision = Callable[[], str]
-
-_NETWORK_SETTINGS = ("backbone", "weights", "anchor_backbone", "anchor_weights", "image_size")
 
 
 @dataclass
@@ -37,24 +32,23 @@ class Plan:
     runs: dict[Job, Record] = field(default_factory=dict)  # each job's order
     caches: dict[Path, NeededCache] = field(default_factory=dict)
 
-    def add(self, experiment: Experiment, needed: NeededCache | None, notes: Record) -> None:
-        """A run for each held-out domain, unless an earlier row came to the same."""
-        settings = experiment.settings.as_mapping() | {"device": self.device}
+    def add(self, specs: list[RunSpec], needed: NeededCache | None, notes: Record) -> None:
+        """A job for each run, unless an earlier row came to the same."""
+        settings = specs[0].given | {"device": self.device}
         build = None
         if needed:
             path = absolute(needed.cache.path)
             self.caches.setdefault(path, needed)
             settings["cache"] = str(path)
             build = Job.building(self.out, path).name if needed.build else None
-        for domain in experiment.test_domains:
-            run = experiment.folder(domain)
+        for spec in specs:
             order = {
-                "heading": experiment.heading(domain),
-                "settings": settings | {"test_domain": domain},
-                "makes": str(run.path),
+                "heading": spec.heading(),
+                "settings": settings | {"test_domain": spec.test_domain},
+                "makes": str(spec.folder.path),
                 "needs": build,
             }
-            self.runs.setdefault(Job.training(run), order | notes)
+            self.runs.setdefault(Job.training(spec.folder), order | notes)
 
     def unfinished_runs(self) -> dict[Job, Record]:
         return {job: order for job, order in self.runs.items() if not _is_finished(job)}
@@ -83,54 +77,22 @@ def plan_sweep(sweep: Sweep, native_precision: NativePrecision) -> Plan:
     if any(row.settings.protocol == ALL_DOMAINS for row in rows):
         raise SettingsError(f"--protocol {ALL_DOMAINS} has no test to compare. Use `dccl train`.")
     caches = choose_caches([row for row in rows if row.settings.takes_cache], _earlier(plan.out))
-    experiments = _Experiments()
-    planned = []
+    memo = Memo()
     for row in rows:
         key = wish(row) if row.settings.takes_cache else None
         needed = caches[key] if key else None
-        experiment = experiments.of(row.settings, needed.cache if needed else None)
-        plan.add(experiment, needed, {"label": row.label, "cache_wish": key})
-        planned.append(experiment)
-    vet(planned)
+        specs = resolve(row.settings, needed.cache if needed else None, memo)
+        plan.add(specs, needed, {"label": row.label, "cache_wish": key})
     return plan
 
 
 def plan_training(settings: TrainSettings, native_precision: NativePrecision) -> Plan:
     """The runs of one `dccl train`, which builds no cache."""
-    experiment = prepare(_portable(settings, native_precision))
-    vet([experiment])
-    cache = experiment.cache
+    specs = resolve(_portable(settings, native_precision))
+    cache = specs[0].cache
     plan = Plan(absolute(settings.out), settings.device)
-    plan.add(experiment, NeededCache(cache, cache.manifest.size) if cache else None, {})
+    plan.add(specs, NeededCache(cache, cache.manifest.size) if cache else None, {})
     return plan
-
-
-class _Experiments:
-    """`prepare`, for caches that may not exist yet, reading each dataset and network once."""
-
-    def __init__(self) -> None:
-        self._indexes: dict[tuple[Any, ...], Index] = {}
-        self._first_with_networks: dict[tuple[Any, ...], Experiment] = {}
-
-    def of(self, settings: TrainSettings, cache: Cache | None) -> Experiment:
-        index = cache.index if cache else self._index(settings)
-        protocol = choose_protocol(index, settings.protocol)
-        domains = held_out_domains(index, protocol, settings.test_domain)
-        objective = resolve_objective(settings, index.benchmark)
-        runtime = Runtime.choose(settings.device, settings.precision)
-        experiment = Experiment(settings, objective, runtime, index, cache, protocol, domains)
-
-        networks = (cache, *(getattr(settings, name) for name in _NETWORK_SETTINGS))
-        first = self._first_with_networks.setdefault(networks, experiment)
-        for name in vars(first).keys() & {"pretrained", "frozen"}:  # those that it has loaded
-            vars(experiment)[name] = vars(first)[name]
-        return experiment
-
-    def _index(self, settings: TrainSettings) -> Index:
-        key = (settings.dataset, settings.data_dir, settings.skip_unreadable)
-        if key not in self._indexes:
-            self._indexes[key] = prepare(settings).index
-        return self._indexes[key]
 
 
 def _portable(settings: TrainSettings, native_precision: NativePrecision) -> TrainSettings:

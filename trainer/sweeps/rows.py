@@ -4,26 +4,24 @@
 to any row is still an error.
 """
 
-import dataclasses
 import logging
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from featcache.cache.format.manifest import read_manifest
-from featcache.errors import SettingsError
+from featcache.errors import BadValueError, SettingsError
 from featcache.settings import flag
+from trainer.config.objective import NoEffectError
+from trainer.config.resolver import cache_request
 from trainer.config.settings import TrainSettings
-from trainer.config.spec import cache_request
-from trainer.recipe import Recipe
+from trainer.recipe import RECIPE_FIELDS, Recipe
 from trainer.sweeps.definition import CACHE_KEYS, Combination, Values
 
 log = logging.getLogger(__name__)
 
 # Whether one of these has an effect depends only on those before it.
 _SWITCHES = ("cdc", "pma", "anchor_backbone", "anchor_weights", "gt", "augment", "cache")
-_RECIPE = [field.name for field in dataclasses.fields(Recipe) if field.name != "algorithm"]
-_OPTIONAL = list(dict.fromkeys([*_SWITCHES, *_RECIPE, *CACHE_KEYS]))
+_OPTIONAL = list(dict.fromkeys([*_SWITCHES, *RECIPE_FIELDS[1:], *CACHE_KEYS]))  # not the algorithm
 
 
 @dataclass(frozen=True)
@@ -38,39 +36,47 @@ def fitted(combinations: list[Combination]) -> list[Row]:
     refusals: dict[tuple[str, Any], SettingsError] = {}
     taken: set[tuple[str, Any]] = set()
     for combination in combinations:
-        values = {key: value for key, value in combination.values.items() if key not in _OPTIONAL}
-        settings = _settings(values)
-        for key, value in _optional(combination):
+        every = combination.values
+        values = {key: value for key, value in every.items() if key not in _OPTIONAL}
+        settings, refused = _settings(values)
+        for key in (key for key in _OPTIONAL if key in every):
             try:
-                settings = _settings(values | {key: value})
+                settings, idle_options = _settings(values | {key: every[key]})
+            except BadValueError:
+                raise
             except SettingsError as error:
-                if key in combination.own:
-                    name = combination.label(combination.values)
-                    raise SettingsError(f"In the variant {name!r}: {error}") from error
-                refusals.setdefault((key, value), error)
+                refused[key] = error
             else:
-                values[key] = value
-                taken.add((key, value))
+                values[key] = every[key]
+                refused = {key: refused[key] for key in refused if key in _OPTIONAL} | idle_options
+        for key, refusal in refused.items():
+            if key in combination.own:
+                raise SettingsError(f"In the variant {combination.label(every)!r}: {refusal}")
+            refusals.setdefault((key, every[key]), refusal)
+        values = {key: value for key, value in values.items() if key not in refused}
+        taken.update(values.items())
         label = combination.label(values) or settings.algorithm or Recipe.algorithm
         rows.append(Row(label, settings, {key: values[key] for key in CACHE_KEYS if key in values}))
     for setting, refusal in refusals.items():
         if setting not in taken:
             raise refusal
     for key in dict.fromkeys(key for key, _ in refusals):
-        log.info(f"{flag(key)} applies to some rows only; the others go without it.")
+        name = flag(key) if key in _OPTIONAL else key
+        log.info(f"{name} applies to some rows only; the others go without it.")
     return rows
 
 
-def _optional(combination: Combination) -> Iterator[tuple[str, Any]]:
-    values = combination.values
-    return ((key, values[key]) for key in _OPTIONAL if key in values)
-
-
-def _settings(values: Values) -> TrainSettings:
-    """Raises unless every value has an effect."""
+def _settings(values: Values) -> tuple[TrainSettings, dict[str, SettingsError]]:
+    """Raises unless every flag has an effect. Options without one are left out, with the reason."""
     training = {key: value for key, value in values.items() if key not in CACHE_KEYS}
     settings = TrainSettings.from_mapping(training)
-    request = cache_request(settings)
+    try:
+        request = cache_request(settings)
+    except NoEffectError as error:
+        if not (idle_options := [name for name in error.names if name in settings.options]):
+            raise
+        settings, others = _settings({key: values[key] for key in values if key != idle_options[0]})
+        return settings, {idle_options[0]: error} | others
     if settings.cache and request.augment:
         jitter = read_manifest(settings.cache).identity.augment
         if jitter != request.augment:
@@ -83,4 +89,4 @@ def _settings(values: Values) -> TrainSettings:
             f"{flag(min(idle))} describes a cache for the sweep to find or build, so it needs "
             "--use-cache and no --cache."
         )
-    return settings
+    return settings, {}

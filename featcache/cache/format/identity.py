@@ -1,6 +1,5 @@
 """Everything that decides a cache's values, and the tables that follow from it."""
 
-import dataclasses
 import hashlib
 import json
 from dataclasses import dataclass
@@ -50,10 +49,14 @@ class Identity:
     view_seed: int
     views: int
     probes: int
+    format_version: int = FORMAT_VERSION  # of the cache, which may be older than the code
 
     @property
     def hash(self) -> str:
-        return digest([FORMAT_VERSION, dataclasses.asdict(self)])
+        return digest([self.format_version, self.as_json()])
+
+    def as_json(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "format_version"}
 
 
 class TableKind(NamedTuple):
@@ -85,7 +88,7 @@ def plan_tables(
     A key covers only what its own table depends on, so that caches can share tables.
     """
     side = identity.canvas_size
-    canvases = [FORMAT_VERSION, SHARD_ROWS, identity.images, identity.decoding, side]
+    canvases = [identity.format_version, SHARD_ROWS, identity.images, identity.decoding, side]
     network = [identity.backbone, identity.weights, identity.normalization, identity.taps]
     outputs = [canvases, network, identity.image_size, identity.precision]
     by_view = [[outputs, xxhash.xxh3_128_hexdigest(view.tobytes())] for view in views]

@@ -141,12 +141,13 @@ class Manifest:
             "bytes": self.size,
             "finished": self.finished,
             "identity": self.identity.hash,
-            "format_version": FORMAT_VERSION,
+            "format_version": self.identity.format_version,
         }
 
 
 def encode_manifest(manifest: Manifest) -> bytes:
-    body = {"format_version": FORMAT_VERSION, **dataclasses.asdict(manifest)}
+    body = {"format_version": manifest.identity.format_version, **dataclasses.asdict(manifest)}
+    body["identity"] = manifest.identity.as_json()
     return json.dumps({**body, "checksum": digest(body)}, indent=1).encode()
 
 
@@ -198,7 +199,7 @@ def _is_well_formed(manifest: Manifest) -> bool:
 
 def _from_json(body: dict[str, Any]) -> Manifest:
     return Manifest(
-        identity=Identity(**body["identity"]),
+        identity=Identity(**body["identity"], format_version=body["format_version"]),
         format=body["format"],
         origin=Origin(**body["origin"]),
         domains=body["domains"],

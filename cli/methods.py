@@ -1,0 +1,28 @@
+"""`dccl methods`: what `--algorithm` and `--set` take."""
+
+from typing import Annotated
+
+import typer
+
+from cli.terminal import JsonFlag, print_json, print_table, say
+
+
+def methods(
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[NAME_OR_FILE]...", help="Default: every built-in method."),
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """List the methods with their options."""
+    from trainer.config.objective import describe_methods
+
+    described = describe_methods(names or [])
+    if as_json:
+        print_json(described)
+        return
+    for method in described:
+        say(f"{method['name']}: {method['summary']}".removesuffix(": "), "bold")
+        if method["options"]:
+            rows = [[one["name"], one["default"], one["help"]] for one in method["options"]]
+            print_table(["option", "default", "meaning"], rows, text_columns=3)

@@ -1,0 +1,63 @@
+"""The pre-trained networks of a run, each loaded once, when it is first needed."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from featcache.backbones.backbone import Backbone, load_backbone
+from featcache.backbones.weights import untrained_network
+from featcache.cache.freshness import network_of
+from featcache.cache.reader import Cache
+
+
+@dataclass(frozen=True)
+class Networks:
+    cache: Cache | None  # of the anchor backbone, if there is one
+    backbone: str
+    weights: Path | None
+    anchor_backbone: str | None
+    anchor_weights: Path | None
+    image_size: int
+
+    @cached_property
+    def pretrained(self) -> Backbone:
+        """The network that runs tune a copy of."""
+        if self.cache and not self.anchor_backbone:
+            return network_of(self.cache, self.weights)
+        return load_backbone(self.backbone, self.image_size, self.weights)
+
+    @cached_property
+    def frozen(self) -> Backbone:
+        """The network that the anchors are of."""
+        if not self.anchor_backbone:
+            return self.pretrained
+        if self.cache:
+            return network_of(self.cache, self.anchor_weights)
+        return load_backbone(self.anchor_backbone, self.image_size, self.anchor_weights)
+
+    @cached_property
+    def for_checks(self) -> Backbone:
+        """A machine that submits jobs on a cache need not download what the workers have."""
+        if self.cache and not (self.anchor_backbone or self.files["weights_file"]):
+            name = self.cache.identity.backbone
+            return Backbone(name, untrained_network(name, self.image_size), self.image_size)
+        return self.pretrained
+
+    @cached_property
+    def identity(self) -> tuple[str, str, str | None]:
+        """The tuned network's name and weights' hash, and the hash of another that anchors."""
+        cached = self.cache and self.cache.identity
+        if cached and not self.anchor_backbone:
+            return cached.backbone, cached.weights, None
+        other = self.anchor_backbone and (cached.weights if cached else self.frozen.pretrained_hash)
+        return self.pretrained.name, self.pretrained.pretrained_hash, other
+
+    @property
+    def files(self) -> dict[str, str | None]:
+        """None stands for the backbone's published weights."""
+        given = {"weights_file": self.weights, "anchor_weights_file": self.anchor_weights}
+        files = {name: str(path) if path else None for name, path in given.items()}
+        if self.cache:
+            cached = "anchor_weights_file" if self.anchor_backbone else "weights_file"
+            files[cached] = files[cached] or self.cache.manifest.origin.weights_file
+        return files

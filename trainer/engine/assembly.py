@@ -1,0 +1,84 @@
+"""From a `RunSpec` to a fresh learner, and the batches that it learns from."""
+
+import copy
+import logging
+
+from featcache.anchors.cached import CachedAnchors
+from featcache.anchors.interface import AnchorSource
+from featcache.anchors.live import LiveAnchors
+from featcache.cache.pixels import cache_pixels, source_pixels
+from featcache.datasets.images import canvas_size
+from featcache.device.transfer import Placement, ReadOnDevice
+from featcache.text import counted
+from featcache.views.renderer import render_table
+from trainer.config.spec import RunSpec
+from trainer.data.batches import Batches
+from trainer.engine.compiler import Compiler, compiling_pays
+from trainer.engine.encoder import Encoder, needs_checkpointing
+from trainer.engine.learner import Learner
+from trainer.engine.loop import seed_generators
+from trainer.methods.base import built
+
+log = logging.getLogger(__name__)
+
+
+class Inputs:
+    """Pixels and anchors, which the runs of one command share."""
+
+    def __init__(self, spec: RunSpec) -> None:
+        machine, side = spec.machine, canvas_size(spec.networks.image_size)
+        placement = Placement.choose(spec.runtime.device, machine.resident, machine.loader_threads)
+        read = cache_pixels(spec.cache) if spec.cache else source_pixels(spec.index, side)
+        self.pixels: ReadOnDevice = placement.table("pixels", read, len(spec.index))
+        self.anchors: AnchorSource | None = None
+        if spec.objective.needs.anchors and spec.cache:
+            self.anchors = CachedAnchors(spec.cache, spec.runtime.device, placement)
+        elif spec.objective.needs.anchors:
+            frozen, augment = copy.deepcopy(spec.networks.frozen), spec.objective.recipe.augment
+            self.anchors = LiveAnchors(frozen, spec.index, augment, spec.runtime)
+
+
+def assemble(spec: RunSpec, inputs: Inputs | None = None, runs: int = 1) -> tuple[Learner, Batches]:
+    """`runs` is how many will share what is compiled."""
+    objective, runtime, inputs = spec.objective, spec.runtime, inputs or Inputs(spec)
+    backbone = copy.deepcopy(spec.networks.pretrained)
+    seed_generators(objective.recipe.seed, 0, runtime.device)
+    method, backbone = built(objective.method, objective.recipe, spec.sizes(backbone), backbone)
+    backbone.to(runtime.device)
+    compiler = _compiler(spec, runs)
+    batches = Batches(
+        index=spec.index,
+        groups=spec.split.train,
+        pixels=inputs.pixels,
+        anchors=inputs.anchors,
+        fresh_views=objective.needs.fresh_views,
+        recipe=objective.recipe,
+        image_size=spec.networks.image_size,
+        device=runtime.device,
+        threads=spec.machine.loader_threads,
+        render_table=compiler(render_table, graphed=False),
+    )
+    method.to(runtime.device)
+    views, checkpointed = (
+        objective.needs.fresh_views + objective.needs.anchors,
+        spec.machine.grad_checkpointing,
+    )
+    if checkpointed is None:
+        checkpointed = needs_checkpointing(backbone, runtime, views * spec.images_a_step)
+    log.info(
+        f"Training on {runtime}{', compiled' * compiler.is_on}: "
+        f"{counted(spec.images_a_step, 'image')} a step, in {counted(views, 'view')}."
+    )
+    encode = Encoder(backbone, runtime, checkpointed=checkpointed)
+    return Learner(encode, method, runtime, compiler), batches
+
+
+def _compiler(spec: RunSpec, runs: int) -> Compiler:
+    machine, runtime = spec.machine, spec.runtime
+    if machine.cuda_graphs and not runtime.is_cuda:
+        log.warning("--cuda-graphs has no effect on a CPU.")
+    graphs = machine.cuda_graphs and runtime.is_cuda
+    if graphs or machine.compile is not None:
+        return Compiler(is_on=machine.compile is not False, is_required=True, cuda_graphs=graphs)
+    images = spec.images_a_step * spec.objective.recipe.steps * runs
+    return Compiler(is_on=compiling_pays(runtime, images, spec.networks.image_size))

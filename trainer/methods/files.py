@@ -1,0 +1,133 @@
+"""A user's method file, with the modules beside it that it imports.
+
+They run from the very bytes that were hashed, under names of their own. So `sys.path` stays as it
+is, stale bytecode is never taken, and two methods may each have their own `helper.py`.
+"""
+
+import ast
+import builtins
+import functools
+import hashlib
+import importlib.util
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from featcache.errors import SettingsError
+
+_OUR_PACKAGES = ("cli", "featcache", "trainer")
+
+
+class MethodFile:
+    def __init__(self, path: Path) -> None:
+        if not path.is_file():
+            raise SettingsError(f"--algorithm {path}: there is no such file.")
+        self._folder = path.resolve().parent
+        self._main = path.stem.replace(".", "_")
+        self._sources: dict[str, tuple[Path, bytes]] = {"": (self._folder, b"")}
+        self._gather(self._main, path.resolve())
+        # A file with no helpers is named by the hash of its bytes alone.
+        digest = hashlib.sha256(self._sources[self._main][1])
+        for name in sorted(self._sources.keys() - {"", self._main}):
+            digest.update(name.encode() + hashlib.sha256(self._sources[name][1]).digest())
+        self.hash = digest.hexdigest()
+        place = hashlib.sha256(bytes(path.resolve()) + digest.digest()).hexdigest()
+        self._prefix = f"method_{place[:12]}_"
+
+    def module(self) -> ModuleType:
+        """Run once in a process, unless its files change."""
+        return self._load(self._main)
+
+    def _gather(self, name: str, path: Path) -> None:
+        text = path.read_bytes() if path.is_file() else b""
+        self._sources[name] = path, text
+        for imported in _imports(text, path, _package(name, path)):
+            parts = imported.split(".")
+            for length in range(1, len(parts) + 1):
+                found, helper = self._beside(parts[:length]), ".".join(parts[:length])
+                if found is None:
+                    break
+                if helper not in self._sources:
+                    self._gather(helper, found)
+
+    def _beside(self, parts: list[str]) -> Path | None:
+        base = self._folder.joinpath(*parts)
+        places = (base / "__init__.py", base.parent / f"{base.name}.py", base)
+        found = next(
+            (one for one in places if one.is_file() == (one != base) and one.exists()), None
+        )
+        if found and len(parts) == 1:  # what is installed wins
+            spec = importlib.util.find_spec(parts[0])
+            if parts[0] in _OUR_PACKAGES or (
+                spec and spec.origin and Path(spec.origin).resolve() != found
+            ):
+                return None
+        return found
+
+    def _load(self, name: str) -> ModuleType:
+        key = self._prefix + name
+        if key not in sys.modules:
+            parent, _, last = name.rpartition(".")
+            holder = self._load(parent) if name else None
+            if key in sys.modules:  # its package imported it
+                return sys.modules[key]
+            path, text = self._sources[name]
+            module = sys.modules[key] = ModuleType(key)
+            importing = functools.partial(self._import, _package(name, path))
+            vars(module).update(
+                __file__=str(path), __builtins__=vars(builtins) | {"__import__": importing}
+            )
+            try:
+                exec(compile(text, path, "exec", dont_inherit=True), vars(module))
+            except BaseException:
+                del sys.modules[key]
+                raise
+            if holder:
+                setattr(holder, last, module)
+        return sys.modules[key]
+
+    def _import(
+        self,
+        package: str,
+        name: str,
+        globals: Any = None,
+        locals: Any = None,
+        fromlist: Sequence[str] | None = (),
+        level: int = 0,
+    ) -> ModuleType:
+        name = _absolute(name, package, level)
+        if name not in self._sources:
+            return builtins.__import__(name, fromlist=fromlist or ())
+        module = self._load(name)
+        for member in fromlist or ():
+            if (inner := f"{name}.{member}".lstrip(".")) in self._sources:
+                setattr(module, member, getattr(module, member, None) or self._load(inner))
+        return module if fromlist else self._load(name.partition(".")[0])
+
+
+@functools.lru_cache(maxsize=256)
+def _imports(text: bytes, path: Path, package: str) -> list[str]:
+    try:
+        tree = ast.parse(text, path)
+    except (SyntaxError, ValueError) as error:
+        raise SettingsError(f"{path} is not valid Python: {error}") from error
+    return [name for node in ast.walk(tree) for name in _imported_by(node, package)]
+
+
+def _imported_by(node: ast.AST, package: str) -> Iterator[str]:
+    if isinstance(node, ast.Import):
+        yield from (alias.name for alias in node.names)
+    elif isinstance(node, ast.ImportFrom):
+        base = _absolute(node.module or "", package, node.level)
+        yield from (f"{base}.{alias.name}".lstrip(".") for alias in node.names)
+
+
+def _package(name: str, path: Path) -> str:
+    return name if path.name == "__init__.py" else name.rpartition(".")[0]
+
+
+def _absolute(name: str, package: str, level: int) -> str:
+    parts = package.split(".")
+    return ".".join(filter(None, [*parts[: len(parts) + 1 - level], name])) if level else name

@@ -1,0 +1,51 @@
+"""The options that a method's `Config` declares."""
+
+import dataclasses
+import functools
+import types
+import typing
+from typing import Any, Literal, NamedTuple
+
+from featcache.errors import SettingsError
+from featcache.settings import Rule, checked
+
+
+class Option(NamedTuple):
+    name: str
+    kind: type
+    default: Any
+    rule: Rule
+
+    def checked(self, value: Any) -> Any:
+        if value is None and self.default is None:
+            return None
+        return checked(value, self.kind, self.rule, f"The option {self.name}")
+
+
+@functools.cache
+def options_of(config: type) -> dict[str, Option]:
+    """Only a frozen dataclass declares any: an older method may have another use for the name."""
+    if not (dataclasses.is_dataclass(config) and config.__dataclass_params__.frozen):  # type: ignore[attr-defined]
+        return {}
+    hints = typing.get_type_hints(config)
+    return {field.name: _option(field, hints[field.name]) for field in dataclasses.fields(config)}
+
+
+def _option(field: dataclasses.Field[Any], hint: Any) -> Option:
+    rule, default = (
+        field.metadata.get("rule", Rule("")),
+        field.metadata.get("default", field.default),
+    )
+    if default is None and typing.get_origin(hint) in (types.UnionType, typing.Union):
+        hint = next(kind for kind in typing.get_args(hint) if kind is not types.NoneType)
+    if typing.get_origin(hint) is Literal and all(
+        type(one) is str for one in typing.get_args(hint)
+    ):
+        hint, rule = str, dataclasses.replace(rule, choices=typing.get_args(hint))
+    if hint not in (bool, int, float, str) or default is dataclasses.MISSING:
+        raise SettingsError(
+            f"The option {field.name} must have a default, and be a bool, an int, a float, a str "
+            "or a Literal of strings."
+        )
+    option = Option(field.name, hint, default, rule)
+    return option._replace(default=option.checked(default))
