@@ -17,6 +17,8 @@ from featcache.cache.building import build_cache
 from featcache.settings import BuildSettings
 from tests.pictures import write_dataset
 
+pytest_plugins = ["tests.rehearsal.plugin"]
+
 hypothesis.settings.register_profile(
     "quick", derandomize=True, max_examples=25, deadline=None, database=None
 )
@@ -25,11 +27,6 @@ hypothesis.settings.load_profile("quick")
 torch.set_num_threads(1)
 # A shell's background jobs, and their children, ignore the Ctrl-C that some tests send.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
 
 
 @dataclass

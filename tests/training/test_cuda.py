@@ -1,3 +1,5 @@
+"""Parts that only a GPU uses. tests/rehearsal takes whole commands through one."""
+
 from pathlib import Path
 
 import numpy as np
@@ -12,12 +14,6 @@ from featcache.views.parameters import draw_views
 from featcache.views.rendering import render
 from tests.features.samples import sizes_of
 from trainer.encoding import needs_checkpointing
-from trainer.experiment import prepare
-from trainer.methods.registry import METHODS
-from trainer.selection.weights import WeightSum
-from trainer.settings import TrainSettings
-from trainer.splits import make_split
-from trainer.training import assemble
 
 pytestmark = pytest.mark.cuda
 
@@ -31,21 +27,13 @@ def test_signs_and_views_are_those_of_the_cpu():
     torch.testing.assert_close(on_gpu, render(canvases, views, 32), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-def test_a_run_follows_the_cpus(train, precision):
-    on_gpu = train(device="cuda", precision=precision, out="gpu").metrics[0]["losses"]
-    assert on_gpu == pytest.approx(train().metrics[0]["losses"], rel=0.03)
+@pytest.mark.cuda(needs="Inductor")
+def test_compiling_changes_no_loss(train):
+    usual, compiled = train(device="cuda", out="usual"), train(device="cuda", compile=True)
+    assert compiled.metrics[-1]["losses"] == pytest.approx(usual.metrics[-1]["losses"], rel=0.01)
 
 
-@pytest.mark.parametrize(
-    "flags", [{"resident": False}, {"grad_checkpointing": True}, {"compile": True}], ids=str
-)
-def test_each_way_through_the_gpu_gives_the_same_losses(train, flags):
-    usual, changed = train(device="cuda", out="usual"), train(device="cuda", **flags)
-    assert "Loading sketches" in usual.messages
-    assert changed.metrics[-1]["losses"] == pytest.approx(usual.metrics[-1]["losses"], rel=0.01)
-
-
+@pytest.mark.cuda(needs="Inductor")
 def test_a_small_cards_defaults_serve_one_run_after_another(train):
     flags = {"device": "cuda", "precision": "auto", "test_domain": None}
     usual, small = (
@@ -56,6 +44,7 @@ def test_a_small_cards_defaults_serve_one_run_after_another(train):
     assert len(list(Path("runs").glob("*/result.json"))) == 3
 
 
+@pytest.mark.cuda(needs="streams")
 def test_the_side_stream_delivers_every_batch_whole_while_the_gpu_is_busy():
     device, busy = torch.device("cuda", 0), torch.rand(2048, 2048, device="cuda")
 
@@ -74,24 +63,3 @@ def test_checkpointing_starts_by_itself_for_a_batch_too_large(random_weights):
     runtime = Runtime.choose("cuda")
     assert not needs_checkpointing(backbone, runtime, 8)
     assert needs_checkpointing(backbone, runtime, 10**9)
-
-
-@pytest.mark.parametrize("resident", [True, False])
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-@pytest.mark.parametrize("algorithm", ["cached", *METHODS])
-def test_a_step_never_waits_for_the_gpu(shared_cache, live, algorithm, precision, resident):
-    flags = {"cache": shared_cache} if algorithm == "cached" else live | {"algorithm": algorithm}
-    flags |= {"device": "cuda", "precision": precision, "batch_size": 4, "resident": resident}
-    experiment = prepare(TrainSettings(**flags))
-    split = make_split(experiment.index, experiment.protocol, "red", 0)
-    learner, batches = assemble(experiment, split)
-    weights, stream = WeightSum(learner.predicting_parameters()), batches.stream(range(4))
-    learner.step(next(stream))
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        for batch in stream:
-            learner.step(batch)
-            weights.add()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert weights.total.isfinite().all()

@@ -60,18 +60,6 @@ def test_a_signal_saves_first(train, at_step, flags, step, stop):
     assert resumed.metrics == unbroken.metrics
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_a_run_resumes_on_a_gpu(train, at_step, precision):
-    flags = {"device": "cuda", "precision": precision}
-    unbroken = train(out="unbroken", **flags)
-    at_step(3, lambda: signal.raise_signal(signal.SIGTERM))
-    train(fails=True, **flags)
-    assert train(**flags).metrics[-1]["losses"] == pytest.approx(
-        unbroken.metrics[-1]["losses"], rel=0.02
-    )
-
-
 def test_a_killed_process_holds_its_folder_until_it_dies(train, command_line, shared_cache, brief):
     flags = {"steps": 40, "eval_every": 3}
     words = command_line("train", cache=shared_cache, test_domain="red", **brief | flags)

@@ -1,0 +1,6 @@
+"""A pretended GPU: tensors that say `cuda`, compute on the CPU, and keep CUDA's rules.
+
+It shows that tensors are where they should be, and that the host does not wait for them. It is no
+GPU run: streams do nothing, the kernels and autocast's lists of operators are the CPU's, and it
+tells nothing of cuDNN, Inductor, memory or speed.
+"""

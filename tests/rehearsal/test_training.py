@@ -1,0 +1,85 @@
+import math
+import re
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.rehearsal.steps import after_steps, waits_refused_in_steps
+from trainer.methods.registry import METHODS
+
+pytestmark = pytest.mark.cuda
+
+
+def is_trained_on_the_device(run):
+    is_finite = all(map(math.isfinite, [run.result["val_loss"], *run.losses.values()]))
+    return is_finite and run.result["hardware"] == torch.cuda.get_device_name()
+
+
+@pytest.mark.parametrize(
+    ("precision", "resident"), [("bf16", True), ("fp16", False)], ids=["bf16", "fp16-streamed"]
+)
+@pytest.mark.parametrize("algorithm", METHODS)
+def test_no_methods_step_waits(train, algorithm, precision, resident):
+    flags = {"algorithm": algorithm, "precision": precision, "resident": resident}
+    with waits_refused_in_steps():
+        run = train(live=True, **flags)
+    assert is_trained_on_the_device(run)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"positives": "same-domain", "head_layers": 2, "gt_view": "other", "track_test": True},
+        {"positives": "other-domains", "probe_init": True},
+        {"algorithm": "pcl", "pcl_alignment": True},
+    ],
+    ids=str,
+)
+def test_no_option_makes_a_step_wait(train, flags):
+    with waits_refused_in_steps():
+        assert is_trained_on_the_device(train(**flags))
+
+
+def test_the_manuals_method_file_trains_without_waiting(train, pytestconfig):
+    manual = (pytestconfig.rootpath / "docs" / "extending.md").read_text()
+    Path("coral.py").write_text(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1])
+    with waits_refused_in_steps():
+        run = train(algorithm="coral.py")
+    assert is_trained_on_the_device(run)
+    assert run.losses["coral"] > 0
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"precision": "fp32"},
+        {"precision": "fp16"},
+        {"precision": "bf16", "resident": False},
+        {"precision": "bf16", "grad_checkpointing": True, "batch_size": 1},
+    ],
+    ids=str,
+)
+def test_a_cached_run_follows_the_cpus_without_waiting(train, cache, flags):
+    with waits_refused_in_steps():
+        run = train(**flags)
+    assert is_trained_on_the_device(run)
+    assert ("Loading sketches" in run.messages) == flags.get("resident", True)
+    # In a shared folder, where a run that is finished is not made again.
+    on_cpu = train(
+        **flags | {"device": "cpu", "precision": "fp32", "out": cache.parents[1] / "cpu"}
+    )
+    assert run.losses == pytest.approx(on_cpu.losses, rel=0.03)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_a_stopped_run_resumes(train, precision):
+    flags = {"precision": precision, "steps": 3, "eval_every": 3, "lr": 1e-3}
+    unbroken = train(out="unbroken", **flags)
+    with after_steps({1: lambda: signal.raise_signal(signal.SIGTERM)}):
+        train(fails=True, **flags)
+    resumed = train(**flags)
+    assert resumed.result["resumed_from"] == 1
+    assert resumed.losses == pytest.approx(unbroken.losses, rel=0.02)
+    assert resumed.result["val_loss"] == pytest.approx(unbroken.result["val_loss"], rel=0.02)
