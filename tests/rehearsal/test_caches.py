@@ -3,18 +3,25 @@ import torch
 from torch.nn import functional as F
 
 from featcache import CachedDataset
+from tests.pictures import write_dataset
 from tests.rehearsal.steps import waits_refused, waits_refused_in_steps
 
 pytestmark = pytest.mark.cuda
 
 
-@pytest.mark.parametrize(
-    "flags", [{"precision": "bf16"}, {"precision": "fp16", "pixels": False}], ids=str
-)
-def test_the_cpu_agrees_with_a_cache_built_on_the_device(dccl, on_cuda, images, network, flags):
-    built = on_cuda("cache", "build", dataset=images, views=1, **network, **flags).json
-    verdict = dccl("cache", "verify", built["path"], "--json", device="cpu", sample=8).json
-    assert verdict["anchors_recomputed"] == 8
+def test_a_cache_without_pixels_is_built_in_fp16_and_trained_from(on_cuda, train, images, network):
+    flags = network | {"views": 1, "precision": "fp16", "pixels": False}
+    built = on_cuda("cache", "build", dataset=images, **flags).json
+    with waits_refused_in_steps():
+        run = train(cache=built["path"], resident=False)
+    assert run.result["anchors"] == "cache"
+
+
+def test_shards_that_share_the_device_each_get_their_own_anchors(dccl, on_cuda, network, tmp_path):
+    two_shards = write_dataset(tmp_path / "many", per_class=29)
+    built = on_cuda("cache", "build", dataset=two_shards, views=1, **network).json
+    verdict = dccl("cache", "verify", built["path"], "--json", device="cpu", sample=261).json
+    assert verdict["anchors_recomputed"] == 261
 
 
 def test_verify_recomputes_anchors_on_the_device(on_cuda, cache):

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.nn import functional as F
 
 from tests.rehearsal.steps import waits_refused, waits_refused_in_steps
 
@@ -57,6 +58,7 @@ FAULTS = {
     "mask": (lambda x: x[x > 0], WAITS),
     "nonzero": (lambda x: x.nonzero(), WAITS),
     "unique": (lambda x: x.unique(), WAITS),
+    "one_hot of unknown width": (lambda x: F.one_hot(x.long()), WAITS),
     "indices on the host": (lambda x: x[torch.tensor([0, 2])], WAITS),
     "blocking upload": (lambda x: torch.ones(3).to(x.device), WAITS),
     "tensor from a list": (lambda x: torch.tensor([1.0, 2.0], device=x.device), WAITS),
@@ -78,5 +80,6 @@ def test_what_cuda_allows_is_not_refused():
         values = values * torch.tensor(2.0) + torch.ones_like(values)
         values[values > 4] = 0
         picked = values[torch.arange(1, 3, device="cuda")]
-    assert picked.is_cuda
-    assert picked.tolist() == [3, 0]
+        marks = F.one_hot(picked.long(), 4) * picked[:, None]
+    assert marks.is_cuda
+    assert marks.tolist() == [[0, 0, 0, 3], [0, 0, 0, 0]]

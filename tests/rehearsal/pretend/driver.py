@@ -49,6 +49,7 @@ def install():
     _allocate_on_the_host()
     _autocast_as_the_cpu()
     _group_by_the_pretended_device()
+    _keep_one_hot_on_the_device()
     torch.Tensor.pin_memory = torch.Tensor.clone
     # Module.to would otherwise assign to `parameter.data`, which cannot change a tensor's class.
     torch.__future__.set_swap_module_params_on_conversion(True)
@@ -113,3 +114,17 @@ def _group_by_the_pretended_device():
         }
 
     torch._C._group_tensors_by_device_and_dtype = regroup
+
+
+def _keep_one_hot_on_the_device():
+    """In C++ it compares its labels with a range that it makes on the CPU."""
+    on_host = torch.nn.functional.one_hot
+
+    def one_hot(labels, num_classes=-1):
+        if not labels.is_cuda:
+            return on_host(labels, num_classes)
+        if num_classes == -1:
+            rules.note_wait("one_hot without num_classes")
+        return on_device(on_host(labels.to(HOST, non_blocking=True), num_classes))
+
+    torch.nn.functional.one_hot = one_hot
