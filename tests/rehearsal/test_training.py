@@ -42,6 +42,14 @@ def test_no_option_makes_a_step_wait(train, flags):
         assert is_trained_on_the_device(train(**flags))
 
 
+@pytest.mark.parametrize("resident", [True, False])
+def test_reading_ahead_does_not_wait(train, resident):
+    # Briefer runs have read all of their batches by the first update.
+    with waits_refused_in_steps(last=4):
+        run = train(steps=4, eval_every=4, loader_threads=1, resident=resident)
+    assert is_trained_on_the_device(run)
+
+
 def test_the_manuals_method_file_trains_without_waiting(train, pytestconfig):
     manual = (pytestconfig.rootpath / "docs" / "extending.md").read_text()
     Path("coral.py").write_text(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1])
