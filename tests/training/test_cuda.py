@@ -28,8 +28,9 @@ def test_signs_and_views_are_those_of_the_cpu():
 
 
 @pytest.mark.cuda(needs="Inductor")
-def test_compiling_changes_no_loss(train):
-    usual, compiled = train(device="cuda", out="usual"), train(device="cuda", compile=True)
+@pytest.mark.parametrize("flags", [{"compile": True}, {"cuda_graphs": True}], ids=str)
+def test_compiling_changes_no_loss(train, flags):
+    usual, compiled = train(device="cuda", out="usual"), train(device="cuda", **flags)
     assert compiled.metrics[-1]["losses"] == pytest.approx(usual.metrics[-1]["losses"], rel=0.01)
 
 
