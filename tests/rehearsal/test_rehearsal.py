@@ -10,10 +10,12 @@ def test_the_cuda_tests_pass_on_a_pretended_gpu(pytestconfig, tmp_path):
     report = tmp_path / "report.xml"
     options = ["--rehearse", "--quiet", "--tb=short", "-p", "no:cacheprovider"]
     places = [f"--basetemp={tmp_path / 'inner'}", f"--junitxml={report}"]
+    # Other packages' plugins take time to load, and none is needed.
+    variables = {"CUDA_VISIBLE_DEVICES": "", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     done = subprocess.run(
         [sys.executable, "-m", "pytest", *options, *places],
         cwd=pytestconfig.rootpath,
-        env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTEST_ADDOPTS": ""},
+        env=os.environ | variables | {"PYTEST_ADDOPTS": ""},
         capture_output=True,
         text=True,
     )
