@@ -215,8 +215,9 @@ def test_a_download_that_breaks_off_goes_on_next_time(server, data_dir, vlcs, se
     vlcs["VLCS/padding"] = os.urandom(huggingface_hub.constants.DOWNLOAD_CHUNK_SIZE + 2_000_000)
     archive = zipped(vlcs)
     benchmark = served(server, VLCS, archive)
-    server.faults = ["break off", 503, second_try]
+    server.faults = ["break off", 503]  # from version 1.20, the hub's client tries again at once
     assert "goes on from 10 MB" in refusal(benchmark, data_dir)
+    server.faults, server.requests = [second_try], []
 
     totals, steps = {}, []
 
@@ -227,7 +228,7 @@ def test_a_download_that_breaks_off_goes_on_next_time(server, data_dir, vlcs, se
     with progress.shown_by(display):
         download(benchmark, data_dir)
     assert members(data_dir / "VLCS", "VLCS/") == vlcs
-    assert server.requests[2][1] == huggingface_hub.constants.DOWNLOAD_CHUNK_SIZE
+    assert server.requests[0][1] == huggingface_hub.constants.DOWNLOAD_CHUNK_SIZE
     rest = len(archive) - huggingface_hub.constants.DOWNLOAD_CHUNK_SIZE
     assert totals.get("Resuming") == (None if second_try else rest)
 
