@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: demo test lint
+.PHONY: demo test lint wheels
 
 demo: .venv/.installed
 	.venv/bin/dccl demo
@@ -13,6 +13,9 @@ lint: .venv/.installed-dev
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+
+wheels: | .venv/bin/pip
+	.venv/bin/python -m benchmarks.gpu.wheels
 
 .venv/bin/pip:
 	$(PYTHON) -m venv .venv

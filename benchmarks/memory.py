@@ -8,6 +8,7 @@ from pathlib import Path
 
 from benchmarks import workload
 from benchmarks.figures import keep, peak_memory
+from featcache.allocator import keep_freed_memory
 from featcache.cache.building import build_cache
 from featcache.settings import BuildSettings
 from trainer.settings import TrainSettings
@@ -18,10 +19,12 @@ IMAGES, STEPS, EVAL_EVERY = 512, 50, 5
 
 
 def build(settings):
+    keep_freed_memory()
     return build_cache(settings).path, peak_memory()
 
 
 def run(settings):
+    keep_freed_memory()
     (result,) = train(settings)
     return {"steps": result["steps_run"], "peak_bytes": peak_memory()}
 
@@ -50,7 +53,7 @@ def main():
                     batch_size=4,
                     steps=steps,
                     eval_every=EVAL_EVERY,
-                    tolerance=1e9,  # never stop early
+                    tolerance=workload.NEVER_STOP_EARLY,
                 )
                 figures["runs"].append({"images": images} | workload.in_new_process(run, training))
     keep("memory", figures)

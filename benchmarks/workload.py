@@ -15,6 +15,7 @@ from featcache.datasets.locating import list_dataset
 
 # As in PACS.
 DOMAINS, CLASSES, PHOTO_SIZE = 4, 7, 227
+NEVER_STOP_EARLY = 1e9  # as --tolerance
 
 
 def write_synthetic_images(root: Path, count: int) -> Path:

@@ -24,7 +24,6 @@ SIZES = {
     "cpu": {"images": 512, "batch_size": 8, "steps": 12, "eval_every": 12},
 }
 PROTOCOL_STEPS = 5000
-NEVER_STOP_EARLY = 1e9
 
 
 def parse(words):
@@ -68,7 +67,7 @@ def measure(options, runtime, folder):
         cache=cache,
         out=folder / "runs",
         test_domain=min(domain.name for domain in images.iterdir()),
-        tolerance=NEVER_STOP_EARLY,
+        tolerance=workload.NEVER_STOP_EARLY,
         compile=options.compile,
     )
     yield "step", workload.in_new_process(time_steps, settings, options.rounds)

@@ -9,6 +9,7 @@ import torch
 
 from benchmarks.speed.plain import PlainDccl
 from benchmarks.workload import new_process
+from featcache.allocator import keep_freed_memory
 from trainer.experiment import prepare
 from trainer.selection.weights import WeightSum
 from trainer.splits import make_split
@@ -59,6 +60,7 @@ def take_plain_step(settings, images):
 
 
 def time_steps(cached_settings, rounds):
+    keep_freed_memory()
     live_settings = dataclasses.replace(cached_settings, cache=None)
     cached, live = OurStep(cached_settings), OurStep(live_settings)
     plain, batch = PlainDccl(live.experiment), cached.next_batch()
@@ -66,7 +68,7 @@ def time_steps(cached_settings, rounds):
     device, learner = cached.experiment.runtime.device, cached.learner
 
     def floor():
-        sum(learner.encode(view).embedding.sum() for view in views).backward()
+        sum(features.embedding.sum() for features in learner.encode.each(views)).backward()
         learner.backbone.zero_grad()
 
     contenders = {
@@ -76,7 +78,7 @@ def time_steps(cached_settings, rounds):
         "floor": floor,
     }
     count = STEPS_A_ROUND[device.type]
-    with new_process() as other:
+    with new_process() as other, cached.experiment.runtime.tuned():
         if device.type == "cpu":
             # Our allocator settings hold for a whole process, so they speed up "plain" too.
             contenders["plain_alone"] = lambda: other.submit(

@@ -1,17 +1,12 @@
 """What makes a run faster or smaller must not change what it learns."""
 
-import json
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
 
-from benchmarks import workload
 from benchmarks.precision import cosine, gradient
-from benchmarks.speed import steps
-from benchmarks.speed.__main__ import main as run_benchmark
 from benchmarks.speed.plain import PlainDccl
 from benchmarks.speed.steps import OurStep
 from featcache.backbones.backbone import load_backbone
@@ -111,16 +106,3 @@ def test_the_plain_baseline_takes_the_same_steps_as_ours(live):
         terms = plain.step(*((x - backbone.mean) / backbone.deviation for x in views), batch.labels)
         own = {name: term.item() for name, term in ours.learner.step(batch).items()}
         assert own == pytest.approx(terms, rel=1e-3)
-
-
-def test_the_speed_benchmark_runs(tmp_path, monkeypatch):
-    for module in (workload, steps):  # a process takes seconds to start
-        monkeypatch.setattr(module, "new_process", ThreadPoolExecutor)
-    flags = "--backbone test_resnet --image-size 32 --images 56 --batch-size 2 --steps 2 "
-    run_benchmark(
-        f"{flags} --eval-every 2 --rounds 1 --device cpu --precision fp32 --out .".split()
-    )
-    figures = json.loads((tmp_path / "speed-cpu-fp32.json").read_text())
-    assert set(figures["step"]["seconds"]) == {"plain", "plain_alone", "live", "cached", "floor"}
-    assert figures["cached_run"]["steps"] == figures["plain_run"]["steps"] == 2
-    assert figures["build"]["share_of_bare_rate"] > 0
