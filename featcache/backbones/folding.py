@@ -24,6 +24,8 @@ class FoldedConvolution(nn.Conv2d):
 
     def forward(self, input: Tensor) -> Tensor:
         weight, shift = self.folded or fold([self], self.weight.dtype)[0]
+        if torch.compiler.is_compiling():  # on a CPU, torch 2.11 cannot lower a sliced bias
+            return cast(Tensor, self._conv_forward(input, weight, None)) + shift[:, None, None]
         return cast(Tensor, self._conv_forward(input, weight, shift))
 
 
