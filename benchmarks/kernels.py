@@ -23,10 +23,9 @@ from benchmarks.figures import keep
 from featcache.cache.build.builder import build_cache
 from featcache.device.runtime import Runtime
 from featcache.settings import BuildSettings
+from trainer.config.resolver import resolve
 from trainer.config.settings import TrainSettings
-from trainer.config.spec import prepare
-from trainer.data.splits import make_split
-from trainer.engine.run import assemble
+from trainer.engine.assembly import assemble
 from trainer.engine.weight_sum import WeightSum
 
 META = torch.device("meta")
@@ -86,9 +85,8 @@ def count_step(cache, batch_size=32):
     """Of DCCL from a cache, from reading a batch to averaging the weights."""
     with ExitStack() as stack:
         _on_meta_in_bf16(stack)
-        experiment = prepare(TrainSettings(cache=cache, batch_size=batch_size, resident=False))
-        split = make_split(experiment.index, experiment.protocol, experiment.test_domains[0], 0)
-        learner, batches = assemble(experiment, split)
+        spec = resolve(TrainSettings(cache=cache, batch_size=batch_size, resident=False))[0]
+        learner, batches = assemble(spec)
         average = WeightSum(learner.predicting_parameters())
         for step in (1, 2):  # the first also makes Adam's state
             with Count() as count:

@@ -16,6 +16,7 @@ from featcache.backbones.backbone import load_backbone
 from featcache.backbones.batch_norm import FoldedConvolution
 from trainer.config.settings import TrainSettings
 from trainer.engine.encoder import Encoder
+from trainer.methods.base import weighted_sum
 
 BACKBONES = ("resnet18", "resnet50")
 BATCH_SIZE, STEPS_BEFORE = 4, 5
@@ -23,11 +24,11 @@ BATCH_SIZE, STEPS_BEFORE = 4, 5
 
 def gradient(learner, batch, precision, backbone=None):
     """Of the whole loss, for each of the backbone's parameters."""
-    backbone, own = backbone or learner.backbone, learner.encode
-    learner.encode = Encoder(backbone, dataclasses.replace(learner.runtime, precision=precision))
-    learner.backpropagate(batch)
+    backbone, method = backbone or learner.backbone, learner.method
+    encode = Encoder(backbone, dataclasses.replace(learner.runtime, precision=precision))
+    scale = learner.state()["scaler"].get("scale", 1)  # fp16's, which no cosine sees
+    (scale * weighted_sum(method(encode, batch), method.weights)).backward()
     found = {name: one.grad.flatten().double() for name, one in backbone.named_parameters()}
-    learner.encode = own
     backbone.zero_grad()
     learner.method.zero_grad()
     return found

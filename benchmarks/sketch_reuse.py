@@ -22,11 +22,10 @@ from featcache.cache.build.builder import build_cache
 from featcache.settings import BuildSettings
 from featcache.sketch import sketch
 from featcache.views.renderer import render
+from trainer.config.resolver import resolve
 from trainer.config.settings import TrainSettings
-from trainer.config.spec import prepare
-from trainer.data.splits import make_split
+from trainer.engine.assembly import assemble
 from trainer.engine.encoder import Encoder
-from trainer.engine.run import assemble
 
 IMAGES_A_DOMAIN = 35
 BATCH_SIZE = 5
@@ -58,10 +57,10 @@ def measure(dataset, cache_dir):
     cache = build_cache(
         BuildSettings(dataset=dataset, cache_dir=cache_dir, views=1, **network)
     ).path
-    experiment = prepare(TrainSettings(cache=cache, batch_size=BATCH_SIZE, w_gt=0.05))
-    split = make_split(experiment.index, experiment.protocol, experiment.test_domains[-1], seed=0)
-    split = dataclasses.replace(split, train=[rows[:IMAGES_A_DOMAIN] for rows in split.train])
-    learner, batches = assemble(experiment, split)
+    spec = resolve(TrainSettings(cache=cache, batch_size=BATCH_SIZE, w_gt=0.05))[-1]
+    few = [rows[:IMAGES_A_DOMAIN] for rows in spec.split.train]
+    spec = dataclasses.replace(spec, split=dataclasses.replace(spec.split, train=few))
+    learner, batches = assemble(spec)
     frozen = Encoder(copy.deepcopy(learner.backbone), learner.runtime)
 
     steps_a_use, by_uses = IMAGES_A_DOMAIN // BATCH_SIZE, {}
@@ -71,8 +70,8 @@ def measure(dataset, cache_dir):
             by_uses[int(uses)] = shares_of_exact(learner, frozen, batches)
             print(f"{uses:.0f} uses: {by_uses[int(uses)]}", flush=True)
 
-    runtime = experiment.runtime
-    figures = {"precision": runtime.precision, "dataset": experiment.index.name, "by_uses": by_uses}
+    runtime = spec.runtime
+    figures = {"precision": runtime.precision, "dataset": spec.index.name, "by_uses": by_uses}
     keep("sketch_reuse", figures, runtime)
 
 

@@ -60,7 +60,9 @@ def tsne(
 
 
 @app.command()
-@with_options(UseSettings, only=["dataset", "cache", "data_dir", "skip_unreadable", "device"])
+@with_options(
+    UseSettings, only=["algorithm", "dataset", "cache", "data_dir", "skip_unreadable", "device"]
+)
 def cam(
     run: RunArgument,
     out: OutOption = Path("cam.png"),

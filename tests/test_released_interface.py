@@ -11,6 +11,7 @@ import typer
 
 import featcache
 import trainer
+import trainer.losses
 from cli.main import app
 
 RELEASED = Path(__file__).with_name("released_interface.txt")
@@ -47,8 +48,8 @@ def members_of(package):
 
 
 def current():
-    command = typer.main.get_command(app)
-    return {*flags_under(command, "dccl"), *members_of(featcache), *members_of(trainer)}
+    command, packages = typer.main.get_command(app), (featcache, trainer, trainer.losses)
+    return {*flags_under(command, "dccl"), *(pair for one in packages for pair in members_of(one))}
 
 
 def released():

@@ -13,7 +13,7 @@ TABLE_ROWS = 40
 
 def profile_steps(step: OurStep) -> tuple[dict[str, Any], str]:
     """The figures of one step, and a table of the costliest operators."""
-    runtime = step.experiment.runtime
+    runtime = step.spec.runtime
     seconds_a_call(step, WARM_UP_STEPS, runtime.device)
     activities = [ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * runtime.is_cuda
     with profile(activities=activities) as profiler:

@@ -98,7 +98,7 @@ def _run_settings(inputs: Inputs, stage: str, steps: int) -> TrainSettings:
 
 def _time_step_alone(settings: TrainSettings, rounds: int, record: StageRecord) -> None:
     ours = OurStep(settings)
-    device = ours.experiment.runtime.device
+    device = ours.spec.runtime.device
     count = STEPS_A_ROUND[device.type]
     timed = functools.partial(seconds_a_call, ours, device=device)
     record.add(first_step_seconds=timed(1))

@@ -32,16 +32,16 @@ def taps(resnet, images):
 
 
 class PlainDccl(nn.Module):
-    def __init__(self, experiment):
+    def __init__(self, spec):
         super().__init__()
-        settings, shapes = experiment.settings, experiment.pretrained.shapes
-        self.recipe = experiment.objective.recipe
+        settings, shapes = spec.networks, spec.networks.pretrained.shapes
+        self.recipe = spec.objective.recipe
         self.tuned = pretrained_network(settings.backbone, settings.weights, settings.image_size)
         self.frozen = copy.deepcopy(self.tuned).requires_grad_(False)
-        self.classifier = nn.Linear(shapes.width, len(experiment.index.classes))
+        self.classifier = nn.Linear(shapes.width, len(spec.index.classes))
         self.cdc_head, self.pma_head = (nn.Linear(shapes.width, shapes.width // 4) for _ in "12")
         self.variances = Variances(shapes.taps.values())
-        self.to(experiment.runtime.device).eval()
+        self.to(spec.runtime.device).eval()
         factors = {"tuned": 1, "classifier": 10, "variances": 10, "cdc_head": 0.1, "pma_head": 0.1}
         self.optimizer = torch.optim.Adam(
             {"params": getattr(self, name).parameters(), "lr": factor * self.recipe.lr}
@@ -75,8 +75,8 @@ class PlainDccl(nn.Module):
 
 
 class Files(Dataset):
-    def __init__(self, experiment, is_training):
-        index, side = experiment.index, experiment.image_size
+    def __init__(self, spec, is_training):
+        index, side = spec.index, spec.networks.image_size
         self.root, self.paths, self.labels = index.root, index.paths, index.labels.tolist()
         self.views = 2 if is_training else 1
         augmentation = [
@@ -89,7 +89,7 @@ class Files(Dataset):
             [
                 *(augmentation if is_training else [transforms.Resize((side, side))]),
                 transforms.ToTensor(),
-                transforms.Normalize(**experiment.pretrained.normalization),
+                transforms.Normalize(**spec.networks.pretrained.normalization),
             ]
         )
 
@@ -98,17 +98,17 @@ class Files(Dataset):
         return *(self.transform(image) for _ in range(self.views)), self.labels[row]
 
 
-def plain_run(experiment, split):
+def plain_run(spec, split):
     """Validates as often as ours does and tests once. It saves nothing, and averages every step."""
     model, recipe, device = (
-        PlainDccl(experiment),
-        experiment.objective.recipe,
-        experiment.runtime.device,
+        PlainDccl(spec),
+        spec.objective.recipe,
+        spec.runtime.device,
     )
 
     def loader(rows_of_each, is_training):
         return DataLoader(
-            Files(experiment, is_training),
+            Files(spec, is_training),
             batch_sampler=rows_of_each,
             num_workers=LOADER_WORKERS,
             multiprocessing_context="fork",

@@ -9,10 +9,9 @@ from unittest import mock
 
 from benchmarks.figures import gpu_memory, peak_memory
 from benchmarks.speed.plain import LOADER_WORKERS, plain_run
-from benchmarks.speed.steps import first_split
 from featcache.device.allocator import keep_freed_memory
+from trainer.config.resolver import resolve
 from trainer.config.settings import TrainSettings
-from trainer.config.spec import prepare
 from trainer.engine.run import train
 
 
@@ -29,11 +28,11 @@ def time_our_run(settings: TrainSettings) -> dict[str, Any]:
 
 
 def time_plain_run(settings: TrainSettings) -> dict[str, Any]:
-    experiment = prepare(dataclasses.replace(settings, cache=None))
-    assert experiment.pretrained  # loaded here only for its shapes, so off the clock
+    spec = resolve(dataclasses.replace(settings, cache=None))[0]
+    assert spec.networks.pretrained  # loaded here only for its shapes, so off the clock
     started = time.perf_counter()
-    with experiment.runtime.tuned():
-        plain_run(experiment, first_split(experiment))
+    with spec.runtime.tuned():
+        plain_run(spec, spec.split)
     return _figures(started, settings.steps) | {"loader_workers": LOADER_WORKERS}
 
 

@@ -10,9 +10,8 @@ import torch
 from benchmarks.speed.plain import PlainDccl
 from benchmarks.workload import new_process
 from featcache.device.allocator import keep_freed_memory
-from trainer.config.spec import prepare
-from trainer.data.splits import make_split
-from trainer.engine.run import assemble
+from trainer.config.resolver import resolve
+from trainer.engine.assembly import assemble
 from trainer.engine.weight_sum import WeightSum
 
 WARM_UP_ROUNDS = 2
@@ -20,16 +19,12 @@ STEPS_A_ROUND = {"cpu": 1, "cuda": 20}
 UNBROKEN_STEPS = 5
 
 
-def first_split(experiment):
-    return make_split(experiment.index, experiment.protocol, experiment.test_domains[0], seed=0)
-
-
 class OurStep:
     """All that the loop does for a step: reading, augmenting, learning and averaging."""
 
     def __init__(self, settings):
-        self.experiment = prepare(settings)
-        self.learner, self.batches = assemble(self.experiment, first_split(self.experiment))
+        self.spec = resolve(settings)[0]
+        self.learner, self.batches = assemble(self.spec)
         self.ahead = self.batches.read_ahead(range(10**9))
         self.average = WeightSum(self.learner.predicting_parameters())
         self.seconds_waiting, self.seconds_rendering = [], []
@@ -50,7 +45,7 @@ class OurStep:
 
 @functools.cache
 def _plain_step_on_noise(settings, images):
-    plain, side = PlainDccl(prepare(settings)), settings.image_size
+    plain, side = PlainDccl(resolve(settings)[0]), settings.image_size
     views, labels = torch.rand(2, images, 3, side, side), torch.arange(images) % 2
     return functools.partial(plain.step, *views, labels)
 
@@ -63,9 +58,9 @@ def time_steps(cached_settings, rounds):
     keep_freed_memory()
     live_settings = dataclasses.replace(cached_settings, cache=None)
     cached, live = OurStep(cached_settings), OurStep(live_settings)
-    plain, batch = PlainDccl(live.experiment), cached.next_batch()
+    plain, batch = PlainDccl(live.spec), cached.next_batch()
     views = batch.fresh[0], batch.anchored.images
-    device, learner = cached.experiment.runtime.device, cached.learner
+    device, learner = cached.spec.runtime.device, cached.learner
 
     def floor():
         sum(features.embedding.sum() for features in learner.encode.each(views)).backward()
@@ -78,7 +73,7 @@ def time_steps(cached_settings, rounds):
         "floor": floor,
     }
     count = STEPS_A_ROUND[device.type]
-    with new_process() as other, cached.experiment.runtime.tuned():
+    with new_process() as other, cached.spec.runtime.tuned():
         if device.type == "cpu":
             # Our allocator settings hold for a whole process, so they speed up "plain" too.
             contenders["plain_alone"] = lambda: other.submit(

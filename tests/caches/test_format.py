@@ -1,6 +1,8 @@
 """The released format: caches written by version 1, and the page that describes them."""
 
+import dataclasses
 import hashlib
+import json
 import re
 from pathlib import Path
 
@@ -9,7 +11,8 @@ import pytest
 import torch
 
 from featcache.cache.build.plan import stored_views
-from featcache.cache.format.identity import plan_tables
+from featcache.cache.format.identity import digest, plan_tables
+from featcache.cache.format.manifest import encode_manifest, parse_manifest
 from featcache.cache.reader import open_cache
 from featcache.sketch import projection
 from featcache.stores import STORES
@@ -74,3 +77,13 @@ def test_the_format_page_reads_a_cache_without_this_project(build, large, format
     page["check_shard"](shard, "pooled", 1, pooled[256:])
     with pytest.raises(AssertionError):
         page["check_shard"](shard, "pooled", 1, pooled[256:][::-1])
+
+
+def test_a_caches_hash_follows_its_own_version_and_not_the_codes():
+    """Runs are named by that hash, so a later format must not rename them."""
+    old = open_cache(SAMPLES / "v1-zarr").manifest
+    body = json.loads(encode_manifest(old))
+    assert body == json.loads((SAMPLES / "v1-zarr" / "manifest.json").read_text())
+    older = dataclasses.replace(old, identity=dataclasses.replace(old.identity, format_version=0))
+    read = parse_manifest(encode_manifest(older), "here")
+    assert read.identity.hash == digest([0, body["identity"]]) != old.identity.hash

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from featcache.datasets.catalogue import CATALOGUE, settings_for
+from featcache.datasets.catalogue import CATALOGUE
 from featcache.datasets.editions import edition
 from featcache.datasets.index import PARTS
 from featcache.datasets.indexer import changes, index_dataset
@@ -15,6 +15,7 @@ from featcache.datasets.sources import find_dataset, list_dataset
 from featcache.errors import DatasetError
 from tests.datasets import miniatures
 from tests.datasets.miniatures import LAYOUTS, folders, listed, put, rows_of
+from trainer.config.objective import paper_settings
 
 
 def parts_by_domain(listing):
@@ -33,9 +34,9 @@ def test_the_catalogues_counts_add_up(benchmark):
 
 
 def test_settings_follow_the_benchmark():
-    assert settings_for(None) == {}
-    assert settings_for("DomainNet")["steps"] == 15_000
-    assert settings_for("VLCS")["tolerance"] == 0.2
+    assert paper_settings(None) == {}
+    assert paper_settings("DomainNet")["steps"] == 15_000
+    assert paper_settings("VLCS")["tolerance"] == 0.2
 
 
 @pytest.mark.parametrize("make", LAYOUTS)

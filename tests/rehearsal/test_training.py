@@ -50,6 +50,13 @@ def test_reading_ahead_does_not_wait(train, resident):
     assert is_trained_on_the_device(run)
 
 
+@pytest.mark.parametrize("name", ["irm", "fish", "dann", "moco"])
+def test_no_example_methods_step_waits(train, pytestconfig, name):
+    path = pytestconfig.rootpath / "examples" / "methods" / f"{name}.py"
+    with waits_refused_in_steps():
+        assert is_trained_on_the_device(train(algorithm=path, precision="bf16", batch_size=2))
+
+
 def test_the_manuals_method_file_trains_without_waiting(train, pytestconfig):
     manual = (pytestconfig.rootpath / "docs" / "extending.md").read_text()
     Path("coral.py").write_text(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1])

@@ -8,8 +8,8 @@ import pytest
 
 from featcache.cache.build.plan import plan_build
 from featcache.settings import BuildSettings
+from trainer.config.resolver import resolve
 from trainer.config.settings import TrainSettings
-from trainer.config.spec import prepare
 from trainer.runs.folder import RunFolder
 from trainer.sweeps.definition import read_sweep
 from trainer.sweeps.rows import fitted
@@ -128,7 +128,7 @@ def test_a_cache_that_fits_is_used_and_says_what_the_sweep_does_not(dccl, shared
     assert (used["path"], used["existed"]) == (str(shared_cache), True)
     assert (built["backbone"], built["augment"]) == ("test_resnet", "standard")
 
-    alone = prepare(TrainSettings(use_cache=True, **flags)).folder("red")
+    alone = resolve(TrainSettings(use_cache=True, **flags))[-1].folder
     assert plan["jobs"][-1]["name"] == alone.path.name
 
 

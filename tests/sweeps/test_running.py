@@ -10,8 +10,8 @@ from pathlib import Path
 from distributed import LocalCluster
 
 from tests.sweeps.waiting import has_ended, job_processes, until
+from trainer.config.resolver import resolve
 from trainer.config.settings import TrainSettings
-from trainer.config.spec import prepare
 from trainer.jobs.backlog import Backlog
 from trainer.jobs.job import Job
 
@@ -89,7 +89,7 @@ def test_ctrl_c_stops_the_running_job_with_a_checkpoint(dccl, command_line, endl
 
 def test_any_cluster_serves_and_a_job_waits_for_a_locked_folder(dccl, shared_cache, brief):
     flags = brief | {"cache": shared_cache, "test_domain": "red", "precision": "auto"}
-    folder = prepare(TrainSettings(**flags)).folder("red")
+    folder = resolve(TrainSettings(**flags))[-1].folder
     job = Job.training(folder)
     seen = []
 

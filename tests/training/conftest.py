@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 
+from trainer.engine.learner import Learner
 from trainer.runs.folder import RunFolder
 
 
@@ -36,3 +37,21 @@ def train(dccl, brief, shared_cache):
 def live(tiny, shared_cache):
     """The flags that train on the shared cache's images, without it."""
     return tiny | {"cache": None, "dataset": shared_cache.parents[1] / "shapes"}
+
+
+@pytest.fixture
+def at_step(monkeypatch):
+    """Have `action` happen once, during that step of the next run."""
+    step = Learner.step
+
+    def arrange(number, action):
+        countdown = iter(range(number - 1, -1000, -1))
+
+        def step_with_event(*args):
+            if next(countdown) == 0:
+                action()
+            return step(*args)
+
+        monkeypatch.setattr(Learner, "step", step_with_event)
+
+    return arrange

@@ -14,7 +14,7 @@ from featcache.device.runtime import Runtime
 from featcache.device.transfer import Placement
 from featcache.stores.reader import TableReader
 from trainer.config.settings import TrainSettings
-from trainer.engine import run as training
+from trainer.engine import assembly
 from trainer.engine.encoder import Encoder, activation_bytes
 from trainer.engine.learner import Learner
 
@@ -79,7 +79,7 @@ def test_a_broken_compiler_stops_only_a_run_that_asked_for_it(train, monkeypatch
 
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=broken))
     assert "Use --no-compile" in train(fails=True, compile=True)
-    monkeypatch.setattr(training, "compiling_pays", lambda *_: True)
+    monkeypatch.setattr(assembly, "compiling_pays", lambda *_: True)
     unasked = train(out="unasked")
     assert "goes on without it" in unasked.messages
     assert unasked.model_bytes == train(compile=False).model_bytes
@@ -98,7 +98,7 @@ def test_a_half_precision_gradient_points_the_same_way(shared_cache, precision):
 
 def test_the_plain_baseline_takes_the_same_steps_as_ours(live):
     ours = OurStep(TrainSettings(**live, batch_size=4))
-    plain, backbone = PlainDccl(ours.experiment), ours.learner.backbone
+    plain, backbone = PlainDccl(ours.spec), ours.learner.backbone
     plain.load_state_dict(ours.learner.method.state_dict(), strict=False)
     for _ in range(3):
         batch = ours.next_batch()

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from tests.training import sample_network  # noqa: F401
+from trainer.config.resolver import resolve
 from trainer.config.settings import TrainSettings
-from trainer.config.spec import prepare
 from trainer.inference.model import open_model
 from trainer.inference.settings import UseSettings
 from trainer.runs.folder import RunError, RunFolder
@@ -29,7 +29,7 @@ def test_a_finished_run_of_version_1_opens_whole():
 
 def test_an_unfinished_run_of_version_1_resumes(train, live, brief, random_weights):
     flags = live | {"backbone": "sample_resnet", "weights": random_weights("sample_resnet")}
-    folder = prepare(TrainSettings(**flags | brief)).folder("red")
+    folder = resolve(TrainSettings(**flags | brief))[-1].folder
     shutil.copytree(SAMPLES / "unfinished_1", folder.path)
     run = train(**flags)
     finished = RunFolder(SAMPLES / "finished_1").read_metrics()

@@ -9,28 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from trainer.engine.learner import Learner
 from trainer.engine.selection import WeightAveraging
 from trainer.runs.checkpoint import load_checkpoint, save_checkpoint
 from trainer.runs.folder import RunFolder
-
-
-@pytest.fixture
-def at_step(monkeypatch):
-    """Have `action` happen once, during that step of the next run."""
-    step = Learner.step
-
-    def arrange(number, action):
-        countdown = iter(range(number - 1, -1000, -1))
-
-        def step_with_event(*args):
-            if next(countdown) == 0:
-                action()
-            return step(*args)
-
-        monkeypatch.setattr(Learner, "step", step_with_event)
-
-    return arrange
 
 
 def only_folder():

@@ -17,7 +17,7 @@ from featcache.cache.reader import open_cache
 from featcache.views.parameters import plain_views
 from featcache.views.renderer import render
 from tests.pictures import write_dataset
-from trainer.data.splits import make_split
+from trainer.data.splits import Splits
 from trainer.engine.learner import Learner
 
 
@@ -46,7 +46,7 @@ def test_a_run_learns_and_its_saved_model_gives_the_reported_accuracy(train, sha
         }
     )
     cache = open_cache(shared_cache)
-    rows = make_split(cache.index, "leave-one-out", "red", 0).test
+    rows = Splits(cache.index, "leave-one-out", 0).holding_out("red").test
     views = plain_views(len(rows), preprocessing["canvas_size"])
     images = render(torch.from_numpy(cache_pixels(cache)(rows)), views, preprocessing["image_size"])
     mean, deviation = (torch.tensor(preprocessing[key])[:, None, None] for key in ("mean", "std"))

@@ -9,11 +9,15 @@ from sklearn.metrics import f1_score
 from featcache.datasets.index import Listing
 from featcache.errors import DatasetError
 from tests.training.authors import VALUES
-from trainer.data.splits import LEAVE_ONE_OUT, OFFICIAL, domain_split, make_split
+from trainer.data.splits import LEAVE_ONE_OUT, OFFICIAL, Splits, domain_split
 from trainer.engine.validation import macro_f1
 
 sizes = st.lists(st.integers(5, 200), min_size=2, max_size=5)
 seeds = st.integers(0, 2**32 - 1)
+
+
+def make_split(listing, protocol, held_out, seed, label_ratio=1):
+    return Splits(listing, protocol, seed, label_ratio).holding_out(held_out)
 
 
 def listing_of(counts, benchmark=None, parts=None):
@@ -63,9 +67,9 @@ def test_a_label_ratio_keeps_the_first_of_each_class_and_at_least_one(counts, se
             assert kept == rows[: max(1, int(ratio * len(rows)))]
 
 
-def test_a_label_ratio_says_how_many_classes_it_rescued(caplog):
-    make_split(listing_of([30, 30]), LEAVE_ONE_OUT, "a", 0, 0.01)
-    assert "3 of the classes" in caplog.text
+def test_a_label_ratio_says_how_many_classes_it_rescued():
+    (warning,) = Splits(listing_of([30, 30]), LEAVE_ONE_OUT, 0, 0.01).warnings
+    assert "3 of the classes" in warning
 
 
 def test_sources_too_small_to_validate_are_refused():

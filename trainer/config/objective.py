@@ -137,9 +137,9 @@ def _defaults(method: type[Method], benchmark: str | None) -> dict[str, Any]:
         raise SettingsError(f"In benchmark_defaults: {no_such_setting(min(unknown), usual)}")
     # A method that reads a flag without declaring it gets what the paper's methods get.
     paper = {name: value for name, value in paper_settings(benchmark).items() if name not in own}
-    return usual | dict(
-        method.defaults(paper | dict(method.benchmark_defaults.get(benchmark or "", {})))
-    )
+    for ancestor in reversed(method.__mro__):
+        paper |= vars(ancestor).get("benchmark_defaults", {}).get(benchmark, {})
+    return usual | dict(method.defaults(paper))
 
 
 def _spelt(name: str, value: Any) -> str:
