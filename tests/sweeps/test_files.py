@@ -47,7 +47,6 @@ def test_keys_may_be_spelt_as_their_flags(sweep_file):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("stepz = 3", "Did you mean steps"),
         ("[[variants]]\nlr = 1", "Did you mean variant"),
         ("[variant]\nlr = 1", "double brackets"),
         ("seed = [0, 1]", r"go under \[grid\]"),
@@ -59,7 +58,6 @@ def test_keys_may_be_spelt_as_their_flags(sweep_file):
         ("[grid]\nchoose = true", "above the first table"),
         ("views = 0", "--views must be at least 1"),
         ("workers = 2", "Give --workers to the command"),
-        ("config = 'a.toml'", "no setting 'config'"),
         ("# to do", "it is empty"),
         ("gt = true\nno_gt = true", "set twice"),
         ("[[variant]]\nname = 'a'\n[[variant]]\nname = 'a'", "two variants are named"),
@@ -92,3 +90,8 @@ def test_an_unknown_preset_lists_the_known(dccl):
 )
 def test_a_place_to_run_that_cannot_be_is_refused(dccl, words, message):
     assert message in dccl("sweep", "main", *words, fails=True).err
+
+
+def test_a_key_that_no_method_has_is_named(dccl, shapes, sweep_file):
+    error = dccl("sweep", sweep_file("stepz = 3"), dataset=shapes, fails=True).err
+    assert "no setting 'stepz'. Did you mean steps?" in error

@@ -42,7 +42,8 @@ def test_train_and_sweep_both_refuse_to_guess_between_caches(dccl, shapes, tiny,
     ],
 )
 def test_planning_refuses_what_a_job_would(dccl, shapes, tiny, flags, message):
-    slip = "    def __init__(self, *given):\n        super().__init__(*given)\n        self.rate_factors = {'x': 2}"
+    slip = "    def __init__(self, *given):\n        super().__init__(*given)\n"
+    slip += "        self.rate_factors = {'x': 2}"
     Path("own.py").write_text(METHOD + slip)
     Path("two").mkdir()
     for domain in ("red", "blue"):

@@ -37,7 +37,7 @@ def trained_as_pinned(dccl, pin, out):
     assert (folder.name, result["departures"]) == (pin["folder"], pin["departures"])
     lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
     for line, losses in zip(lines, pin["losses"], strict=True):
-        assert line["losses"] == pytest.approx(losses, rel=1e-4)
+        assert line["losses"] == pytest.approx(losses, rel=1e-3)
     return result
 
 

@@ -151,15 +151,17 @@ def _checked(table: Mapping[str, Any]) -> Values:
     values = {}
     for key, value in table.items():
         name = _name(key)
+        is_option = name not in _TRAIN_KEYS and name not in CACHE_KEYS  # if some method has it
+        first = value[0] if value and isinstance(value, list) else value
+        if is_option and not isinstance(first, bool | int | float | str):
+            raise SettingsError(no_such_setting(key, [*_TRAIN_KEYS, *CACHE_KEYS, *_SECTIONS]))
         if isinstance(value, list):
             raise SettingsError(f"{key} takes one value here. Lists of values go under [grid].")
         if name in values:
             raise SettingsError(f"{name} is set twice, the second time as {key}.")
         if key.replace("-", "_") in _NEGATIONS and isinstance(value, bool):
             value = not value
-        if name not in _TRAIN_KEYS and name not in CACHE_KEYS:  # a method's option, if any has it
-            if not isinstance(value, bool | int | float | str):
-                raise SettingsError(no_such_setting(key, [*_TRAIN_KEYS, *CACHE_KEYS, *_SECTIONS]))
+        if is_option:
             values[name] = value
             continue
         # The other keys are the least that lets any one setting stand alone.
