@@ -79,4 +79,4 @@ def cam(
     if as_json:
         print_json(drawn)
     else:
-        say(f"Drew {len(drawn['images'])} images in {out}, with maps of {drawn['layer']}")
+        say(f"Drew {len(drawn['images'])} images in {out}, with maps of {drawn['tap']}")
