@@ -24,16 +24,20 @@ def report(
     out: Annotated[
         Path | None, typer.Option(help="Write to this file.", dir_okay=False, metavar="FILE")
     ] = None,
+    oracle: Annotated[
+        bool, typer.Option("--oracle", help="Add the held-out scores of a search's candidates.")
+    ] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Tabulate runs: methods by held-out domain, over seeds. As HTML, with their curves."""
     from trainer.reports.formats.registry import FORMATS, choose_format
+    from trainer.reports.inventory import runs_under
     from trainer.reports.report import build_report
 
     name = choose_format(asked_format, out)
     if as_json and asked_format and name != "json" and not out:
         raise SettingsError("--json and --format both want standard output. Add --out FILE.")
-    built = build_report(directory)
+    built = build_report(runs_under(directory), oracle=oracle)
     if out:
         out.parent.mkdir(parents=True, exist_ok=True)
         out.write_text(FORMATS[name](built), encoding="utf-8")

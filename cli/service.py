@@ -91,6 +91,8 @@ def status(folder: RunsFolder = Path("runs"), as_json: JsonFlag = False) -> None
         if detail:
             states = dict.fromkeys(one.state for one in standings if one.detail == detail)
             say(f"{' or '.join(states).capitalize()}: {detail}")
+    if any(one.candidate for one in standings):
+        say("A search's candidates show no test score. `dccl report` gives that of its winners.")
     say("Runs: " + ", ".join(f"{count:,} {state}" for state, count in counts.items() if count))
 
 

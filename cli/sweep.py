@@ -40,39 +40,31 @@ def sweep(
 
     placement = Placement(scheduler=scheduler, workers=workers, detach=detach, dry_run=dry_run)
     definition = read_sweep(source, with_assignments(given(flags), assignments or []))
+    from trainer.reports.formats import text
     from trainer.sweeps import results, runner
 
     plan = runner.run_sweep(definition, placement)
     if dry_run:
         (print_json if as_json else _show_listing)(results.listing(plan))
         return
-    summary = results.summary(plan, choose=definition.choose)
     if as_json:
-        print_json(summary)
+        print_json(results.summary(plan, choose=definition.choose))
     elif detach and plan.unfinished_runs():
-        show_submitted(summary)
+        show_submitted(results.summary(plan))
     else:
-        _show_results(summary)
+        typer.echo(f"\n{text.render(results.report(plan))}".encode())
+        say(f"Curves and other formats: dccl report {shlex.quote(str(plan.out))}")
     if not detach:
         results.refuse_if_unfinished(plan)
 
 
 def _show_listing(listing: dict[str, Any]) -> None:
     jobs = listing["jobs"]
-    print_table(
-        ["row", "held out", "run", "", "seed"],
-        [
-            [
-                job["label"],
-                job["test_domain"],
-                job["name"],
-                "finished" * job["finished"],
-                job["seed"],
-            ]
-            for job in jobs
-        ],
-        text_columns=4,
-    )
+    rows = [
+        [job["label"], job["test_domain"], job["name"], "finished" * job["finished"], job["seed"]]
+        for job in jobs
+    ]
+    print_table(["row", "held out", "run", "", "seed"], rows, text_columns=4)
     for cache in listing["caches"]:
         say(
             f"{'Cache to use' if cache['existed'] else 'Cache to build'}: {cache['path']} "
@@ -80,26 +72,3 @@ def _show_listing(listing: dict[str, Any]) -> None:
         )
     finished = sum(job["finished"] for job in jobs)
     say(f"Runs in {listing['out']}: {len(jobs) - finished:,} to do, {finished:,} finished.")
-
-
-def _show_results(summary: dict[str, Any]) -> None:
-    from trainer.sweeps.results import tables
-
-    # A search shows only its winners' held-out scores, so that nobody chooses by the others'.
-    is_search = "chosen" in summary
-    score, title = ("val_accuracy", "source validation") if is_search else ("test_accuracy", "test")
-    for dataset, table in tables(summary["jobs"], score).items():
-        say(f"\n{dataset}: {title} accuracy (%) by held-out domain, mean over seeds", "bold")
-        print_table(*table)
-    if summary.get("chosen"):
-        say("Chosen on source validation", "bold")
-        print_table(
-            ["dataset", "held out", "winner", "metric", "validation %", "test %"],
-            [
-                [won[key] for key in ("dataset", "test_domain", "label", "metric")]
-                + [f"{100 * won[key]:.1f}" for key in ("validation", "test")]
-                for won in summary["chosen"]
-            ],
-            text_columns=4,
-        )
-    say(f"Standard errors, curves and other formats: dccl report {shlex.quote(summary['out'])}")

@@ -10,7 +10,9 @@ from cli.service import DetachFlag, SchedulerOption, WorkersOption, show_submitt
 from cli.terminal import JsonFlag, print_json, print_table, say
 from trainer.config.settings import TrainSettings, read_config, with_assignments
 from trainer.jobs.placement import Placement
-from trainer.summary import closing_table
+from trainer.reports.table import by_domain, domain_columns
+from trainer.runs.folder import RunFolder
+from trainer.runs.run import Run
 
 
 @with_options(TrainSettings)
@@ -58,6 +60,23 @@ def show_results(results: list[dict[str, Any]]) -> None:
         f"seed {first['seed']}, anchors: {first['anchors']}",
         "bold",
     )
-    print_table(*closing_table(results))
+    runs = [Run.read(RunFolder(Path(result["path"]))) for result in results]
+    titles = {"val_accuracy": "validation %", "test_accuracy": "test %"}
+    if first["metric"] == "macro_f1":
+        titles["test_macro_f1"] = "test macro F1"
+    if first["test_worst_domain_accuracy"] != first["test_accuracy"]:  # it tests on several
+        titles["test_worst_domain_accuracy"] = "worst domain %"
+    scores = {title: cells for key, title in titles.items() if (cells := by_domain(runs, key))}
+    speeds = {result["test_domain"]: f"{result['seconds_per_step']:.3g}" for result in results}
+    lines = [
+        [
+            column.title,
+            *(f"{100 * cells[column].mean:.1f}" for cells in scores.values()),
+            speeds[column.title] if column.is_domain else "",
+        ]
+        for column in domain_columns(runs[0])
+        if column in scores["validation %"]
+    ]
+    print_table(["held out", *scores, "s/step"], lines)
     for result in results:
         say(f"Run: {result['path']}")

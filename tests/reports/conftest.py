@@ -9,9 +9,8 @@ import pytest
 from featcache.datasets.catalogue import CATALOGUE
 from trainer.config.objective import resolve_objective
 from trainer.config.settings import TrainSettings
-from trainer.config.spec import prepare
 from trainer.engine.run import train
-from trainer.recipe import Recipe
+from trainer.recipe import RECIPE_FIELDS, RELEASED_OPTIONS
 from trainer.runs.folder import RunFolder
 
 
@@ -19,11 +18,6 @@ from trainer.runs.folder import RunFolder
 def real_settings(tmp_path_factory, shared_cache, brief):
     out = tmp_path_factory.mktemp("real")
     return TrainSettings(cache=shared_cache, out=out, test_domain="red", track_test=True, **brief)
-
-
-@pytest.fixture(scope="session")
-def real_experiment(real_settings):
-    return prepare(real_settings)
 
 
 @pytest.fixture(scope="session")
@@ -60,7 +54,8 @@ class Runs:
 
     def planned(self, test_domain, name=None, **changes):
         job = Path("runs", ".jobs", name or self._folder().name, "job.json")
-        _write(job, {"heading": self._heading(test_domain=test_domain, **changes)})
+        heading = self._heading(test_domain=test_domain, **changes)
+        _write(job, {"format_version": 1, "heading": heading})
         return job
 
     def as_in_paper(self, name, test_domain=None, **changes):
@@ -91,7 +86,9 @@ class Runs:
         return {key: value for key, value in self._record(**changes).items() if key in keys}
 
     def _record(self, **changes):
-        flags = {name: changes.pop(name) for name in list(changes) if hasattr(Recipe, name)}
+        flags = {
+            name: changes.pop(name) for name in {*RECIPE_FIELDS, *RELEASED_OPTIONS} & {*changes}
+        }
         record = self._real.read_result() | changes
         objective = resolve_objective(TrainSettings(use_cache=True, **flags), record["benchmark"])
         recipe = objective.recipe

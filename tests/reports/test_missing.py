@@ -64,12 +64,12 @@ def test_links_are_followed_once_and_hidden_folders_not_at_all(dccl, runs):
     ("damage", "cause"),
     [
         (b'{"format_version": 1, "alg', "Unterminated string"),
-        (b"[]", "no JSON object"),
+        (b"[]", "cannot be read"),
         (b'{"format_version": 1}', "is missing"),
         ({"format_version": 99}, "Upgrade dccl"),
         ({"test_accuracy": "high"}, "test_accuracy cannot be 'high'"),
         ({"test_accuracy": float("nan")}, "not between 0 and 1"),
-        ({"departures": {"steps": "many"}}, "steps cannot be"),
+        ({"departures": {"steps": ["many"]}}, "steps cannot be"),
         ({"test_domain": "mauve"}, "none of its domains"),
     ],
 )
@@ -83,6 +83,16 @@ def test_a_bad_folder_is_listed_and_spoils_nothing(dccl, runs, damage, cause):
     assert "25.0" in table
     assert str(file.parent) in unreadable
     assert cause in unreadable
+
+
+@pytest.mark.parametrize(
+    ("name", "state"), [("finished_1", "finished"), ("unfinished_1", "interrupted")]
+)
+def test_a_released_run_is_in_reports_and_status(dccl, name, state):
+    shutil.copytree(Path(__file__).parents[1] / "training" / "samples" / name, f"runs/{name}")
+    report = dccl("report", "--json").json
+    assert (len(report["tables"]), report["unreadable"]) == (1, [])
+    assert [job["state"] for job in dccl("status", "--json").json["jobs"]] == [state]
 
 
 def test_a_bad_job_is_listed_in_every_format(dccl, runs):

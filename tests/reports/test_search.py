@@ -1,6 +1,8 @@
-"""The row chosen over lambda and beta."""
+"""The row that a search chooses, and what shows of its candidates."""
 
 import pytest
+
+from trainer.runs.folder import RunFolder
 
 CHOSEN = "DCCL as printed, chosen on validation"
 
@@ -64,3 +66,57 @@ def test_searches_on_two_caches_do_not_look_alike(point, rows):
         f"DCCL as printed, cache identity {cache}, chosen on validation"
         for cache in ("aaaaaa", "bbbbbb")
     ]
+
+
+@pytest.fixture
+def candidate(runs):
+    def write(search, validation, test=0.5, **changes):
+        folder = RunFolder(runs.finished("red", test, val_accuracy=validation, **changes))
+        for name in search.split():
+            folder.enter_search(name)
+
+    return write
+
+
+@pytest.mark.parametrize("name", ["table", "markdown", "csv", "latex", "html", "json"])
+def test_a_losers_held_out_score_shows_only_on_request_and_as_oracle(dccl, candidate, name):
+    candidate("a", 0.75, 0.125, lr=1e-4)
+    candidate("a", 0.5, 0.987, lr=1e-3)
+    winner, loser = ("0.125", "0.987") if name == "json" else ("12.5", "98.7")
+    plain, asked = (
+        dccl("report", *flag, format=name).out.split('class="curves"')[0]
+        for flag in ([], ["--oracle"])
+    )
+    assert winner in plain
+    assert loser not in plain
+    assert loser in asked
+    mark = {"csv": ",oracle,98.7", "json": '"oracle": true'}.get(name, "lr 0.001 (oracle)")
+    assert mark in asked
+    assert mark not in plain
+
+
+def test_the_candidates_oracle_curves_show_only_on_request(dccl, candidate):
+    for lr in (1e-4, 1e-3):
+        candidate("a", 0.5, lr=lr, track_test=True)
+    assert "Oracle: held-out" not in dccl("report", format="html").out
+    assert "Oracle: held-out" in dccl("report", "--oracle", format="html").out
+
+
+def test_methods_may_compete_and_a_row_outside_the_search_keeps_its_scores(candidate, runs, rows):
+    candidate("a", 0.6, algorithm="erm")
+    candidate("a", 0.7, algorithm="swad")
+    runs.finished("red", 0.25)
+    found = rows()
+    assert found["Chosen on validation"]["chosen"] == {"red": "SWAD"}
+    assert found["ERM"]["domains"]["red"] is None
+    assert found["ERM"]["validation"]["domains"]["red"]["mean"] == 0.6
+    assert found["DCCL"]["domains"]["red"]["mean"] == 0.25
+
+
+def test_a_widened_search_is_one_and_searches_that_share_a_run_are_two(candidate, rows):
+    candidate("narrow wide other", 0.6)
+    candidate("narrow wide", 0.7, lr=1e-4)
+    candidate("wide", 0.8, lr=1e-3)
+    candidate("other", 0.9, w_gt=0.5)
+    chosen = [row["chosen"]["red"] for row in rows().values() if row["chosen"]]
+    assert chosen == ["DCCL, lr 0.001", "DCCL, w_gt 0.5"]

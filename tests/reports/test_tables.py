@@ -1,6 +1,12 @@
 """What is pooled, what is kept apart, and what the rows are called."""
 
+import json
+
 import pytest
+
+from cli.train import show_results
+from trainer.config.resolver import resolve
+from trainer.runs.folder import RunFolder
 
 
 def line_of(outcome, label):
@@ -15,9 +21,10 @@ def test_a_real_run_is_reported_with_its_own_accuracy(dccl, real_run):
     assert "no run for seed 0 on blue, green" in outcome.out
 
 
-def test_rows_differ_in_all_that_names_a_run(dccl, real_run, real_experiment):
+def test_rows_differ_in_all_that_names_a_run(dccl, real_run, real_settings):
     (table,) = dccl("report", real_run.path, "--json").json["tables"]
-    deciding = real_experiment.describe("red")
+    (spec,) = resolve(real_settings)
+    deciding = spec._deciding()
     deciding |= deciding.pop("recipe")
     del deciding["seed"], deciding["test_domain"]
     assert deciding.items() <= table["rows"][0]["setup"].items()
@@ -139,3 +146,46 @@ def test_camelyon17_left_out_in_turn_has_a_worst_hospital(dccl, runs):
     assert line_of(outcome, "method").endswith("mean worst domain")
     assert line_of(outcome, "DCCL").endswith("80.0 50.0")
     assert line_of(outcome, "DCCL (published)") == "96.7 90.9"
+
+
+@pytest.fixture
+def own_method(runs, real_run):
+    def write(defaults, departures, seed=0, **changes):
+        recipe = real_run.read_result()["recipe"] | defaults | departures
+        folder = runs.finished(seed=seed, recipe=recipe, departures=departures, **changes)
+        result = json.loads((folder / "result.json").read_text())
+        (folder / "result.json").write_text(json.dumps(result | {"algorithm": "mine"}))
+
+    return write
+
+
+def test_a_methods_options_may_have_any_name_and_type(own_method, rows):
+    for value in (True, False, None, 2, 0.5, "cosine"):
+        own_method({}, {"metric": value, "paper_beta": "high"})
+    assert [label.removeprefix("mine, ") for label in rows()] == [
+        *("method metric False", "method metric None"),
+        *("method_metric cosine", "method_metric 0.5", "method_metric", "method_metric 2"),
+    ]
+
+
+def test_a_run_from_before_an_option_pools_with_those_at_its_default(own_method, rows):
+    own_method({}, {}, method_hash="old")
+    own_method({"alpha": 1.0}, {}, seed=1, method_hash="new")
+    own_method({}, {"alpha": 0.5}, method_hash="new")
+    assert {label: len(row["runs"]) for label, row in rows().items()} == {
+        "mine": 2,
+        "mine, alpha 0.5": 1,
+    }
+
+
+def test_train_closes_with_each_domain_and_their_mean(runs, capsys):
+    scores = {"blue": 0.25, "green": 0.5, "red": 0.9}
+    facts = {"val_accuracy": 0.75, "seconds_per_step": 0.125, "benchmark": "Camelyon17"}
+    folders = [
+        runs.finished(domain, score, test_worst_domain_accuracy=score, **facts)
+        for domain, score in scores.items()
+    ]
+    show_results([RunFolder(path).read_result() | {"path": str(path)} for path in folders])
+    lines = {" ".join(line.split()) for line in capsys.readouterr().out.splitlines()}
+    assert {"held out validation % test % s/step", "blue 75.0 25.0 0.125"} <= lines
+    assert {"mean 75.0 55.0", "worst domain 75.0 25.0"} <= lines

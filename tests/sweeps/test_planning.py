@@ -1,6 +1,5 @@
 """Which jobs and caches a sweep comes to. No job starts here."""
 
-import json
 import shutil
 from pathlib import Path
 
@@ -8,9 +7,9 @@ import pytest
 
 from featcache.cache.build.plan import plan_build
 from featcache.settings import BuildSettings
+from tests.sweeps.pretend import pretend_finished
 from trainer.config.resolver import resolve
 from trainer.config.settings import TrainSettings
-from trainer.runs.folder import RunFolder
 from trainer.sweeps.definition import read_sweep
 from trainer.sweeps.rows import fitted
 
@@ -26,15 +25,6 @@ def dry_run(dccl, shapes, tiny):
 
 def by_label(plan):
     return {job["label"]: job["settings"] for job in plan["jobs"]}
-
-
-def pretend_finished(plan, scores=lambda job: (0.5, 0.5)):
-    for job in plan["jobs"]:
-        validation, test = scores(job)
-        facts = {key: job[key] for key in ("dataset", "test_domain", "seed")}
-        RunFolder(Path(job["path"])).write_result(
-            facts | {"metric": "accuracy", "val_accuracy": validation, "test_accuracy": test}
-        )
 
 
 @pytest.mark.parametrize(
@@ -111,16 +101,6 @@ def test_what_the_runs_would_warn_of_is_said_once_beforehand(dccl, shapes, tiny)
     assert messages.count("begins to fit them") == 1
 
 
-def test_a_damaged_result_is_in_no_mean_and_fails_the_sweep(dccl, dry_run, tiny, sweep_file):
-    path = sweep_file("test_domain = 'red'\n[grid]\nseed = [0, 1]")
-    plan = dry_run(path)
-    pretend_finished(plan)
-    Path(plan["jobs"][0]["path"], "result.json").write_text("{")
-    outcome = dccl("sweep", path, dataset="shapes", fails=True, **tiny)
-    assert "50.0" not in outcome.out
-    assert "Remove it to train that run again" in outcome.err
-
-
 def test_a_cache_that_fits_is_used_and_says_what_the_sweep_does_not(dccl, shared_cache):
     flags = {"cache_dir": shared_cache.parent, "seed": 0, "test_domain": "red", "device": "cpu"}
     plan = dccl("sweep", "ablation", "--dry-run", "--json", **flags).json
@@ -142,34 +122,9 @@ def test_a_named_cache_serves_the_rows_that_it_fits(dccl, shared_cache):
 
 def test_a_larger_cache_built_later_starts_no_run_over(dccl, dry_run, shapes, tiny):
     dccl("cache", "build", dataset=shapes, views=1, **tiny)
-    pretend_finished(dry_run("positives", seed=0))
+    pretend_finished("positives", dataset="shapes", seed=0, **tiny)
     dccl("sweep", "positives", dataset=shapes, seed=0, **tiny)
     dccl("cache", "build", dataset=shapes, views=2, **tiny)
 
     assert all(job["finished"] for job in dry_run("positives", seed=0)["jobs"])
     assert dry_run("positives", seed=0, out="elsewhere")["caches"][0]["views"] == 2
-
-
-def test_a_search_chooses_on_each_domains_source_validation(dccl, dry_run, tiny, tmp_path):
-    best = {"blue": 0.1, "green": 2, "red": 5}
-
-    def scores(job):
-        settings = job["settings"]
-        wins = (settings["paper_lambda"], settings["paper_beta"]) == (
-            best[job["test_domain"]],
-            0.05,
-        )
-        return (0.8, 0.25) if wins else (0.7, 0.99)
-
-    pretend_finished(dry_run("search"), scores)
-    chosen = dccl("sweep", "search", "--json", dataset="shapes", **tiny).json["chosen"]
-    assert [(won["test_domain"], won["label"], won["test"]) for won in chosen] == [
-        (domain, f"paper_lambda={weight}, paper_beta=0.05", 0.25) for domain, weight in best.items()
-    ]
-    shown = dccl("sweep", "search", dataset="shapes", **tiny).out
-    assert "25.0" in shown
-    assert "99.0" not in shown
-    # With every run finished, nothing needs the cache.
-    assert not (tmp_path / "caches").exists()
-    record = json.loads(next(tmp_path.glob("runs/.jobs/*/job.json")).read_text())
-    assert (record["format_version"], record["heading"]["algorithm"]) == (1, "dccl-paper")

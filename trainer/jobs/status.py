@@ -1,5 +1,6 @@
 """Where each job and run in a folder stands, from its files alone."""
 
+import dataclasses
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,6 +10,8 @@ from featcache.errors import DcclError
 from trainer.jobs.job import Job, Outcome, State
 from trainer.jobs.locks import is_held
 from trainer.runs.folder import Record, RunError, RunFolder
+from trainer.runs.run import Run
+from trainer.runs.search import grouped, searches
 
 _RESUMES = "The same command resumes."
 
@@ -23,6 +26,7 @@ class Standing:
     log: str | None = None
     label: str | None = None  # its row in a sweep
     dataset: str | None = None
+    source: str | None = None  # the dataset's folder
     algorithm: str | None = None
     test_domain: str | None = None
     seed: int | None = None
@@ -30,10 +34,21 @@ class Standing:
     steps: int | None = None
     val_accuracy: float | None = None
     test_accuracy: float | None = None
+    candidate: bool = False  # of a search, so that its test accuracy is withheld
 
 
 def survey(folder: Path) -> list[Standing]:
-    return [standing(job) for job in jobs_at(folder)]
+    return standings(jobs_at(folder))
+
+
+def standings(jobs: Iterable[Job]) -> list[Standing]:
+    found = [_standing(job) for job in jobs]
+    pools = grouped((run for _, run in found if run), Run.setup_key)
+    rivals = {str(run.path) for search in searches(pools) for pool in search for run in pool}
+    return [
+        dataclasses.replace(one, test_accuracy=None, candidate=True) if one.path in rivals else one
+        for one, _ in found
+    ]
 
 
 def jobs_at(folder: Path) -> list[Job]:
@@ -48,7 +63,7 @@ def jobs_at(folder: Path) -> list[Job]:
     return list(dict.fromkeys([*Job.all_in(folder), *map(Job.training, runs)]))
 
 
-def standing(job: Job) -> Standing:
+def _standing(job: Job) -> tuple[Standing, Run | None]:
     known: Record = {
         "name": job.name,
         "kind": "run" if job.run else "cache",
@@ -57,10 +72,11 @@ def standing(job: Job) -> Standing:
     try:
         order = job.read_order() if job.is_recorded else {}
         state, detail = _state(job, order)
-        facts = _run_facts(job.run, order, state) if job.run else {"path": order["makes"]}
+        run = Run.read(job.run, order.get("heading")) if job.run else None
+        facts = _run_facts(run) if run else {"path": order["makes"]}
     except RunError as error:
-        return Standing(**known, state=State.FAILED, detail=str(error))
-    return Standing(**known, **facts, state=state, detail=detail, label=order.get("label"))
+        return Standing(**known, state=State.FAILED, detail=str(error)), None
+    return Standing(**known, **facts, state=state, detail=detail, label=order.get("label")), run
 
 
 def tally(states: Iterable[State]) -> dict[str, int]:
@@ -90,14 +106,13 @@ def _state(job: Job, order: Record) -> Outcome:
     return Outcome(State.INTERRUPTED, _RESUMES)
 
 
-def _run_facts(run: RunFolder, order: Record, state: State) -> Record:
-    if state == State.FINISHED:
-        record = run.read_result()
-        reached = {"step": record.get("steps_run"), "test_accuracy": record["test_accuracy"]}
-        reached["val_accuracy"] = record["val_accuracy"]
+def _run_facts(run: Run) -> Record:
+    if run.scores:
+        reached: Record = run.scores | {"step": run.record.get("steps_run")}
     else:
-        record = order.get("heading") or run.read_settings()
-        last, *_ = run.read_metrics()[-1:] or [{"step": 0, "val_accuracy": None}]
-        reached = {"step": last["step"], "val_accuracy": last["val_accuracy"]}
-    names = ("dataset", "algorithm", "test_domain", "seed", "steps")
-    return {name: record.get(name) for name in names} | reached | {"path": str(run.path)}
+        reached, *_ = RunFolder(run.path).read_metrics()[-1:] or [{"step": 0}]
+    return (
+        {name: getattr(run, name) for name in ("dataset", "source", "test_domain", "seed", "steps")}
+        | {name: reached.get(name) for name in ("step", "val_accuracy", "test_accuracy")}
+        | {"algorithm": run.setup["algorithm"], "path": str(run.path)}
+    )

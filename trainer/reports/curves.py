@@ -2,33 +2,28 @@
 
 import math
 import statistics
-from dataclasses import dataclass
 
-from trainer.reports.finding import LeftOut
-from trainer.reports.run import Run, State
+from trainer.reports.inventory import LeftOut
 from trainer.reports.table import Row
 from trainer.runs.folder import Record, RunError, RunFolder
+from trainer.runs.run import Run, State
 
-
-@dataclass(frozen=True)
-class Quantity:
-    name: str
-    is_term: bool = False  # of the training loss
-
+TERM = "losses/"  # before the name of a term of the training loss
 
 Curve = dict[int, float]  # by step
-Curves = dict[Quantity, dict[str, Curve]]  # then by held-out domain
+Curves = dict[str, dict[str, Curve]]  # by quantity, then by held-out domain
 
 
 def curves_of(row: Row, unreadable: list[LeftOut]) -> Curves:
     """A run whose log cannot be read is added to `unreadable`; its result still counts."""
-    logs: dict[Quantity, dict[str, list[Curve]]] = {}
+    logs: dict[str, dict[str, list[Curve]]] = {}
     for run in row.runs:
         if run.state is not State.FINISHED:
             continue
         try:
             for quantity, curve in _logged(run).items():
-                logs.setdefault(quantity, {}).setdefault(run.test_domain, []).append(curve)
+                if row.held_out is not None or not quantity.startswith("oracle_"):
+                    logs.setdefault(quantity, {}).setdefault(run.test_domain, []).append(curve)
         except (RunError, OSError, ValueError, KeyError, TypeError, AttributeError):
             reason = "metrics.jsonl is absent or damaged, so this run is in no curve"
             unreadable.append(LeftOut(run.path, reason))
@@ -38,8 +33,8 @@ def curves_of(row: Row, unreadable: list[LeftOut]) -> Curves:
     }
 
 
-def _logged(run: Run) -> dict[Quantity, Curve]:
-    curves: dict[Quantity, Curve] = {}
+def _logged(run: Run) -> dict[str, Curve]:
+    curves: dict[str, Curve] = {}
     for line in RunFolder(run.path).read_metrics():
         for quantity, value in _values(line).items():
             if math.isfinite(value):
@@ -49,9 +44,9 @@ def _logged(run: Run) -> dict[Quantity, Curve]:
     return curves
 
 
-def _values(line: Record) -> dict[Quantity, float]:
-    scores = {Quantity(name): line[name] for name in line if name.startswith(("val_", "oracle_"))}
-    return scores | {Quantity(name, is_term=True): loss for name, loss in line["losses"].items()}
+def _values(line: Record) -> dict[str, float]:
+    scores = {name: line[name] for name in line if name.startswith(("val_", "oracle_"))}
+    return scores | {TERM + name: loss for name, loss in line["losses"].items()}
 
 
 def _mean(seeds: list[Curve]) -> Curve:

@@ -1,10 +1,10 @@
 """What the paper's tables call each method, and the order that they come in."""
 
-from trainer.reports.run import Run
 from trainer.runs.folder import Record
+from trainer.runs.run import Run
+from trainer.runs.search import PAPER_GRID
 
 TERMS = ("cdc", "pma", "gt")
-SEARCHED = ("paper_lambda", "paper_beta")
 
 _YOUR_OWN = None
 _NAMES = {
@@ -41,25 +41,24 @@ def place(run: Run) -> tuple[object, ...]:
     return (
         setup["backbone"],
         setup["image_size"],
-        setup.get("label_ratio", 1.0),
+        _sortable(setup.get("label_ratio", 1.0)),
         list(_NAMES).index(algorithm if algorithm in _NAMES else _YOUR_OWN),
         algorithm,
         list(_ABLATION).index(_terms(setup)),
         not any(name in run.departures for name in ("augment", "positives")),
         [
-            (name, value if isinstance(value, int | float) else 0, str(value))
+            (name, _sortable(value))
             for name, value in sorted(run.departures.items())
-            if name not in SEARCHED
+            if name not in PAPER_GRID
         ],
         setup["anchors"],
-        run.setup_key(*SEARCHED),
-        list(search_point(run).values()),
+        run.setup_key(*PAPER_GRID),
+        [_sortable(setup.get(name)) for name in PAPER_GRID],
     )
 
 
-def search_point(run: Run) -> dict[str, float]:
-    """Its place in the paper's grid of lambda and beta, if its method has them."""
-    return {name: run.setup[name] for name in SEARCHED if name in run.setup}
+def _sortable(value: object) -> tuple[float, str]:
+    return value if isinstance(value, int | float) else 0, str(value)
 
 
 def _terms(setup: Record) -> tuple[str, ...]:

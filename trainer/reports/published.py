@@ -7,14 +7,14 @@ from importlib import resources
 
 from featcache.backbones.description import full_name
 from featcache.datasets.catalogue import CATALOGUE
-from trainer.reports.run import Run
-from trainer.reports.table import Column, Summary
+from trainer.reports.table import MACRO_F1, MEAN, WORST, Column
 from trainer.runs.folder import Record
+from trainer.runs.run import Run
 
 SOURCE = "Wei et al., KDD 2025"
 
 _IMAGE_SIZE = 224
-_SUMMARIES = {"mean": Summary.MEAN, "worst": Summary.WORST, "macro_f1": Summary.MACRO_F1}
+_SUMMARIES = {"mean": MEAN, "worst": WORST, "macro_f1": MACRO_F1}
 
 
 def published_for(run: Run, published_weights: Collection[str]) -> dict[Column, float]:
@@ -34,7 +34,7 @@ def published_for(run: Run, published_weights: Collection[str]) -> dict[Column, 
                 found[Column(domain, is_domain=True)] = percent
             for name, summary in _SUMMARIES.items():
                 if run.benchmark in figure.get(name, {}):
-                    found[Column(summary)] = figure[name][run.benchmark]
+                    found[summary] = figure[name][run.benchmark]
     return found
 
 

@@ -1,21 +1,19 @@
-"""From a folder of runs to a report: a table for each set of images and protocol."""
+"""From runs to a report: a table for each set of images and protocol."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable
+import os
+from collections import Counter
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from featcache.errors import first_few
 from featcache.text import counted
-from trainer.reports.finding import LeftOut, find_runs
+from trainer.reports.inventory import Inventory, LeftOut
 from trainer.reports.labels import Labels, hash_length
 from trainer.reports.methods import place
 from trainer.reports.published import published_for
-from trainer.reports.run import Run
-from trainer.reports.scores import columns_of, estimates, gaps, held_out_by
-from trainer.reports.search import with_chosen_rows
-from trainer.reports.table import Row, Table
-from trainer.runs.folder import RunError
+from trainer.reports.table import Row, Source, Table, cells_of, columns_of, gaps, held_out_by
+from trainer.runs.run import Run
+from trainer.runs.search import Pool, grouped, rankings, searches
 
 
 @dataclass(frozen=True)
@@ -25,66 +23,83 @@ class Report:
     repeats: list[LeftOut]
 
 
-def build_report(directory: Path) -> Report:
-    found = find_runs(directory)
-    if not found.runs and found.unreadable:
-        problems = [f"{folder.path}: {folder.reason}" for folder in found.unreadable]
-        raise RunError(f"No run in {directory} can be read:\n{first_few(problems)}")
-    if not found.runs:
-        raise RunError(
-            f"There are no runs in {directory} with a held-out domain. Make some with dccl train "
-            "or dccl sweep."
-        )
+def build_report(
+    found: Inventory, *, oracle: bool = False, names: Mapping[Path, str] | None = None
+) -> Report:
+    """`oracle` adds the held-out scores of a search's candidates. `names` are a sweep's own for
+    the rows, by their runs' folders."""
+    runs, repeats = found.distinct()
     # Equal hashes are equal weights, so one run can vouch for another that read them from a file.
-    published_weights = {weights for run in found.runs for weights in run.published_weights}
-    groups = _grouped(found.runs, lambda run: (run.setup["images_hash"], run.setup["protocol"]))
-    names = _dataset_names([runs[0] for runs in groups])
-    tables = [_table(*pair, published_weights) for pair in zip(names, groups, strict=True)]
-    tables.sort(key=lambda table: (table.dataset.casefold(), table.protocol))
-    return Report(tables, found.unreadable, found.repeats)
-
-
-def _table(dataset: str, runs: list[Run], published_weights: Collection[str]) -> Table:
-    first = runs[0]
-    pools = sorted(_grouped(runs, Run.setup_key), key=lambda pool: place(pool[0]))
-    labels = Labels([pool[0] for pool in pools], published_weights)
-    columns = columns_of(first)
-    seeds = sorted({run.seed for run in runs})
-    rows = [
-        Row(
-            label=labels.of(pool[0]),
-            runs=pool,
-            cells=estimates(pool, columns),
-            gaps=gaps(pool, seeds),
-            published=published_for(pool[0], published_weights),
-        )
-        for pool in pools
+    published_weights = {weights for run in runs for weights in run.published_weights}
+    groups = grouped(runs, lambda run: (run.setup["images_hash"], run.setup["protocol"]))
+    examples = [group[0] for group in groups]
+    tables = [
+        _table(_dataset_name(group[0], examples), group, published_weights, oracle, names)
+        for group in groups
     ]
+    tables.sort(key=lambda table: (table.dataset.casefold(), table.protocol))
+    return Report(tables, found.unreadable, repeats)
+
+
+def _table(
+    dataset: str,
+    runs: list[Run],
+    published_weights: Collection[str],
+    oracle: bool,
+    names: Mapping[Path, str] | None,
+) -> Table:
+    first = runs[0]
+    pools = sorted(grouped(runs, Run.setup_key), key=lambda pool: place(pool[0]))
+    contests = searches(pools)
+    candidates = {pool[0].path for search in contests for pool in search}
+    labels = Labels(pools, contests, published_weights, names)
+    seeds = sorted({run.seed for run in runs})
+    rows = []
+    uses: Counter[str] = Counter()
+    for pool in pools:
+        figures = {Source.MEASURED: cells_of(pool, first)}
+        published = published_for(pool[0], published_weights)
+        if pool[0].path in candidates:
+            held_out = {Source.ORACLE: figures[Source.MEASURED]} if oracle else {}
+            figures = {Source.VALIDATION: cells_of(pool, first, "val")} | held_out
+            published = {}
+        label, missing = labels.of(pool[0]), gaps(pool, seeds)
+        rows.append(Row(label=label, runs=pool, figures=figures, gaps=missing, published=published))
+        for search in (search for search in contests if search[-1] is pool):
+            uses[label := labels.of_search(search)] += 1
+            number = f" ({uses[label]})" if uses[label] > 1 else ""
+            rows.append(_chosen_row(label + number, search, labels))
     return Table(
         dataset=dataset,
         protocol=first.setup["protocol"],
         metric=first.setup["metric"],
         test_domains=held_out_by(first),
         shared=[counted(first.images, "image"), *labels.shared],
-        columns=columns,
-        rows=with_chosen_rows(rows, labels, columns),
+        columns=columns_of(first),
+        rows=rows,
     )
 
 
-def _dataset_names(tables: list[Run]) -> list[str]:
-    """Different images under one name are told apart by their hash."""
-    uses = Counter((run.dataset, run.setup["protocol"]) for run in tables)
-    length = hash_length(run.setup["images_hash"] for run in tables)
-    return [
-        run.dataset
-        if uses[run.dataset, run.setup["protocol"]] == 1
-        else f"{run.dataset} (images {run.setup['images_hash'][:length]})"
-        for run in tables
-    ]
+def _chosen_row(label: str, search: list[Pool], labels: Labels) -> Row:
+    runs, chosen = [], {}
+    choices = labels.choices(search)
+    for domain, (best, *rest) in rankings(search).items():
+        runs += best
+        partial = f" (of {1 + len(rest)} finished)" if 1 + len(rest) < len(search) else ""
+        chosen[domain] = choices[best[0].setup_key()] + partial
+    figures = {Source.MEASURED: cells_of(runs, search[0][0])}
+    return Row(label=label, runs=runs, figures=figures, chosen=chosen)
 
 
-def _grouped(runs: Iterable[Run], key: Callable[[Run], Hashable]) -> list[list[Run]]:
-    groups = defaultdict(list)
-    for run in runs:
-        groups[key(run)].append(run)
-    return list(groups.values())
+def _dataset_name(run: Run, tables: list[Run]) -> str:
+    """Different images under one name are told apart by their folders, or else by their hash."""
+    title = (run.dataset, run.setup["protocol"])
+    namesakes = [other for other in tables if (other.dataset, other.setup["protocol"]) == title]
+    if len(namesakes) == 1:
+        return run.dataset
+    folders = {Path(other.source).absolute() for other in namesakes}
+    if len(folders) == len(namesakes) and all(other.source for other in namesakes):
+        common = os.path.commonpath(folder.parent for folder in folders)
+        return f"{run.dataset} ({os.path.relpath(run.source, common)})"
+    length = hash_length(other.setup["images_hash"] for other in namesakes)
+    return f"{run.dataset} (images {run.setup['images_hash'][:length]})"

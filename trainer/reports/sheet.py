@@ -3,25 +3,30 @@
 import re
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Literal
 
 from trainer.reports.published import SOURCE
 from trainer.reports.report import Report
-from trainer.reports.run import State
-from trainer.reports.table import Column, Estimate, Row, Table
+from trainer.reports.table import Cells, Column, Estimate, Row, Source, Table
+from trainer.runs.run import State
 
 NOTHING = "-"
 
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _PROTOCOLS = {"leave-one-out": "leave one domain out", "official": "official split"}
 _GAPS = {State.UNFINISHED: "unfinished", State.PLANNED: "not started", State.ABSENT: "no run"}
+_MARKED = {
+    Source.VALIDATION: "(validation) marks a search's candidates, which show their score on the "
+    "source domains. `dccl report --oracle` adds their held-out scores.",
+    Source.ORACLE: "(oracle) marks a candidate's held-out scores. To choose by them is to select "
+    "on the test set.",
+}
 
 
 @dataclass(frozen=True)
 class Line:
     label: str
     cells: list[str]
-    kind: Literal["measured", "chosen", "published"]
+    kind: str  # a `Source`, "chosen" or "published"
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,10 @@ class Sheet:
     notes: list[str]
     missing: list[str]
 
+    @property
+    def grid(self) -> list[list[str]]:
+        return [self.header, *([line.label, *line.cells] for line in self.lines)]
+
 
 def sheet_of(table: Table) -> Sheet:
     # One published figure a row is a column; more need a line under ours.
@@ -41,12 +50,13 @@ def sheet_of(table: Table) -> Sheet:
     header = ["method", "seeds", *(visible(column.title) for column in table.columns)]
     lines = []
     for row in table.rows:
-        cells = [str(row.seeds), *(_cell(row.cells.get(it), row.seeds) for it in table.columns)]
-        if beside:
-            cells.append(_published_cell(row, beside))
-        lines.append(
-            Line(visible(row.label), cells, "measured" if row.chosen is None else "chosen")
-        )
+        for source, cells in row.figures.items():
+            seeds = _seeds(cells)
+            texts = [str(seeds), *(_cell(cells.get(it), seeds) for it in table.columns)]
+            if beside:
+                texts.append(_published_cell(row, beside))
+            label = f"{row.label} ({source})" if source in _MARKED else row.label
+            lines.append(Line(visible(label), texts, source if row.chosen is None else "chosen"))
         if row.published and not beside:
             figures = ["", *(_published_cell(row, column) for column in table.columns)]
             lines.append(Line(visible(f"{row.label} (published)"), figures, "published"))
@@ -90,6 +100,10 @@ def percent(share: float) -> str:
     return f"{100 * share:.1f}"
 
 
+def _seeds(cells: Cells) -> int:
+    return max((len(cell.by_seed) for cell in cells.values()), default=0)
+
+
 def _cell(estimate: Estimate | None, row_seeds: int) -> str:
     if estimate is None:
         return NOTHING
@@ -117,8 +131,9 @@ def _caption(table: Table) -> str:
 
 
 def _notes(table: Table) -> list[str]:
-    notes = []
-    if any(len(cell.by_seed) < row.seeds for row in table.rows for cell in row.cells.values()):
+    notes = [_MARKED[it] for it in _MARKED if any(it in row.figures for row in table.rows)]
+    lines = (cells for row in table.rows for cells in row.figures.values())
+    if any(len({len(cell.by_seed) for cell in cells.values()}) > 1 for cells in lines):
         notes.append(
             "(n) is the number of seeds where it is below the row's. The mean takes only seeds "
             "that have every domain."

@@ -1,6 +1,7 @@
 """A run's folder. Reading one needs no torch."""
 
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from featcache.durable import discard_partials, write_whole
 from featcache.errors import DcclError
 
 FORMAT_VERSION = 1
+
+_SIGNS_OF_A_RUN = ("settings.json", "result.json", "metrics.jsonl")
 
 Record = dict[str, Any]
 
@@ -40,6 +43,20 @@ class RunFolder:
     @property
     def is_finished(self) -> bool:
         return (self.path / "result.json").is_file()
+
+    @property
+    def has_begun(self) -> bool:
+        return any(os.path.lexists(self.path / name) for name in _SIGNS_OF_A_RUN)
+
+    @property
+    def searches(self) -> frozenset[str]:
+        return frozenset(marker.name for marker in self.path.glob("search-*"))
+
+    def enter_search(self, name: str) -> None:
+        """An empty file for each search, so that two sweeps cannot undo each other's record."""
+        if f"search-{name}" not in self.searches:
+            self.path.mkdir(parents=True, exist_ok=True)
+            (self.path / f"search-{name}").touch()
 
     @property
     def is_soup(self) -> bool:

@@ -2,16 +2,17 @@
 
 import dataclasses
 import statistics
-from collections import defaultdict
+from pathlib import Path
 
 from featcache.errors import DcclError, first_few
 from featcache.text import counted
-from trainer.jobs.job import Job, State
-from trainer.jobs.status import standing, tally
-from trainer.runs.folder import Record
+from trainer.jobs.job import State
+from trainer.jobs.status import standings, tally
+from trainer.reports.inventory import Inventory
+from trainer.reports.report import Report, build_report
+from trainer.runs.folder import Record, RunFolder
+from trainer.runs.search import rankings
 from trainer.sweeps.plan import Plan
-
-Table = tuple[list[str], list[list[str]]]
 
 
 def listing(plan: Plan) -> Record:
@@ -32,24 +33,33 @@ def listing(plan: Plan) -> Record:
 
 
 def summary(plan: Plan, *, choose: bool = False) -> Record:
-    standings = [
-        # A run whose result is damaged cannot say where in the table it belongs.
-        dataclasses.replace(standing(job), label=order.get("label"), **_place(order))
-        for job, order in plan.runs.items()
+    found = standings(plan.runs)
+    # A run whose result is damaged cannot say where in the table it belongs.
+    jobs = [
+        dataclasses.asdict(one) | {"label": order.get("label"), **_place(order)}
+        for one, order in zip(found, plan.runs.values(), strict=True)
     ]
-    jobs = [dataclasses.asdict(one) for one in standings]
-    counts = tally(one.state for one in standings)
-    chosen = {"chosen": winners(plan)} if choose else {}
+    counts = tally(one.state for one in found)
+    chosen = {"chosen": _chosen(plan)} if choose else {}
     return {"out": str(plan.out), "caches": _caches(plan), "counts": counts, "jobs": jobs, **chosen}
+
+
+def report(plan: Plan) -> Report:
+    """Of the sweep's own runs, under its names for the rows."""
+    found = Inventory()
+    for order in plan.runs.values():
+        found.add(RunFolder(Path(order["makes"])), order["heading"])
+    return build_report(found, names=_labels(plan))
 
 
 def finished_results(plan: Plan) -> list[Record]:
     """What `dccl train` gives."""
-    return [result for job in plan.runs if (result := _result(job))]
+    runs = (job.run for job in plan.runs if job.run and job.run.is_finished)
+    return [run.read_result() | {"path": str(run.path)} for run in runs]
 
 
 def refuse_if_unfinished(plan: Plan) -> None:
-    left = [one for one in map(standing, plan.runs) if one.state != State.FINISHED]
+    left = [one for one in standings(plan.runs) if one.state != State.FINISHED]
     if left:
         lines = [f"{one.name} ({one.state}): {one.detail}" for one in left]
         raise DcclError(
@@ -59,66 +69,36 @@ def refuse_if_unfinished(plan: Plan) -> None:
         )
 
 
-def winners(plan: Plan) -> list[Record]:
-    """For each held-out domain, the row with the best source validation, as a mean over seeds.
-
-    Each domain chooses alone: the other runs validate on it. Nothing wins until all have finished.
-    """
-    contests: dict[tuple[str, str], dict[str, list[Record | None]]] = defaultdict(dict)
-    for job, order in plan.runs.items():
-        rows = contests[order["heading"]["dataset"], order["heading"]["test_domain"]]
-        rows.setdefault(order["label"], []).append(_result(job))
+def _chosen(plan: Plan) -> list[Record]:
+    """The winner for each held-out domain on which all runs have finished."""
+    built, labels = report(plan), _labels(plan)
     chosen = []
-    for (dataset, domain), rows in contests.items():
-        finished = {label: [run for run in runs if run] for label, runs in rows.items()}
-        if finished != rows:
-            continue
-        label = max(finished, key=lambda label: _mean(finished[label], "val"))
-        runs = finished[label]
-        chosen.append(
+    for table in () if built.unreadable else built.tables:
+        pools = [row.runs for row in table.rows if row.chosen is None]
+        waiting = {run.test_domain for pool in pools for run in pool if not run.scores}
+        chosen += [
             {
-                "dataset": dataset,
+                "dataset": table.dataset,
                 "test_domain": domain,
-                "label": label,
-                "metric": runs[0]["metric"],
-                "validation": _mean(runs, "val"),
-                "test": _mean(runs, "test"),
-                "runs": [run["path"] for run in runs],
+                "label": labels[runs[0].path],
+                "metric": table.metric,
+                "validation": statistics.fmean(run.validation_score for run in runs),
+                "test": statistics.fmean(run.scores[f"test_{table.metric}"] for run in runs),
+                "runs": [str(run.path) for run in runs],
             }
-        )
+            for domain, (runs, *_) in rankings(pools).items()
+            if domain not in waiting
+        ]
     return chosen
 
 
-def tables(jobs: list[Record], score: str) -> dict[str, Table]:
-    """For each dataset, `score` by row and held-out domain, as a mean over seeds."""
-    by_dataset = defaultdict(list)
-    for job in jobs:
-        by_dataset[job["dataset"]].append(job)
-    return {dataset: _table(own, score) for dataset, own in by_dataset.items()}
-
-
-def _table(jobs: list[Record], score: str) -> Table:
-    domains = list(dict.fromkeys(job["test_domain"] for job in jobs))
-    cells: dict[str, dict[str, list[Record]]] = defaultdict(lambda: defaultdict(list))
-    for job in jobs:
-        cells[job["label"]][job["test_domain"]].append(job)
-
-    def mean(runs: list[Record]) -> float | None:
-        """None if a seed is missing: a mean over the rest could not be compared."""
-        is_whole = runs and all(run["state"] == State.FINISHED for run in runs)
-        return statistics.fmean(run[score] for run in runs) if is_whole else None
-
-    rows = []
-    for label, by_domain in cells.items():
-        means = [mean(by_domain[domain]) for domain in domains]
-        known = [value for value in means if value is not None]
-        means.append(statistics.fmean(known) if known == means else None)
-        rows.append([label, *("-" if value is None else f"{100 * value:.1f}" for value in means)])
-    return ["", *domains, "mean"], rows
+def _labels(plan: Plan) -> dict[Path, str]:
+    return {Path(order["makes"]): order["label"] for order in plan.runs.values()}
 
 
 def _place(order: Record) -> Record:
-    return {key: order["heading"][key] for key in ("dataset", "algorithm", "test_domain", "seed")}
+    keys = ("dataset", "source", "algorithm", "test_domain", "seed")
+    return {key: order["heading"][key] for key in keys}
 
 
 def _caches(plan: Plan) -> list[Record]:
@@ -133,12 +113,3 @@ def _caches(plan: Plan) -> list[Record]:
         }
         for path, needed in plan.caches.items()
     ]
-
-
-def _result(job: Job) -> Record | None:
-    run = job.run
-    return run.read_result() | {"path": str(run.path)} if run and run.is_finished else None
-
-
-def _mean(runs: list[Record], part: str) -> float:
-    return statistics.fmean(run[f"{part}_{run['metric']}"] for run in runs)

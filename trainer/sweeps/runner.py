@@ -3,11 +3,13 @@
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
+from functools import partial
 
 from distributed import Client
 from rich.filesize import decimal
 
 from featcache.backbones.weights import only_planning
+from featcache.cache.format.identity import digest
 from featcache.cluster import cluster_client, connect
 from featcache.text import counted
 from trainer.config.settings import TrainSettings
@@ -22,14 +24,20 @@ log = logging.getLogger(__name__)
 
 
 def run_sweep(sweep: Sweep, placement: Placement) -> Plan:
-    return _run(lambda precision: plan_sweep(sweep, precision), sweep.device, placement)
+    return _run(partial(plan_sweep, sweep), sweep.device, placement, is_search=sweep.choose)
 
 
 def run_training(settings: TrainSettings, placement: Placement) -> Plan:
-    return _run(lambda precision: plan_training(settings, precision), settings.device, placement)
+    return _run(partial(plan_training, settings), settings.device, placement)
 
 
-def _run(make_plan: Callable[[NativePrecision], Plan], device: str, placement: Placement) -> Plan:
+def _run(
+    make_plan: Callable[[NativePrecision], Plan],
+    device: str,
+    placement: Placement,
+    *,
+    is_search: bool = False,
+) -> Plan:
     with ExitStack() as stack:
         scheduler = placement.running_scheduler
         client: Client | None = stack.enter_context(connect(scheduler)) if scheduler else None
@@ -39,7 +47,10 @@ def _run(make_plan: Callable[[NativePrecision], Plan], device: str, placement: P
             return plan
         runs, builds = plan.unfinished_runs(), plan.builds()
         _announce(plan)
+        search = digest(sorted(job.name for job in plan.runs))[:10]
         for job, order in plan.runs.items():
+            if is_search and job.run:
+                job.run.enter_search(search)
             if job not in runs and not job.is_recorded:
                 job.write_order(order)
                 job.end(State.FINISHED)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from trainer.reports.report import Report
 from trainer.reports.sheet import left_out, percent, published_note, visible
-from trainer.reports.table import Column, Row, Table
+from trainer.reports.table import Column, Estimate, Row, Table
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,9 @@ def _lines(table: Table) -> Iterator[dict[str, str]]:
                 "method": row.label,
                 "column": column.title,
             }
-            yield place | _measured(row, column) | {"settings": ", ".join(table.shared)}
+            for source, cells in row.figures.items():
+                line = _measured(row, column, cells.get(column))
+                yield place | line | {"source": source, "settings": ", ".join(table.shared)}
             if column in row.published:
                 figure = f"{row.published[column]:.1f}"
                 yield place | {
@@ -49,7 +51,7 @@ def _lines(table: Table) -> Iterator[dict[str, str]]:
                 }
 
 
-def _measured(row: Row, column: Column) -> dict[str, str]:
+def _measured(row: Row, column: Column, estimate: Estimate | None) -> dict[str, str]:
     # A summary depends on every domain.
     notes = [
         f"{gap.test_domain} seed {gap.seed} {gap.state}"
@@ -61,8 +63,8 @@ def _measured(row: Row, column: Column) -> dict[str, str]:
         for domain, point in (row.chosen or {}).items()
         if not column.is_domain or domain == column.title
     ]
-    line = {"source": "measured", "seeds": "0", "note": "; ".join(notes)}
-    if estimate := row.cells.get(column):
+    line = {"seeds": "0", "note": "; ".join(notes)}
+    if estimate:
         line |= {"percent": percent(estimate.mean), "seeds": str(len(estimate.by_seed))}
         if estimate.standard_error is not None:
             line["standard_error"] = percent(estimate.standard_error)

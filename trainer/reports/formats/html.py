@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import jinja2
 
 from trainer.reports import charts
-from trainer.reports.curves import Curve, Curves, Quantity, curves_of
-from trainer.reports.finding import LeftOut
+from trainer.reports.curves import TERM, Curve, curves_of
+from trainer.reports.inventory import LeftOut
 from trainer.reports.report import Report
 from trainer.reports.sheet import Sheet, left_out, sheet_of, visible
 from trainer.reports.table import Table
@@ -72,26 +72,22 @@ def _section(table: Table, unreadable: list[LeftOut]) -> Section:
     ]
     across = _across(len(domains), len(curves))
 
-    def chart(quantity: Quantity, title: str, scale: float = 1) -> charts.Chart:
-        panels = {domain: _lines(curves, quantity, domain) for domain in domains}
+    def chart(quantity: str, title: str, scale: float = 1) -> charts.Chart:
+        panels: dict[str, dict[int, Curve]] = {domain: {} for domain in domains}
+        for number, its in curves.items():
+            for domain, curve in its.get(quantity, {}).items():
+                panels[domain][number] = curve
         return charts.draw(title, panels, _PANEL_SIZES[across], scale)
 
-    others = sorted(it.name for it in logged if it.is_term and it.name not in _TERMS)
+    others = sorted(name.removeprefix(TERM) for name in logged if name.startswith(TERM))
+    terms = [name for name in dict.fromkeys([*_TERMS, *others]) if name in others]
     return Section(
         table,
         sheet_of(table),
         legend={number: rows[number].label for number in curves},
         across=across,
-        convergence=[
-            chart(quantity, title, scale)
-            for name, (title, scale) in _CONVERGENCE.items()
-            if (quantity := Quantity(name)) in logged
-        ],
-        terms=[
-            chart(quantity, _TERMS.get(name, name))
-            for name in [*_TERMS, *others]
-            if (quantity := Quantity(name, is_term=True)) in logged
-        ],
+        convergence=[chart(name, *look) for name, look in _CONVERGENCE.items() if name in logged],
+        terms=[chart(TERM + name, _TERMS.get(name, name)) for name in terms],
     )
 
 
@@ -100,11 +96,3 @@ def _across(panels: int, lines: int) -> int:
     if panels <= 2 or lines > _FEW_LINES:
         return 2
     return 3 if panels in (3, 5, 6, 9) else 4
-
-
-def _lines(curves: dict[int, Curves], quantity: Quantity, domain: str) -> dict[int, Curve]:
-    return {
-        number: its[quantity][domain]
-        for number, its in curves.items()
-        if domain in its.get(quantity, {})
-    }

@@ -5,7 +5,7 @@ import json
 
 from trainer.reports.report import Report
 from trainer.reports.sheet import published_note
-from trainer.reports.table import Column, Row, Table
+from trainer.reports.table import Cells, Column, Row, Source, Table
 from trainer.runs.folder import Record
 
 
@@ -29,16 +29,15 @@ def _table(table: Table) -> Record:
 
 
 def _row(row: Row, table: Table) -> Record:
-    measured = {
-        column: {"mean": cell.mean, "standard_error": cell.standard_error, "by_seed": cell.by_seed}
-        for column, cell in row.cells.items()
-    }
+    validation = row.figures.get(Source.VALIDATION)
     shares = {column: round(percent / 100, 3) for column, percent in row.published.items()}
     return {
         "label": row.label,
         "setup": row.runs[0].setup if row.chosen is None else None,
         "chosen": row.chosen,
-        **_by_kind({column: measured.get(column) for column in table.columns}),
+        **_estimates(row.held_out or {}, table),
+        "oracle": Source.ORACLE in row.figures,
+        "validation": None if validation is None else _estimates(validation, table),
         "published": _by_kind(dict(shares)) | {"note": published_note(row)} if shares else None,
         "missing": [dataclasses.asdict(gap) for gap in row.gaps],
         "runs": [
@@ -46,6 +45,14 @@ def _row(row: Row, table: Table) -> Record:
             for run in row.runs
         ],
     }
+
+
+def _estimates(cells: Cells, table: Table) -> Record:
+    known = {
+        column: {"mean": cell.mean, "standard_error": cell.standard_error, "by_seed": cell.by_seed}
+        for column, cell in cells.items()
+    }
+    return _by_kind({column: known.get(column) for column in table.columns})
 
 
 def _by_kind(values: dict[Column, object]) -> Record:

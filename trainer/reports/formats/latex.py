@@ -29,8 +29,7 @@ def render(report: Report) -> str:
 
 
 def _table(sheet: Sheet) -> list[str]:
-    rows = [sheet.header, *([line.label, *line.cells] for line in sheet.lines)]
-    escaped = aligned([[_escaped(cell) for cell in row] for row in rows])
+    escaped = aligned([[_escaped(cell) for cell in row] for row in sheet.grid])
     header, *body = (rf"    {' & '.join(row)} \\" for row in escaped)
     notes = [*sheet.notes, *(f"Missing from {item}." for item in sheet.missing)]
     return [

@@ -19,8 +19,7 @@ def render(report: Report) -> str:
 
 
 def _blocks(sheet: Sheet) -> list[str]:
-    rows = [sheet.header, *([line.label, *line.cells] for line in sheet.lines)]
-    header, *body = aligned([[_escaped(cell) for cell in row] for row in rows])
+    header, *body = aligned([[_escaped(cell) for cell in row] for row in sheet.grid])
     rule = ["-" * len(title) for title in header]
     return [
         f"## {_escaped(sheet.title)}",

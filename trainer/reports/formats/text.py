@@ -23,8 +23,7 @@ def aligned(rows: list[list[str]]) -> list[list[str]]:
 
 
 def _blocks(sheet: Sheet) -> list[str]:
-    rows = aligned([sheet.header, *([line.label, *line.cells] for line in sheet.lines)])
-    header, *body = ("  ".join(row).rstrip() for row in rows)
+    header, *body = ("  ".join(row).rstrip() for row in aligned(sheet.grid))
     return [
         f"{sheet.title}\n{_wrapped(sheet.caption)}",
         "\n".join([header, "-" * max(map(cell_len, [header, *body])), *body]),

@@ -1,14 +1,12 @@
-"""What a report knows of one run, checked once so that a bad record can spoil nothing else."""
+"""What a run's folder says of it, checked once so that a bad record can spoil nothing else."""
 
 import json
-import typing
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 from typing import Any, Self
 
-from trainer.recipe import Recipe
-from trainer.runs.folder import Record
+from trainer.runs.folder import Record, RunError, RunFolder
 
 # With the recipe, these decide a result. Runs are pooled only if they agree in all of them.
 _DECIDING: dict[str, Any] = {
@@ -25,7 +23,7 @@ _DECIDING: dict[str, Any] = {
     "anchor_weights_hash": str | None,
     "cache_identity": str | None,
 }
-_RECIPE_TYPES = typing.get_type_hints(Recipe)
+_FACTS = ("dataset", "benchmark", "images", "test_domain", "seed", "steps")
 _TEST_SCORES = ("test_accuracy", "test_macro_f1", "test_worst_domain_accuracy")
 
 
@@ -43,45 +41,60 @@ class Run:
     path: Path
     state: State
     dataset: str
+    source: str  # the dataset's folder; empty in the oldest records
     benchmark: str | None
     images: int
     domains: list[str]
     test_domain: str
     seed: int
+    steps: int
     setup: Record  # all that decides the result, but the seed and the held-out domain
     departures: Record  # the part of the recipe that is not the paper's, less the seed
     cache_size: tuple[int, int] | None  # views and probes, if the run read anchors or embeddings
     published_weights: frozenset[str]  # hashes that this run knows to come from no user's file
+    searches: frozenset[str]  # those that it competes in
     scores: dict[str, float]  # 0 to 1; empty until finished
+    record: Record  # as it was read
 
     @classmethod
-    def from_record(cls, record: Record, path: Path, state: State) -> Self:
-        """From a result or its heading. Raises ValueError for a key that is absent or unfit."""
+    def read(cls, folder: RunFolder, heading: Record | None = None) -> Self:
+        """From its result, else from the `heading` that it was planned with, else its settings."""
+        if folder.is_finished:
+            state, record = State.FINISHED, folder.read_result()
+        else:
+            state = State.UNFINISHED if folder.has_begun else State.PLANNED
+            record = heading or folder.read_settings()
+        try:
+            return cls._checked(folder, state, record)
+        except (ValueError, TypeError) as error:
+            raise RunError(f"The record of {folder.path} is damaged: {error}.") from error
+
+    @classmethod
+    def _checked(cls, folder: RunFolder, state: State, record: Record) -> Self:
+        facts = {name: _typed(record, name, cls.__annotations__[name]) for name in _FACTS}
+        domains = _typed(record, "domains", list)
         setup = {name: _typed(record, name, kind) for name, kind in _DECIDING.items()}
         setup |= _recipe(record, "recipe") | {"algorithm": _typed(record, "algorithm", str)}
-        departures = _recipe(record, "departures")
-        domains = _typed(record, "domains", list)
-        test_domain = _typed(record, "test_domain", str)
         if not all(isinstance(domain, str) for domain in domains):
             raise ValueError("domains holds something other than names")
-        if setup["protocol"] != "official" and test_domain not in domains:
-            raise ValueError(f"test_domain {test_domain!r} is none of its domains")
+        if setup["protocol"] == "leave-one-out" and facts["test_domain"] not in domains:
+            raise ValueError(f"test_domain {facts['test_domain']!r} is none of its domains")
         cache = _typed(record, "cache", dict) if setup["cache_identity"] else None
-        scored = (*_TEST_SCORES, f"val_{setup['metric']}") if state is State.FINISHED else ()
+        tested = () if setup["protocol"] == "all-domains" else _TEST_SCORES
+        scored = (*tested, "val_accuracy", f"val_{setup['metric']}")
         return cls(
-            path=path,
-            state=state,
-            dataset=_typed(record, "dataset", str),
-            benchmark=_typed(record, "benchmark", str | None),
-            images=_typed(record, "images", int),
+            **facts,
             domains=domains,
-            test_domain=test_domain,
-            seed=_typed(record, "seed", int),
+            source=str(record.get("source", "")),
+            path=folder.path,
+            state=state,
             setup=setup,
-            departures=departures,
+            departures=_recipe(record, "departures"),
             cache_size=None if cache is None else _cache_size(cache),
             published_weights=_published_weights(record),
-            scores={name: _share(record, name) for name in scored},
+            searches=folder.searches,
+            scores={name: _share(record, name) for name in scored if state is State.FINISHED},
+            record=record,
         )
 
     @property
@@ -90,33 +103,33 @@ class Run:
 
     def setup_key(self, *ignored: str) -> str:
         kept = {name: value for name, value in self.setup.items() if name not in ignored}
+        # A rate of 1 is a rate of 1.0.
+        kept |= {name: float(value) for name, value in kept.items() if type(value) is int}
         return json.dumps(kept, sort_keys=True)
 
 
 def _typed(record: Record, name: str, kind: Any) -> Any:
     if name not in record:
         raise ValueError(f"{name} is missing")
-    value = record[name]
-    if kind is float and type(value) is int:
-        return float(value)
-    if not isinstance(value, kind):
-        raise ValueError(f"{name} cannot be {value!r}")
-    return value
+    if not isinstance(record[name], kind):
+        raise ValueError(f"{name} cannot be {record[name]!r}")
+    return record[name]
 
 
 def _share(record: Record, name: str) -> float:
-    value: float = _typed(record, name, float)
+    value: float = _typed(record, name, int | float)
     if not 0 <= value <= 1:
         raise ValueError(f"{name} is {value}, not between 0 and 1")
     return value
 
 
 def _recipe(record: Record, name: str) -> Record:
+    """A method may name an option as it likes, such as `metric`."""
     values = _typed(record, name, dict)
     return {
-        field: _typed(values, field, _RECIPE_TYPES.get(field, object))
-        for field in values
-        if field != "seed"
+        f"method_{key}" if key in _DECIDING else key: _typed(values, key, int | float | str | None)
+        for key in values
+        if key != "seed"
     }
 
 
