@@ -26,7 +26,7 @@ from featcache.settings import BuildSettings
 from trainer.config.resolver import resolve
 from trainer.config.settings import TrainSettings
 from trainer.engine.assembly import assemble
-from trainer.engine.weight_sum import WeightSum
+from trainer.engine.selection import WeightSum
 
 META = torch.device("meta")
 IMAGES = 28

@@ -36,7 +36,7 @@ def build(
     if dry_run:
         from featcache.cache.build.estimate import estimate_build
 
-        (print_json if as_json else _show_estimate)(asdict(estimate_build(settings)))
+        (print_json if as_json else _show_estimate)(estimate_build(settings))
         return
     from featcache.cache.build.builder import build_cache
 

@@ -7,14 +7,21 @@ from typing import Any
 from cli.options import given, with_options
 from cli.terminal import JsonFlag, print_json, say, tell
 from cli.train import show_results
-from trainer.config.demo import demo_settings
+from featcache.settings import BuildSettings
 from trainer.config.settings import TrainSettings
+
+# Small enough for two cores and a minute.
+_DATA = {"dataset": "Digits", "backbone": "resnet18", "image_size": 32}
+_TRAINING = {"steps": 120, "eval_every": 15, "batch_size": 12, "lr": 1e-4}
 
 
 @with_options(TrainSettings, only=["data_dir", "cache_dir", "out", "weights", "device"])
 def demo(as_json: JsonFlag = False, **flags: Any) -> None:
     """Run both stages on the built-in Digits, with the handwritten ones held out."""
-    build, training = demo_settings(**given(flags))
+    shared = _DATA | {name: value for name, value in given(flags).items() if name != "out"}
+    build = BuildSettings.from_mapping(shared | {"views": 2})
+    held_out = {"use_cache": True, "test_domain": "handwritten"}
+    training = TrainSettings.from_mapping(_DATA | _TRAINING | held_out | given(flags))
     from featcache.cache.build.builder import build_cache
     from trainer.engine.run import train
 

@@ -10,11 +10,11 @@ from typing import Annotated
 import typer
 
 from cli import analyze, cache, data, demo, methods, models, report, service, sweep, train
-from cli.terminal import MessageHandler, progress_bar, say, tell
+from cli.terminal import MessageHandler, messages, progress_bar, say, tell
 from featcache import __version__
 from featcache.device.allocator import keep_freed_memory
 from featcache.errors import DcclError
-from featcache.progress import shown_by
+from featcache.progress import logged, shown_by
 
 app = typer.Typer(
     help="Train image classifiers that hold up in unseen domains, from a cache of features.",
@@ -58,7 +58,7 @@ def _options(
 def main(arguments: Sequence[str] | None = None) -> None:
     keep_freed_memory()
     try:
-        with _messages_on_screen(), shown_by(progress_bar):
+        with _messages_on_screen(), shown_by(progress_bar if messages.is_terminal else logged):
             app(arguments, prog_name="dccl")
     except DcclError as error:
         tell(f"Error: {error}", "red")

@@ -33,6 +33,10 @@ def damaged(folder: Path, problems: Sequence[str], build_command: str) -> CacheE
     )
 
 
+def busy(folder: Path) -> CacheError:
+    return CacheError(f"Another process is building or copying {folder}. Wait for it, or stop it.")
+
+
 def first_few(lines: Sequence[str], limit: int = 10) -> str:
     """An indented list for a message."""
     rest = [f"and {len(lines) - limit:,} more"] if len(lines) > limit else []

@@ -16,7 +16,16 @@ ROOT = Path(__file__).parents[1]
 BOTTOM_UP = [
     *(
         f"featcache.{name}"
-        for name in ["errors", "text", "progress", "durable", "settings", "sketch", "stores"]
+        for name in [
+            "errors",
+            "text",
+            "progress",
+            "durable",
+            "locks",
+            "settings",
+            "sketch",
+            "stores",
+        ]
     ),
     *(
         f"featcache.{name}"

@@ -7,8 +7,7 @@ from pathlib import Path
 
 import torch
 
-from featcache.backbones.backbone import load_backbone
-from featcache.backbones.frozen import Frozen
+from featcache.backbones.backbone import Frozen, load_backbone
 from featcache.cache.build.builder import build_cache
 from featcache.device.allocator import keep_freed_memory
 from featcache.device.runtime import Runtime

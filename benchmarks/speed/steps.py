@@ -12,7 +12,7 @@ from benchmarks.workload import new_process
 from featcache.device.allocator import keep_freed_memory
 from trainer.config.resolver import resolve
 from trainer.engine.assembly import assemble
-from trainer.engine.weight_sum import WeightSum
+from trainer.engine.selection import WeightSum
 
 WARM_UP_ROUNDS = 2
 STEPS_A_ROUND = {"cpu": 1, "cuda": 20}

@@ -3,8 +3,7 @@
 from torch import Tensor
 
 from featcache.anchors.interface import Anchors, Fetched
-from featcache.backbones.backbone import Backbone
-from featcache.backbones.frozen import Frozen
+from featcache.backbones.backbone import Backbone, Frozen
 from featcache.datasets.images import canvas_size
 from featcache.datasets.index import Index
 from featcache.device.runtime import Runtime

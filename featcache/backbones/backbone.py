@@ -1,5 +1,6 @@
 """A pre-trained network that gives its embedding and the maps at its layers."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -10,6 +11,7 @@ from featcache.backbones.batch_norm import Folded, alike_convolutions, fold, fol
 from featcache.backbones.description import Shapes, full_name
 from featcache.backbones.layers import layer_names, unsupported
 from featcache.backbones.weights import network_with, pretrained_network, weights_hash
+from featcache.device.runtime import Runtime
 from featcache.errors import SettingsError
 
 
@@ -118,3 +120,25 @@ def _prepared(name: str, network: nn.Module, image_size: int, folded: bool) -> B
         fold_batch_norms(network)
     network.to(memory_format=torch.channels_last)
     return Backbone(full_name(name), network, image_size)
+
+
+class Frozen:
+    """Passes without gradients through a backbone whose weights stay as they are."""
+
+    @torch.no_grad()
+    def __init__(self, backbone: Backbone, runtime: Runtime) -> None:
+        self.backbone = backbone
+        self.runtime = runtime
+        self._folded = backbone.folded(runtime.dtype)
+
+    @torch.no_grad()
+    def __call__(self, images: Tensor) -> Features:
+        with self.autocast():
+            features: Features = self.backbone(images, self._folded)
+        return features
+
+    def each(self, views: Sequence[Tensor]) -> list[Features]:
+        return [self(images) for images in views]
+
+    def autocast(self) -> torch.autocast:
+        return self.runtime.autocast()

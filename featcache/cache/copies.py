@@ -1,7 +1,7 @@
 """Copying a cache, checking each file as it leaves and again where it lands.
 
 The copy is an unfinished cache until its last write, that of the whole manifest. So nothing trains
-from half of one, and the same command knows its own work and goes on with it.
+from half of one, and the same command knows its own work and resumes it.
 """
 
 import dataclasses
@@ -45,7 +45,7 @@ def copy_cache(source: str, destination: str) -> Copy:
         if content is None or not _is_intact(content, entry):
             raise CacheError(
                 f"The cache {source} is damaged: {entry.name} is missing, damaged or from another "
-                "build. Mend it by building it again, and then copy it again."
+                "build. Repair it by building it again, and then copy it again."
             )
         _write_checked(target, destination, entry.name, content)
         return True

@@ -7,8 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from featcache.backbones.backbone import Backbone, load_backbone
-from featcache.backbones.frozen import Frozen
+from featcache.backbones.backbone import Backbone, Frozen, load_backbone
 from featcache.cache.outputs import downloaded, frozen_outputs
 from featcache.cache.pixels import cache_pixels, is_reachable
 from featcache.cache.reader import Cache

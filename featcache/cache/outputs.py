@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from featcache.backbones.frozen import Frozen
+from featcache.backbones.backbone import Frozen
 from featcache.device.runtime import upload
 from featcache.errors import CacheError
 from featcache.sketch import sketch

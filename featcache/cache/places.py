@@ -8,9 +8,9 @@ from typing import Protocol
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from featcache.cache.lock import locked
 from featcache.durable import discard_partials, write_whole
-from featcache.errors import CacheError
+from featcache.errors import CacheError, busy
+from featcache.locks import locked
 
 
 class Place(Protocol):
@@ -52,7 +52,7 @@ class Folder:
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        with locked(self._path, wait=False):
+        with locked(self._path, busy(self._path)):
             discard_partials(self._path)
             yield
 

@@ -4,10 +4,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from featcache.cache.format.layout import LOCK, MANIFEST, TABLES, has_layout, own_files
+from featcache.cache.format.layout import MANIFEST, TABLES, has_layout, own_files
 from featcache.cache.format.manifest import read_manifest
-from featcache.cache.lock import locked
-from featcache.errors import CacheError
+from featcache.errors import CacheError, busy
+from featcache.locks import LOCK, locked
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ def remove_cache(folder: Path) -> Removal:
             "or delete the link itself."
         )
     freed = shared = 0
-    with locked(folder, wait=False):
+    with locked(folder, busy(folder)):
         # The manifest goes last, so that a removal that is stopped leaves a cache to remove.
         for path in sorted(own_files(folder), key=lambda path: path.name in (MANIFEST, LOCK)):
             status = path.lstat()

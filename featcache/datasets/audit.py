@@ -8,7 +8,7 @@ import xxhash
 
 from featcache.datasets.images import MAX_PIXELS, UnreadableImageError, decode, opened
 from featcache.datasets.index import Listing
-from featcache.datasets.threads import map_rows
+from featcache.device.prefetch import map_rows
 
 
 @dataclass(frozen=True)

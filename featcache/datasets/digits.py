@@ -11,7 +11,7 @@ from sklearn.datasets import load_digits, load_sample_images
 from featcache import progress
 from featcache.datasets.catalogue import DIGITS_A_CLASS
 from featcache.datasets.glyphs import SIDE, glyph
-from featcache.datasets.whole_folder import placed_whole
+from featcache.durable import placed_whole
 
 SIZE = 40
 

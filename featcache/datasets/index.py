@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import compress
 from pathlib import Path
@@ -62,19 +62,9 @@ class Listing:
         """The listing less these rows. Domains and classes keep their numbers."""
         keep = np.ones(len(self), bool)
         keep[list(rows)] = False
-        return Listing(
-            name=self.name,
-            benchmark=self.benchmark,
-            source=self.source,
-            root=self.root,
-            decoding=self.decoding,
-            domains=self.domains,
-            classes=self.classes,
-            paths=list(compress(self.paths, keep)),
-            domain_ids=self.domain_ids[keep],
-            labels=self.labels[keep],
-            parts=None if self.parts is None else self.parts[keep],
-        )
+        columns = {name: getattr(self, name) for name in ("domain_ids", "labels", "parts")}
+        kept = {name: column[keep] for name, column in columns.items() if column is not None}
+        return replace(self, paths=list(compress(self.paths, keep)), **kept)
 
     def class_counts(self) -> NDArray[np.int64]:
         """The number of images of each class (a column) in each domain (a row)."""

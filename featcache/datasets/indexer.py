@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from featcache.datasets.images import UnreadableImageError, content_hash, decode, opened
 from featcache.datasets.index import FILE_FACTS, Index, Listing
-from featcache.datasets.threads import map_rows
+from featcache.device.prefetch import map_rows
 from featcache.errors import DatasetError
 from featcache.text import counted, some
 
@@ -51,7 +51,7 @@ def warn_of_cut_short(paths: list[str]) -> None:
 def unreadable_error(root: Path, reasons: Mapping[str, str]) -> DatasetError:
     return DatasetError(
         f"Found {_unreadable_files(root, reasons)}\n"
-        "Mend or remove them, or leave them out with --skip-unreadable."
+        "Fix or remove them, or leave them out with --skip-unreadable."
     )
 
 

@@ -2,14 +2,18 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from typing import TypeVar
+
+from featcache import progress
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _FEWEST_THREADS, _MOST_THREADS = 4, 32
+_ROWS_A_TASK = 64
 
 
 def loader_threads() -> int:
@@ -33,3 +37,20 @@ def prefetched(
             yield ahead.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def map_rows(
+    work: Callable[[int], Result], rows: Sequence[int], description: str
+) -> Iterator[tuple[int, Result]]:
+    """Yield each row with its result, in order."""
+    if not rows:
+        return
+
+    def task(start: int) -> list[tuple[int, Result]]:
+        return [(row, work(row)) for row in rows[start : start + _ROWS_A_TASK]]
+
+    ahead = prefetched(task, range(0, len(rows), _ROWS_A_TASK), loader_threads())
+    with progress.track(description, len(rows), "images") as advance, closing(ahead):
+        for results in ahead:
+            advance(len(results))
+            yield from results

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from featcache.cache.lock import locked
+from featcache.locks import locked
 from tests.caches.files import (
     SHARD,
     flip_a_bit,
@@ -107,7 +107,7 @@ def test_no_pixels_frees_those_that_a_finished_cache_was_being_given(dccl, build
 def test_an_image_that_goes_or_changes_during_a_build_is_named(build, shapes, tiny, harm, cause):
     folder, image = build(), shapes / "red/bar/000.png"
     shutil.rmtree(folder)
-    with locked(folder, wait=False):
+    with locked(folder):
         started = Started("cache", "build", dataset=shapes, views=2, **tiny)
         wait_until(lambda: started.has_said("Waiting for it"))
         harm(image)
@@ -131,7 +131,7 @@ def test_a_build_that_cannot_fit_is_refused_before_it_writes(dccl, shapes, tiny,
 def test_two_builds_at_once_both_end_well_and_share_the_work(dccl, large, large_values):
     folder = Path(dccl("cache", "build", "--json", **large).json["path"])
     shutil.rmtree(folder)
-    with locked(folder, wait=False):  # so that both have planned before either writes
+    with locked(folder):  # so that both have planned before either writes
         builds = [Started("cache", "build", "--json", **large) for _ in range(2)]
         wait_until(lambda: all(build.has_said("Waiting for it") for build in builds))
     outcomes = [build.end() for build in builds]

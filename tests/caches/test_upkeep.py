@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from featcache.cache.format.manifest import write_manifest
-from featcache.cache.lock import locked
 from featcache.cache.reader import open_cache
+from featcache.locks import locked
 from featcache.stores import STORES
 from featcache.stores.shards import write_shard
 from tests.caches.files import SHARD, edit_manifest, flip_a_bit, stamps, values
@@ -158,7 +158,7 @@ def test_remove_refuses_what_is_no_cache(dccl, names):
 
 def test_remove_refuses_a_cache_being_built_and_a_link(dccl, cache):
     before = stamps(cache)
-    with locked(cache, wait=False):
+    with locked(cache):
         assert "Another process is building" in dccl("cache", "remove", cache, fails=True).err
     Path("link").symlink_to(cache)
     assert "is a link" in dccl("cache", "remove", "link", fails=True).err

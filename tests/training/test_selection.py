@@ -3,9 +3,8 @@ import torch
 from torch import nn
 
 from tests.training.authors import VALUES
-from trainer.engine.selection import BestValidation, WeightAveraging
+from trainer.engine.selection import BestValidation, WeightAveraging, WeightSum
 from trainer.engine.valley import Valley
-from trainer.engine.weight_sum import WeightSum
 
 
 @pytest.mark.parametrize("case", VALUES["swad"], ids=lambda case: case["case"])

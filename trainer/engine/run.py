@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 import featcache
-from featcache.backbones.frozen import Frozen
+from featcache.backbones.backbone import Frozen
 from featcache.cache.freshness import check_anchors
 from trainer.config.resolver import resolve
 from trainer.config.settings import TrainSettings
@@ -27,9 +27,8 @@ from trainer.engine.assembly import Inputs, assemble
 from trainer.engine.learner import Learner
 from trainer.engine.loop import Loop, seed_generators
 from trainer.engine.probe import start_from_probe
-from trainer.engine.selection import BestValidation, Selector, WeightAveraging
+from trainer.engine.selection import BestValidation, Selector, WeightAveraging, WeightSum
 from trainer.engine.validation import Evaluator
-from trainer.engine.weight_sum import WeightSum
 from trainer.runs.folder import Record, RunError
 from trainer.runs.model_file import save_model, trained_model
 

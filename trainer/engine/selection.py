@@ -1,30 +1,46 @@
 """The two ways to select: SWAD's average, and the best checkpoint."""
 
 import logging
-from typing import Any, Protocol
+from collections.abc import Iterable
+from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from trainer.engine.valley import Valley
-from trainer.engine.weight_sum import WeightSum
 
 log = logging.getLogger(__name__)
 
 
-class Selector(Protocol):
-    @property
-    def wants_to_stop(self) -> bool: ...
+class WeightSum:
+    """A running sum of the parameters, as one vector on their device."""
 
-    def after_step(self) -> None: ...
+    def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
+        self._parameters = [parameter.detach() for parameter in parameters]
+        self.total = self._parameters[0].new_zeros(sum(map(torch.numel, self._parameters)))
+        self.count = 0
+        self._pieces = self._laid_out(self.total)
 
-    def after_validation(self, loss: float, score: float) -> None: ...
+    def add(self) -> None:
+        torch._foreach_add_(self._pieces, self._parameters)
+        self.count += 1
 
-    def select(self) -> tuple[int, int]:
-        """Put the chosen weights in the model. Gives the first and last segment that they span."""
+    def take_mean(self) -> Tensor:
+        mean = self.total / self.count
+        self.total.zero_()
+        self.count = 0
+        return mean
 
-    def state(self) -> dict[str, Any]: ...
+    def set_parameters(self, vector: Tensor) -> None:
+        torch._foreach_copy_(self._parameters, self._laid_out(vector))
 
-    def restore(self, state: dict[str, Any]) -> None: ...
+    def _laid_out(self, vector: Tensor) -> list[Tensor]:
+        # With the parameters' own strides: a GPU adds lists in one kernel only when they agree.
+        pieces = vector.split([parameter.numel() for parameter in self._parameters])
+        return [
+            piece.as_strided(parameter.shape, parameter.stride())
+            for piece, parameter in zip(pieces, self._parameters, strict=True)
+        ]
 
 
 class WeightAveraging:
@@ -43,6 +59,7 @@ class WeightAveraging:
         self._valley.add(self._weights.take_mean(), loss)
 
     def select(self) -> tuple[int, int]:
+        """Put the chosen weights in the model. Gives the first and last segment that they span."""
         if self._valley.threshold is None:
             log.warning(
                 "The validation loss found no valley, so the model is the average of the last "
@@ -91,3 +108,6 @@ class BestValidation:
 
     def restore(self, state: dict[str, Any]) -> None:
         self._scores, self._best = state["scores"], state["best"]
+
+
+Selector = WeightAveraging | BestValidation

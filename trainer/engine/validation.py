@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
-from featcache.backbones.backbone import Backbone
-from featcache.backbones.frozen import Frozen
+from featcache.backbones.backbone import Backbone, Frozen
 from featcache.datasets.index import Index
 from featcache.device.runtime import Runtime
 from featcache.device.transfer import ReadOnDevice, sent_ahead

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from featcache.backbones.frozen import Frozen
+from featcache.backbones.backbone import Frozen
 from featcache.datasets.images import canvas_size
 from featcache.device.prefetch import loader_threads
 from featcache.device.runtime import Runtime

@@ -6,8 +6,8 @@ import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
-from trainer.jobs.job import Job, read_record, write_record
-from trainer.runs.folder import RunError
+from trainer.jobs.job import Job
+from trainer.runs.folder import RunError, read_record, write_record
 
 log = logging.getLogger(__name__)
 

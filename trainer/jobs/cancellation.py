@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from featcache.errors import DcclError
+from featcache.locks import is_held
 from trainer.jobs.job import Job, State
-from trainer.jobs.locks import is_held
 from trainer.jobs.status import jobs_at
 
 log = logging.getLogger(__name__)

@@ -4,15 +4,13 @@ These files are the only state that matters. A scheduler holds just their paths,
 and a job can be submitted twice.
 """
 
-import json
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from featcache.durable import write_whole
-from trainer.jobs.locks import is_held
-from trainer.runs.folder import FORMAT_VERSION, Record, RunError, RunFolder, refuse_newer
+from featcache.locks import is_held
+from trainer.runs.folder import Record, RunError, RunFolder, read_record, write_record
 
 _RUNS = ".jobs"
 _BUILDS = ".builds"
@@ -121,23 +119,9 @@ class Job:
     def _was_cleared_away(self) -> bool:
         """`mv runs/* elsewhere` leaves the jobs' hidden folders behind."""
         try:
-            return bool(self.run and not self.run.path.exists()) and self.outcome() in (
+            return bool(self.run and not self.run.has_begun) and self.outcome() in (
                 _RESULT_GONE,
                 DROPPED,
             )
         except (RunError, OSError):
             return False
-
-
-def write_record(path: Path, record: Record) -> None:
-    text = json.dumps({"format_version": FORMAT_VERSION, **record}, indent=2)
-    write_whole(path, f"{text}\n".encode())
-
-
-def read_record(path: Path) -> Record:
-    try:
-        record: Record = json.loads(path.read_bytes())
-        refuse_newer(record["format_version"], path)
-    except (ValueError, KeyError, TypeError) as error:
-        raise RunError(f"{path} is damaged. Submit its job again, or remove it.") from error
-    return record

@@ -5,14 +5,11 @@ import os
 import signal
 import sys
 import threading
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from featcache.device.allocator import keep_freed_memory
 from featcache.errors import DcclError
-from featcache.progress import Advance, shown_by
+from featcache.progress import logged, shown_by
 from featcache.settings import BuildSettings
 from trainer.config.settings import TrainSettings
 from trainer.engine.signals import StoppedError
@@ -20,8 +17,6 @@ from trainer.jobs.job import DROPPED, Job, Outcome, State
 from trainer.runs.folder import Record, RunBusyError, RunError
 
 log = logging.getLogger("trainer.job")
-
-_SECONDS_BETWEEN_PROGRESS = 15
 
 
 def main(job: Job) -> int:
@@ -31,7 +26,7 @@ def main(job: Job) -> int:
     for package in ("featcache", "trainer"):
         logging.getLogger(package).setLevel(logging.INFO)
     try:
-        with shown_by(_logged_progress):
+        with shown_by(logged):
             made = _work(job)
     except (RunBusyError, StoppedError) as error:
         log.info(error)
@@ -80,20 +75,6 @@ def _stop_with_the_worker(job: Job) -> None:
     os.read(sys.stdin.fileno(), 1)  # nothing is ever written: this returns when the pipe closes
     if not (job.run and job.run.is_finished):  # else it is only tidying up
         os.kill(os.getpid(), signal.SIGTERM)
-
-
-@contextmanager
-def _logged_progress(description: str, total: int | None, unit: str) -> Iterator[Advance]:
-    done, due = 0, 0.0
-
-    def advance(units: int) -> None:
-        nonlocal done, due
-        done += units
-        if time.monotonic() >= due:
-            due = time.monotonic() + _SECONDS_BETWEEN_PROGRESS
-            log.info(f"{description}: {done:,}{f' of {total:,}' if total else ''} {unit}")
-
-    yield advance
 
 
 if __name__ == "__main__":

@@ -4,16 +4,15 @@ import logging
 import os
 import socket
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from distributed import Client, fire_and_forget
-from filelock import FileLock, Timeout
 
 from featcache.cluster import ClusterError, confinements, local_cluster
 from featcache.credentials import Contact, Credentials, service_file
+from featcache.locks import locked
 from trainer.engine.signals import deferred_signals
 from trainer.jobs.backlog import METADATA_KEY, Backlog
 from trainer.jobs.submission import enqueue
@@ -46,7 +45,12 @@ def serve(
     of the last service in `folder`."""
     file = service_file(folder)
     backlog = Backlog(file.parent)
-    with _only_service(backlog), deferred_signals() as stop:
+    backlog.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    second = ClusterError(
+        f"A service is already running in {backlog.folder}. Submit to it, or give a second one a "
+        "folder of its own with --dir."
+    )
+    with locked(backlog.folder, second), deferred_signals() as stop:
         before = Contact.read(file) if file.exists() else None
         credentials = (before and before.credentials) or Credentials.new()
         port = _port(host, port, before)
@@ -64,22 +68,8 @@ def serve(
             announce(Service(address, file, len(cluster.workers), len(resumed), os.getpid()))
             while not stop.signal_number:
                 time.sleep(_POLL_SECONDS)
-            log.info("Stopping. Running jobs save their state, and go on at the next start.")
+            log.info("Stopping. Running jobs save their state, and resume at the next start.")
         _wait_for_checkpoints(backlog)
-
-
-@contextmanager
-def _only_service(backlog: Backlog) -> Iterator[None]:
-    backlog.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    try:
-        held = FileLock(backlog.lock).acquire(timeout=1)
-    except Timeout:
-        raise ClusterError(
-            f"A service is already running in {backlog.folder}. Submit to it, or give a second "
-            "one a folder of its own with --dir."
-        ) from None
-    with held:
-        yield
 
 
 def _port(host: str, asked: int | None, before: Contact | None) -> int:

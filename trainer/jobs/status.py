@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from featcache.errors import DcclError
+from featcache.locks import is_held
 from trainer.jobs.job import Job, Outcome, State
-from trainer.jobs.locks import is_held
 from trainer.runs.folder import Record, RunError, RunFolder
 from trainer.runs.run import Run
 from trainer.runs.search import grouped, searches

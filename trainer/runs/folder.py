@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from featcache.durable import discard_partials, write_whole
 from featcache.errors import DcclError
+from featcache.locks import locked
 
 FORMAT_VERSION = 1
 
@@ -70,7 +69,7 @@ class RunFolder:
         return self._read("soup.json")
 
     def write_soup(self, soup: Record) -> None:
-        self._write("soup.json", soup)
+        write_record(self.path / "soup.json", soup)
 
     def read_settings(self) -> Record:
         return self._read("settings.json")
@@ -88,10 +87,10 @@ class RunFolder:
             raise RunError(f"{path} is damaged: {error}") from error
 
     def write_settings(self, settings: Record) -> None:
-        self._write("settings.json", settings)
+        write_record(self.path / "settings.json", settings)
 
     def write_result(self, result: Record) -> None:
-        self._write("result.json", result)
+        write_record(self.path / "result.json", result)
 
     def write_metrics(self, lines: list[Record]) -> None:
         text = "".join(json.dumps(line) + "\n" for line in lines)
@@ -99,34 +98,29 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The system drops the lock with its process, so a killed run leaves none."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            held = FileLock(self.path / ".lock").acquire(timeout=1)
-        except Timeout:
-            raise RunBusyError(
-                f"Another process is training in {self.path}. Wait for it, or stop it first."
-            ) from None
-        with held:
+        busy = f"Another process is training in {self.path}. Wait for it, or stop it first."
+        with locked(self.path, RunBusyError(busy)):
             discard_partials(self.path)
             yield
 
-    def _write(self, name: str, record: Record) -> None:
-        text = json.dumps({"format_version": FORMAT_VERSION, **record}, indent=2)
-        write_whole(self.path / name, f"{text}\n".encode())
-
     def _read(self, name: str) -> Record:
-        path = self.path / name
-        try:
-            record: Record = json.loads(path.read_bytes())
-            refuse_newer(record["format_version"], path)
-        except FileNotFoundError as error:
-            raise RunError(f"{path} is missing. Copy the run's whole folder again.") from error
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise RunError(
-                f"{path} cannot be read ({error}). Remove it to train that run again."
-            ) from error
-        return record
+        if not (path := self.path / name).exists():
+            raise RunError(f"{path} is missing. Copy the run's whole folder again.")
+        return read_record(path, "Remove it to train that run again.")
+
+
+def write_record(path: Path, record: Record) -> None:
+    text = json.dumps({"format_version": FORMAT_VERSION, **record}, indent=2)
+    write_whole(path, f"{text}\n".encode())
+
+
+def read_record(path: Path, remedy: str = "Submit its job again, or remove it.") -> Record:
+    try:
+        record: Record = json.loads(path.read_bytes())
+        refuse_newer(record["format_version"], path)
+    except (PermissionError, IsADirectoryError, ValueError, KeyError, TypeError) as error:
+        raise RunError(f"{path} is damaged, or cannot be read ({error}). {remedy}") from error
+    return record
 
 
 def refuse_newer(version: int, path: Path) -> None:

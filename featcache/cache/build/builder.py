@@ -19,10 +19,10 @@ from featcache.cache.format.identity import PIXELS, POOLED
 from featcache.cache.format.layout import TABLES, own_files
 from featcache.cache.format.manifest import Manifest, write_manifest
 from featcache.cache.library import readable_manifests
-from featcache.cache.lock import locked
 from featcache.cache.reader import Cache
 from featcache.durable import discard_partials, write_whole
 from featcache.errors import CacheError, first_few
+from featcache.locks import locked
 from featcache.settings import BuildSettings
 from featcache.stores.shards import ShardRecord
 
@@ -51,11 +51,11 @@ def build_cache(settings: BuildSettings) -> BuildResult:
     if plan.folder.exists() and not os.access(plan.folder, os.W_OK):
         return _as_it_is(plan)
     if settings.pixels is False and plan.folder.exists():
-        with locked(plan.folder, wait=True):
+        with locked(plan.folder):
             _drop_unfinished_pixels(plan.folder)
     _refuse_unless_it_fits(plan)
     try:
-        with locked(plan.folder, wait=True):
+        with locked(plan.folder):
             return _build(plan)
     except KeyboardInterrupt:
         log.info("Stopped. The finished shards are kept, and the same command resumes.")

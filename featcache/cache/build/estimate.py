@@ -1,7 +1,6 @@
 """What a build would cost. This opens no image, fetches no weights and writes nothing."""
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -19,21 +18,7 @@ from featcache.views.parameters import VIEW
 _INDEX_BYTES_AN_IMAGE = 100  # with a path of usual length
 
 
-@dataclass(frozen=True)
-class Estimate:
-    dataset: str
-    is_present: bool
-    images: int
-    backbone: str
-    image_size: int
-    views: int
-    probes: int
-    pixels: bool
-    bytes: int
-    frozen_passes: int  # of one image: each view, and the image as it is
-
-
-def estimate_build(settings: BuildSettings) -> Estimate:
+def estimate_build(settings: BuildSettings) -> dict[str, object]:
     """Of the whole cache, whatever exists of it already."""
     assert settings.dataset is not None
     is_present = find_dataset(settings.dataset, settings.data_dir) is not None
@@ -53,15 +38,15 @@ def estimate_build(settings: BuildSettings) -> Estimate:
     pixels = pixels_by_default(images, side) if settings.pixels is None else settings.pixels
     kinds = table_kinds(shapes, side, views, probes, pixels=pixels).values()
     in_tables = sum(math.prod(kind.row_shape) * np.dtype(kind.dtype).itemsize for kind in kinds)
-    return Estimate(
-        dataset=dataset,
-        is_present=is_present,
-        images=images,
-        backbone=name,
-        image_size=size,
-        views=views,
-        probes=probes,
-        pixels=pixels,
-        bytes=images * (in_tables + views * VIEW.itemsize + _INDEX_BYTES_AN_IMAGE),
-        frozen_passes=images * (1 + views),
-    )
+    return {
+        "dataset": dataset,
+        "is_present": is_present,
+        "images": images,
+        "backbone": name,
+        "image_size": size,
+        "views": views,
+        "probes": probes,
+        "pixels": pixels,
+        "bytes": images * (in_tables + views * VIEW.itemsize + _INDEX_BYTES_AN_IMAGE),
+        "frozen_passes": images * (1 + views),  # of one image: each view, and the image as it is
+    }

@@ -11,8 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from featcache.backbones.backbone import load_backbone
-from featcache.backbones.frozen import Frozen
+from featcache.backbones.backbone import Frozen, load_backbone
 from featcache.cache.format import identity as names
 from featcache.cache.format.identity import Identity
 from featcache.cache.format.layout import MANIFEST

@@ -5,13 +5,13 @@ from pathlib import Path
 
 from featcache.cache.format.identity import TABLE_PATTERN
 from featcache.durable import PARTIAL_SUFFIX
+from featcache.locks import LOCK
 from featcache.stores import STORES
 
 MANIFEST = "manifest.json"
 INDEX = "index.npz"
 VIEWS = "views.npy"
 TABLES = "tables"
-LOCK = ".lock"
 
 _TABLE_FILE = re.compile(
     f"{TABLES}/({TABLE_PATTERN})({'|'.join(store.file_pattern for store in STORES.values())})"

@@ -3,19 +3,18 @@
 from pathlib import Path
 
 from featcache.datasets.layouts import (
-    camelyon17,
     camera_traps,
     class_folders,
     domainnet,
-    iwildcam,
     split_folders,
     spreadsheet,
+    wilds,
 )
 from featcache.datasets.layouts.found import Found, Layout
 
 LAYOUTS: tuple[Layout, ...] = (
-    camelyon17.read,
-    iwildcam.read,
+    wilds.read_camelyon17,
+    wilds.read_iwildcam,
     spreadsheet.read,
     camera_traps.read,
     split_folders.read,

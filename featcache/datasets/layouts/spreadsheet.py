@@ -78,7 +78,7 @@ def _numbered_rows(source: Path, file: TextIO) -> Iterator[tuple[int, Row]]:
             continue
         if fault := _fault(values, surplus=cells[len(header.names) :]):
             shown = header.delimiter.join(cells)[:200]
-            raise DatasetError(f"{source}, line {line}, {fault}: {shown!r}. Mend or delete it.")
+            raise DatasetError(f"{source}, line {line}, {fault}: {shown!r}. Fix or delete it.")
         path, domain, label = values
         yield line, Row(posixpath.normpath(path.replace("\\", "/")), domain, label)
 

@@ -1,9 +1,11 @@
-"""The `metadata.csv` that describes each WILDS dataset."""
+"""The WILDS datasets, each of which a `metadata.csv` describes."""
 
 import csv
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 
+from featcache.datasets.index import PARTS
 from featcache.datasets.layouts.found import Found, Row
 from featcache.errors import DatasetError
 
@@ -11,8 +13,41 @@ METADATA = "metadata.csv"
 
 Record = Mapping[str, str]
 
+_HOSPITALS = {str(center): f"hospital_{center}" for center in range(5)}
+_HELD_OUT = {"hospital_1": "val", "hospital_2": "test"}  # whatever the split column says
 
-def read_metadata(source: Path, columns: set[str], to_row: Callable[[Record], Row]) -> Found | None:
+
+def read_camelyon17(source: Path) -> Found | None:
+    """Patches of tissue from five hospitals."""
+    columns = {"patient", "node", "x_coord", "y_coord", "tumor", "center", "split"}
+    found = _read_metadata(source, columns, _patch)
+    return found and replace(found, benchmark="Camelyon17")
+
+
+def read_iwildcam(source: Path) -> Found | None:
+    """A camera is a domain, and a class is an id, as species' names repeat."""
+    found = _read_metadata(source, {"split", "location_remapped", "y", "filename"}, _photograph)
+    return found and replace(found, benchmark="iWildCam", numbered_classes=True)
+
+
+def _patch(record: Record) -> Row:
+    # A spreadsheet that saves the file again drops the patient's leading zeros.
+    slide = f"patient_{int(record['patient']):03}_node_{record['node']}"
+    path = f"patches/{slide}/patch_{slide}_x_{record['x_coord']}_y_{record['y_coord']}.png"
+    hospital = _one_of(record, "center", _HOSPITALS)
+    part = _HELD_OUT.get(hospital) or _one_of(record, "split", {"0": "train", "1": "id_val"})
+    return Row(path, hospital, _one_of(record, "tumor", {"0": "normal", "1": "tumor"}), part)
+
+
+def _photograph(record: Record) -> Row:
+    path = f"train/{record['filename']}"  # of every split
+    camera, label = f"camera_{int(record['location_remapped']):03}", str(int(record["y"]))
+    return Row(path, camera, label, _one_of(record, "split", {part: part for part in PARTS}))
+
+
+def _read_metadata(
+    source: Path, columns: set[str], to_row: Callable[[Record], Row]
+) -> Found | None:
     """A row for each record, or None when the source has no metadata with these columns."""
     metadata = source if source.name == METADATA else source / METADATA
     if not metadata.is_file():
@@ -31,7 +66,7 @@ def read_metadata(source: Path, columns: set[str], to_row: Callable[[Record], Ro
             ) from error
 
 
-def one_of(record: Record, column: str, meanings: Mapping[str, str]) -> str:
+def _one_of(record: Record, column: str, meanings: Mapping[str, str]) -> str:
     if record[column] not in meanings:
         raise ValueError(f"{column} is {record[column]!r}, not one of {', '.join(meanings)}")
     return meanings[record[column]]
