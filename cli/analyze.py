@@ -6,8 +6,8 @@ from typing import Annotated, Any
 import typer
 
 from cli.models import DomainOption, RunArgument
-from cli.options import given, with_options
-from cli.terminal import JsonFlag, print_json, print_table, say
+from cli.options import Answer, given, with_json, with_options
+from cli.terminal import print_table, say
 from trainer.inference.settings import UseSettings
 
 app = typer.Typer(
@@ -20,17 +20,14 @@ _SOURCE = "A cache, for the pre-trained embedding, or a run."
 
 @app.command()
 @with_options(UseSettings)
-def connectivity(
-    source: Annotated[Path, typer.Argument(help=_SOURCE)], as_json: JsonFlag = False, **flags: Any
-) -> None:
+@with_json
+def connectivity(source: Annotated[Path, typer.Argument(help=_SOURCE)], **flags: Any) -> Answer:
     """How well each class hangs together across domains. Lower is better."""
     settings = UseSettings.from_mapping(given(flags))
     from trainer.analyses.connectivity import analyze_connectivity
 
     found = analyze_connectivity(source, settings)
-    if as_json:
-        print_json(found)
-        return
+    yield found
     say(f"\nThe {found['embedding']} embedding of {found['dataset']}", "bold")
     print_table(["class", "connectivity"], [[k, f"{v:.2f}"] for k, v in found["by_class"].items()])
     say(f"Mean {found['mean']:.2f}, maximum {found['max']:.2f}. Lower is better.")
@@ -38,6 +35,7 @@ def connectivity(
 
 @app.command()
 @with_options(UseSettings)
+@with_json
 def tsne(
     sources: Annotated[list[Path], typer.Argument(help=f"{_SOURCE} Each gets a panel.")],
     out: OutOption = Path("tsne.png"),
@@ -45,38 +43,33 @@ def tsne(
     title: Annotated[
         list[str] | None, typer.Option(help="A panel's title. Repeat it for each source.")
     ] = None,
-    as_json: JsonFlag = False,
     **flags: Any,
-) -> None:
+) -> Answer:
     """Draw embeddings of the same images side by side, coloured by class."""
     settings = UseSettings.from_mapping(given(flags))
     from trainer.analyses.tsne import draw_tsne
 
     drawn = draw_tsne(sources, out, settings, images, title or ())
-    if as_json:
-        print_json(drawn)
-    else:
-        say(f"Drew {drawn['images']:,} images in {out}")
+    yield drawn
+    say(f"Drew {drawn['images']:,} images in {out}")
 
 
 @app.command()
 @with_options(
     UseSettings, only=["algorithm", "dataset", "cache", "data_dir", "skip_unreadable", "device"]
 )
+@with_json
 def cam(
     run: RunArgument,
     out: OutOption = Path("cam.png"),
     domain: DomainOption = None,
     images: Annotated[int, typer.Option(min=1, max=64, help="How many.")] = 8,
-    as_json: JsonFlag = False,
     **flags: Any,
-) -> None:
+) -> Answer:
     """Draw where a model finds its class, in held-out images."""
     settings = UseSettings.from_mapping(given(flags))
     from trainer.analyses.cam import draw_cam
 
     drawn = draw_cam(run, out, settings, domain, images)
-    if as_json:
-        print_json(drawn)
-    else:
-        say(f"Drew {len(drawn['images'])} images in {out}, with maps of {drawn['tap']}")
+    yield drawn
+    say(f"Drew {len(drawn['images'])} images in {out}, with maps of {drawn['tap']}")

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 from rich.filesize import decimal
 
-from cli.options import given, with_options
+from cli.options import Answer, given, with_json, with_options
 from cli.terminal import JsonFlag, print_json, print_table, say, tell
 from featcache.errors import first_few
 from featcache.settings import BuildSettings, SharedSettings
@@ -24,44 +24,42 @@ _SOURCE_STATES = {
 
 @app.command()
 @with_options(BuildSettings)
+@with_json
 def build(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Give the size and the work, and write nothing.")
     ] = False,
-    as_json: JsonFlag = False,
     **flags: Any,
-) -> None:
+) -> Answer:
     """Run the frozen network over a dataset once. Run again, it finishes or repairs the cache."""
     settings = BuildSettings(**given(flags))
     if dry_run:
         from featcache.cache.build.estimate import estimate_build
 
-        (print_json if as_json else _show_estimate)(estimate_build(settings))
+        yield (estimate := estimate_build(settings))
+        _show_estimate(estimate)
         return
     from featcache.cache.build.builder import build_cache
 
     result = build_cache(settings)
     counts = {"shards_built": result.shards_built, "shards_reused": result.shards_reused}
-    if as_json:
-        print_json(result.manifest.summary(result.path) | counts)
-    else:
-        say(
-            f"{result.path}: {decimal(result.manifest.size)}, "
-            f"{result.shards_built:,} shards built and {result.shards_reused:,} reused."
-        )
+    yield result.manifest.summary(result.path) | counts
+    say(
+        f"{result.path}: {decimal(result.manifest.size)}, "
+        f"{result.shards_built:,} shards built and {result.shards_reused:,} reused."
+    )
 
 
 @app.command("list")
 @with_options(SharedSettings, only=["cache_dir"])
-def list_caches(as_json: JsonFlag = False, **flags: Any) -> None:
+@with_json
+def list_caches(**flags: Any) -> Answer:
     """Show the caches in the cache folder."""
     from featcache.cache.library import summaries
 
     cache_dir = SharedSettings(**given(flags)).cache_dir
     caches = summaries(cache_dir)
-    if as_json:
-        print_json(caches)
-        return
+    yield caches
     if rows := [_row(cache) for cache in caches if "error" not in cache]:
         print_table(["cache", "jitter", "pixels", "images", "size"], rows, text_columns=3)
     for cache in caches:
@@ -72,14 +70,13 @@ def list_caches(as_json: JsonFlag = False, **flags: Any) -> None:
 
 
 @app.command()
-def info(path: CachePath, as_json: JsonFlag = False) -> None:
+@with_json
+def info(path: CachePath) -> Answer:
     """Show what a cache holds."""
     from featcache.cache.format.manifest import read_manifest
 
     summary = read_manifest(path).summary(path)
-    if as_json:
-        print_json(summary)
-        return
+    yield summary
     shown = summary | {
         "images": f"{summary['images']:,}",
         "domains": ", ".join(f"{name} ({count:,})" for name, count in summary["domains"].items()),
@@ -120,35 +117,32 @@ def verify(
 
 
 @app.command()
+@with_json
 def copy(
     path: Annotated[str, typer.Argument(help="The cache's folder or URL.", show_default=False)],
     dest: Annotated[
         str, typer.Argument(help="The copy's own folder, or a URL: s3://...", show_default=False)
     ],
-    as_json: JsonFlag = False,
-) -> None:
+) -> Answer:
     """Copy a cache with its pixels, checking every file. Run again, it resumes."""
     from featcache.cache.copies import copy_cache
 
     result = copy_cache(path, dest)
-    if as_json:
-        print_json(asdict(result))
-    else:
-        say(
-            f"{result.path}: {decimal(result.bytes)}, "
-            f"{result.files_copied:,} files copied and {result.files_reused:,} already there."
-        )
+    yield asdict(result)
+    say(
+        f"{result.path}: {decimal(result.bytes)}, "
+        f"{result.files_copied:,} files copied and {result.files_reused:,} already there."
+    )
 
 
 @app.command()
-def remove(path: CachePath, as_json: JsonFlag = False) -> None:
+@with_json
+def remove(path: CachePath) -> Answer:
     """Delete a cache. Shards that another cache uses stay, as do files that are not the cache's."""
     from featcache.cache.removal import remove_cache
 
     removal = remove_cache(path)
-    if as_json:
-        print_json(asdict(removal))
-        return
+    yield asdict(removal)
     say(f"Removed {path}: {decimal(removal.bytes_freed)} freed.")
     if removal.bytes_shared:
         say(f"Other caches still use {decimal(removal.bytes_shared)} of its shards.")

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from cli.options import given, with_options
+from cli.options import Answer, given, with_json, with_options
 from cli.terminal import JsonFlag, print_json, print_table, say
 from featcache.datasets.catalogue import CATALOGUE, DIGITS, Benchmark, bare, benchmark_named
 from featcache.errors import DatasetError, SettingsError
@@ -24,15 +24,14 @@ _LINES_SHOWN = 20
 
 @app.command("list")
 @with_options(SharedSettings, only=["data_dir"])
-def list_benchmarks(as_json: JsonFlag = False, **flags: Any) -> None:
+@with_json
+def list_benchmarks(**flags: Any) -> Answer:
     """Show the known benchmarks, and which of them are present."""
     from featcache.datasets.sources import find_dataset
 
     data_dir = SharedSettings(**given(flags)).data_dir
     places = {name: find_dataset(name, data_dir) for name in CATALOGUE}
-    if as_json:
-        print_json([_entry(known, places[name]) for name, known in CATALOGUE.items()])
-        return
+    yield [_entry(known, places[name]) for name, known in CATALOGUE.items()]
     print_table(
         ["name", "found at", "licence", "domains", "classes", "images"],
         [
@@ -55,6 +54,7 @@ def list_benchmarks(as_json: JsonFlag = False, **flags: Any) -> None:
 
 @app.command()
 @with_options(SharedSettings, only=["data_dir"])
+@with_json
 def download(
     name: Annotated[str, typer.Argument(help=f"One of {', '.join(CATALOGUE)}.")],
     url: Annotated[
@@ -64,9 +64,8 @@ def download(
             "Repeat it for several; end one in #sha256=HEX to have it checked."
         ),
     ] = None,
-    as_json: JsonFlag = False,
     **flags: Any,
-) -> None:
+) -> Answer:
     """Fetch a benchmark. After an interruption, the same command resumes where it stopped."""
     from featcache.datasets import downloads
     from featcache.datasets.sources import find_dataset, list_dataset
@@ -79,11 +78,9 @@ def download(
         listing = list_dataset(DIGITS, data_dir)
     else:
         raise DatasetError(f"No benchmark is named {name!r}. Choose from {', '.join(CATALOGUE)}.")
-    if as_json:
-        print_json(_summary(listing) | {"fetched": fetched})
-    else:
-        state = "now" if fetched else "already"
-        say(f"{listing.name} is {state} in {listing.source}: {_size(listing)}.")
+    yield _summary(listing) | {"fetched": fetched}
+    state = "now" if fetched else "already"
+    say(f"{listing.name} is {state} in {listing.source}: {_size(listing)}.")
 
 
 @app.command()

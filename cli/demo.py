@@ -4,8 +4,8 @@ import dataclasses
 import shlex
 from typing import Any
 
-from cli.options import given, with_options
-from cli.terminal import JsonFlag, print_json, say, tell
+from cli.options import Answer, given, with_json, with_options
+from cli.terminal import say, tell
 from cli.train import show_results
 from featcache.settings import BuildSettings
 from trainer.config.settings import TrainSettings
@@ -16,7 +16,8 @@ _TRAINING = {"steps": 120, "eval_every": 15, "batch_size": 12, "lr": 1e-4}
 
 
 @with_options(TrainSettings, only=["data_dir", "cache_dir", "out", "weights", "device"])
-def demo(as_json: JsonFlag = False, **flags: Any) -> None:
+@with_json
+def demo(**flags: Any) -> Answer:
     """Run both stages on the built-in Digits, with the handwritten ones held out."""
     shared = _DATA | {name: value for name, value in given(flags).items() if name != "out"}
     build = BuildSettings.from_mapping(shared | {"views": 2})
@@ -29,9 +30,7 @@ def demo(as_json: JsonFlag = False, **flags: Any) -> None:
     cache = build_cache(build).path
     tell("\nStage two: DCCL learns from rendered digits, anchored to that cache.", "bold")
     results = train(dataclasses.replace(training, cache=cache))
-    if as_json:
-        print_json(results)
-        return
+    yield results
     show_results(results)
 
     cache_path, out = shlex.quote(str(cache)), shlex.quote(str(training.out))

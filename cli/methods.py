@@ -4,23 +4,22 @@ from typing import Annotated
 
 import typer
 
-from cli.terminal import JsonFlag, print_json, print_table, say
+from cli.options import Answer, with_json
+from cli.terminal import print_table, say
 
 
+@with_json
 def methods(
     names: Annotated[
         list[str] | None,
         typer.Argument(metavar="[NAME_OR_FILE]...", help="Default: every built-in method."),
     ] = None,
-    as_json: JsonFlag = False,
-) -> None:
+) -> Answer:
     """List the methods with their options."""
     from trainer.config.objective import describe_methods
 
     described = describe_methods(names or [])
-    if as_json:
-        print_json(described)
-        return
+    yield described
     for method in described:
         say(f"{method['name']}: {method['summary']}".removesuffix(": "), "bold")
         if method["options"]:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from cli.options import given, with_options
+from cli.options import Answer, given, with_json, with_options
 from cli.terminal import JsonFlag, fits_on_a_line, print_json, print_table, say
 from trainer.inference.settings import UseSettings
 
@@ -26,23 +26,21 @@ class Format(StrEnum):
 
 
 @with_options(UseSettings)
+@with_json
 def evaluate(
     run: RunArgument,
     domain: DomainOption = None,
     all_images: Annotated[
         bool, typer.Option("--all-images", help="Every image, also those that it trained on.")
     ] = False,
-    as_json: JsonFlag = False,
     **flags: Any,
-) -> None:
+) -> Answer:
     """Score a trained model on any dataset or domain, by class too."""
     settings = UseSettings.from_mapping(given(flags))
     from trainer.inference import evaluation
 
     found = evaluation.evaluate(run, settings, domain, all_images=all_images)
-    if as_json:
-        print_json(found)
-        return
+    yield found
     say(
         f"\n{found['dataset']}, {found['part']} images ({found['images']:,}): accuracy "
         f"{_percent(found['accuracy'])}%, macro F1 {_percent(found['macro_f1'])}",
@@ -88,41 +86,37 @@ def predict(
         print_table(COLUMNS, rows, text_columns=2)
 
 
+@with_json
 def export(
     run: RunArgument,
     dest: Annotated[Path, typer.Argument(help="A new or empty folder.")],
     onnx: Annotated[bool, typer.Option("--onnx", help="Write model.onnx too.")] = False,
-    as_json: JsonFlag = False,
-) -> None:
+) -> Answer:
     """Write a folder that timm loads without dccl."""
     from trainer.inference.export import export
 
     written = export(run, dest, onnx=onnx)
-    if as_json:
-        print_json(written)
-        return
+    yield written
     say(f"Wrote {', '.join(written['files'])} in {written['path']}. In Python:")
     say(f"  timm.create_model({'local-dir:' + written['path']!r}, pretrained=True).eval()")
 
 
 @with_options(UseSettings)
+@with_json
 def soup(
     runs: Annotated[list[Path], typer.Argument(help="Runs with one held-out domain and seed.")],
     out: Annotated[Path, typer.Option(help="A new or empty folder.")] = Path("soup"),
     ensemble: Annotated[
         bool, typer.Option("--ensemble", help="Average the predictions, not the weights.")
     ] = False,
-    as_json: JsonFlag = False,
     **flags: Any,
-) -> None:
+) -> Answer:
     """Combine runs into one model, keeping those that help on source validation."""
     settings = UseSettings.from_mapping(given(flags))
     from trainer.inference.soup import make_soup
 
     made = make_soup(runs, out, settings, ensemble=ensemble)
-    if as_json:
-        print_json(made)
-        return
+    yield made
     score = f"val_{made['metric']}"
     rows = [[one["path"], _percent(one[score]), "yes" * one["chosen"], ""] for one in made["runs"]]
     whole = [made["algorithm"], _percent(made[score]), "", _percent(made[f"test_{made['metric']}"])]

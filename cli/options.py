@@ -1,25 +1,22 @@
 """Command-line options from a settings class, so that no setting is described twice."""
 
-import dataclasses
+import functools
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import typer
 
+from cli.terminal import JsonFlag, print_json
 from featcache.settings import Rule, Settings, flag, value_type
 
-Command = TypeVar("Command", bound=Callable[..., None])
+Command = TypeVar("Command", bound=Callable[..., Any])
+Answer = Iterator[object]
 
 SetOption = Annotated[
     list[str] | None,
-    typer.Option(
-        "--set",
-        metavar="NAME=VALUE",
-        help="An option of the method; `dccl methods` lists them. Repeat it for more.",
-        rich_help_panel="Method",
-    ),
+    typer.Option("--set", metavar="NAME=VALUE", help="An option that `dccl methods` lists."),
 ]
 
 _METAVARS = {int: "N", float: "X", str: "TEXT", Path: "PATH"}
@@ -29,44 +26,59 @@ def with_options(
     settings: type[Settings], only: Collection[str] | None = None
 ) -> Callable[[Command], Command]:
     """Give a command an option for each setting. They reach it in its `**flags`."""
+    return lambda command: _extended(
+        command, [one for one in _parameters(settings) if not only or one.name in only]
+    )
 
-    def decorate(command: Command) -> Command:
-        signature = inspect.signature(command)
-        own = [one for one in signature.parameters.values() if one.kind != one.VAR_KEYWORD]
-        fields = [field for name, field in settings.flags().items() if not only or name in only]
-        parameters = own + [_parameter(field) for field in fields]
-        command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
-        command.__annotations__ = {one.name: one.annotation for one in parameters}
-        return command
 
-    return decorate
+def with_json(command: Callable[..., Answer]) -> Callable[..., None]:
+    """A command yields its result, then draws it for people. `--json` prints it and stops there."""
+
+    @functools.wraps(command)
+    def run(as_json: bool, **arguments: Any) -> None:
+        for result in command(**arguments):
+            if as_json:
+                return print_json(result)
+        return None
+
+    return _extended(run, [_keyword("as_json", JsonFlag, False)])
 
 
 def given(flags: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in flags.items() if value is not None}
 
 
-def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
-    rule: Rule = field.metadata["rule"]
-    kind, default = value_type(field), field.metadata["default"]
-    names = flag(field.name) + (f"/{flag('no_' + field.name)}" if kind is bool else "")
-    notes = [rule.help]
-    if rule.choices:
-        notes.append(f"One of {', '.join(rule.choices)}.")
-    if rule.shown_default or default not in (None, False) or type(default) is int:
-        variable = f"${rule.variable}, else " if rule.variable else ""
-        notes.append(f"Default: {variable}{rule.shown_default or default}.")
-    # Every option defaults to None, so that a flag that was given can be told from a default.
-    option = typer.Option(
-        names,
-        help=" ".join(notes),
-        metavar=_METAVARS.get(kind),
-        show_default=False,
-        rich_help_panel=rule.panel,
-    )
+def _extended(command: Command, more: list[inspect.Parameter]) -> Command:
+    signature = inspect.signature(command)
+    parameters = [
+        one for one in signature.parameters.values() if one.kind != one.VAR_KEYWORD
+    ] + more
+    command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {one.name: one.annotation for one in parameters}
+    return command
+
+
+def _parameters(settings: type[Settings]) -> Iterator[inspect.Parameter]:
+    panel = None
+    for name, field in settings.flags().items():
+        rule: Rule = field.metadata["rule"]
+        kind, panel, notes = value_type(field), rule.panel or panel, [rule.help]
+        if rule.choices:
+            notes.append(f"One of {', '.join(rule.choices)}.")
+        if default := settings.shown_default(name):
+            notes.append(f"Default: {default}.")
+        option = typer.Option(
+            flag(name) + (f"/{flag('no_' + name)}" if kind is bool else ""),
+            help=" ".join(notes),
+            metavar=_METAVARS.get(kind),
+            show_default=False,
+            rich_help_panel=panel,
+        )
+        # Every option defaults to None, so that a flag that was given can be told from a default.
+        yield _keyword(name, Annotated[kind | None, option], None)
+
+
+def _keyword(name: str, annotation: object, default: object) -> inspect.Parameter:
     return inspect.Parameter(
-        field.name,
-        inspect.Parameter.KEYWORD_ONLY,
-        default=None,
-        annotation=Annotated[kind | None, option],
+        name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation
     )

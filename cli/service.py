@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from cli.options import Answer, with_json
 from cli.terminal import JsonFlag, print_json, print_table, say
 from featcache.credentials import SERVICE_FOLDER, SERVICE_VARIABLE
 
@@ -69,15 +70,14 @@ def serve(
     service.serve(announce, folder=folder, host=host, port=port, workers=workers, device=device)
 
 
-def status(folder: RunsFolder = Path("runs"), as_json: JsonFlag = False) -> None:
+@with_json
+def status(folder: RunsFolder = Path("runs")) -> Answer:
     """Show which runs are queued, running, finished, failed, cancelled or interrupted."""
     from trainer.jobs.status import survey, tally
 
     standings = survey(folder)
     counts = tally(one.state for one in standings if one.kind == "run")
-    if as_json:
-        print_json({"counts": counts, "jobs": [dataclasses.asdict(one) for one in standings]})
-        return
+    yield {"counts": counts, "jobs": [dataclasses.asdict(one) for one in standings]}
     if not standings:
         say(f"There is no run in {folder}.")
         return
@@ -96,22 +96,20 @@ def status(folder: RunsFolder = Path("runs"), as_json: JsonFlag = False) -> None
     say("Runs: " + ", ".join(f"{count:,} {state}" for state, count in counts.items() if count))
 
 
+@with_json
 def cancel(
     folder: RunsFolder,
     names: Annotated[
         list[str] | None,
         typer.Argument(metavar="[NAME]...", help="Parts of jobs' names. Default: every job."),
     ] = None,
-    as_json: JsonFlag = False,
-) -> None:
+) -> Answer:
     """Cancel queued and running jobs. A running one saves first, and can be resumed."""
     from trainer.jobs import cancellation
 
     cancelled = cancellation.cancel(folder, names or [])
-    if as_json:
-        print_json({"cancelled": cancelled})
-    else:
-        say("\n".join(f"Cancelled {name}" for name in cancelled) or "There was no job to cancel.")
+    yield {"cancelled": cancelled}
+    say("\n".join(f"Cancelled {name}" for name in cancelled) or "There was no job to cancel.")
 
 
 def show_submitted(summary: dict[str, Any]) -> None:

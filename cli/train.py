@@ -5,9 +5,9 @@ from typing import Annotated, Any
 
 import typer
 
-from cli.options import SetOption, given, with_options
+from cli.options import Answer, SetOption, given, with_json, with_options
 from cli.service import DetachFlag, SchedulerOption, WorkersOption, show_submitted
-from cli.terminal import JsonFlag, print_json, print_table, say
+from cli.terminal import print_table, say
 from trainer.config.settings import TrainSettings, read_config, with_assignments
 from trainer.jobs.placement import Placement
 from trainer.reports.table import by_domain, domain_columns
@@ -16,6 +16,7 @@ from trainer.runs.run import Run
 
 
 @with_options(TrainSettings)
+@with_json
 def train(
     config: Annotated[
         Path | None, typer.Option(help="A TOML file of these settings; flags override it.")
@@ -24,33 +25,28 @@ def train(
     workers: WorkersOption = None,
     scheduler: SchedulerOption = None,
     detach: DetachFlag = False,
-    as_json: JsonFlag = False,
     **flags: Any,
-) -> None:
+) -> Answer:
     """Stage two: fine-tune with each domain held out in turn. Run again, it resumes."""
     flags = with_assignments(given(flags), assignments or [])
     settings = TrainSettings.from_mapping((read_config(config) if config else {}) | flags)
-    if workers or scheduler or detach:
-        _submit(settings, Placement(workers=workers, scheduler=scheduler, detach=detach), as_json)
-        return
-    from trainer.engine import run
+    if not (workers or scheduler or detach):
+        from trainer.engine import run
 
-    results = run.train(settings)
-    if as_json:
-        print_json(results)
+        finished = run.train(settings)
     else:
-        show_results(results)
+        placement = Placement(workers=workers, scheduler=scheduler, detach=detach)
+        from trainer.sweeps import results, runner
 
-
-def _submit(settings: TrainSettings, placement: Placement, as_json: bool) -> None:
-    from trainer.sweeps import results, runner
-
-    plan = runner.run_training(settings, placement)
-    if placement.detach:
-        (print_json if as_json else show_submitted)(results.summary(plan))
-    else:
+        plan = runner.run_training(settings, placement)
+        if detach:
+            yield (summary := results.summary(plan))
+            show_submitted(summary)
+            return
         results.refuse_if_unfinished(plan)
-        (print_json if as_json else show_results)(results.finished_results(plan))
+        finished = results.finished_results(plan)
+    yield finished
+    show_results(finished)
 
 
 def show_results(results: list[dict[str, Any]]) -> None:

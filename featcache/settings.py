@@ -22,7 +22,7 @@ MAX_VIEWS = 256
 @dataclass(frozen=True)
 class Rule:
     help: str
-    panel: str | None = None
+    panel: str | None = None  # of the help, for this setting and those after it
     minimum: float | None = None
     above: float | None = None
     maximum: float | None = None
@@ -72,6 +72,13 @@ class Settings:
     @classmethod
     def flags(cls) -> dict[str, dataclasses.Field[Any]]:
         return {field.name: field for field in dataclasses.fields(cls) if "rule" in field.metadata}
+
+    @classmethod
+    def shown_default(cls, name: str) -> str | None:
+        rule, default = (cls.flags()[name].metadata[key] for key in ("rule", "default"))
+        if default is None or default is False or rule.shown_default:
+            return typing.cast(str | None, rule.shown_default)
+        return f"${rule.variable}, else {default}" if rule.variable else str(default)
 
     @classmethod
     def from_mapping(cls, values: Mapping[str, Any]) -> Self:
@@ -136,32 +143,25 @@ class SharedSettings(Settings):
     dataset: str | None = setting(
         None, "A known name, a folder of <domain>/<class>/<image>, or a CSV file.", panel="Data"
     )
-    data_dir: Path = setting(
-        "data", "Where named datasets lie.", panel="Data", variable="DCCL_DATA"
-    )
-    skip_unreadable: bool = setting(False, "Leave out files that are no image.", panel="Data")
-    cache_dir: Path = setting("caches", "Where caches lie.", panel="Data", variable="DCCL_CACHE")
+    data_dir: Path = setting("data", "Where named datasets lie.", variable="DCCL_DATA")
+    skip_unreadable: bool = setting(False, "Leave out files that are no image.")
+    cache_dir: Path = setting("caches", "Where caches lie.", variable="DCCL_CACHE")
     backbone: str | None = setting(
         None, "A timm model name.", panel="Network", shown_default=DEFAULT_BACKBONE
     )
-    weights: Path | None = setting(
-        None, "A file of pre-trained weights, in place of a download.", panel="Network"
-    )
+    weights: Path | None = setting(None, "A file of pre-trained weights, in place of a download.")
     image_size: int | None = setting(
         None,
         "The side of the network's input, in pixels.",
-        panel="Network",
         minimum=16,
         maximum=1024,
         shown_default=str(DEFAULT_IMAGE_SIZE),
     )
     augment: str | None = setting(
-        None, "The colour jitter; DCCL's own is aggressive.", panel="Network", choices=AUGMENTS
+        None, "The colour jitter; DCCL's own is aggressive.", choices=AUGMENTS
     )
     device: str = setting("auto", "auto, cpu, cuda or cuda:N.", panel="Machine")
-    precision: str = setting(
-        "auto", "The number format inside the network.", panel="Machine", choices=PRECISIONS
-    )
+    precision: str = setting("auto", "The number format inside the network.", choices=PRECISIONS)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -179,21 +179,18 @@ class BuildSettings(SharedSettings):
     probes: int | None = setting(
         None,
         "Random probes in each sketch (M).",
-        panel="Cache",
         minimum=0,
         maximum=32,
         shown_default="3; DomainNet 1",
     )
-    view_seed: int = setting(0, "The seed of the stored views.", panel="Cache", minimum=0)
-    format: str = setting("zarr", "The store.", panel="Cache", choices=("zarr", "hdf5"))
-    pixels: bool | None = setting(
-        None, "Store decoded images too.", panel="Cache", shown_default="if under 20 GB"
-    )
+    view_seed: int = setting(0, "The seed of the stored views.", minimum=0)
+    format: str = setting("zarr", "The store.", choices=("zarr", "hdf5"))
+    pixels: bool | None = setting(None, "Store decoded images too.", shown_default="if under 20 GB")
     workers: int | None = setting(
         None, "Build on a local Dask cluster of this size.", panel="Machine", minimum=1, maximum=256
     )
     scheduler: str | None = setting(
-        None, "Build on a running Dask cluster: its address or scheduler file.", panel="Machine"
+        None, "Build on a running Dask cluster: its address or scheduler file."
     )
 
     def __post_init__(self) -> None:

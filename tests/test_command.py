@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from cli import demo
 from cli.terminal import plain
-from trainer.config import demo
 
 ROOT = Path(__file__).parents[1]
 FLOORS = ["featcache", "trainer", "cli"]

@@ -11,15 +11,10 @@ from typing import Any, Self
 
 from featcache.errors import SettingsError
 from featcache.settings import SharedSettings, nearest, no_such_setting, setting, value_type
-from trainer.recipe import Recipe
+from trainer.recipe import RECIPE_FIELDS, RELEASED_OPTIONS, Recipe
 
 _TRUTHS = {"true": "True", "false": "False"}
-
-
-def _recipe(name: str, help: str, panel: str, *, by_dataset: bool = False, **limits: Any) -> Any:
-    """A setting that `Recipe` has the default for."""
-    default = str(getattr(Recipe, name)).lower() + (", or the benchmark's" if by_dataset else "")
-    return setting(None, help, panel=panel, shown_default=default, **limits)
+_BY_BENCHMARK = ("steps", "eval_every", "tolerance")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,8 +22,8 @@ class TrainSettings(SharedSettings):
     """The flags of `dccl train`, with _ for -. None takes the cache's, the paper's or a default."""
 
     use_cache: bool = setting(False, "Train from the one cache that fits.", panel="Data")
-    cache: Path | None = setting(None, "Train from this cache.", panel="Data")
-    out: Path = setting("runs", "Where run folders go.", panel="Data")
+    cache: Path | None = setting(None, "Train from this cache.")
+    out: Path = setting("runs", "Where run folders go.")
 
     test_domain: str | None = setting(
         None, "The held-out domain.", panel="Protocol", shown_default="each in turn"
@@ -36,79 +31,54 @@ class TrainSettings(SharedSettings):
     protocol: str | None = setting(
         None,
         "Leave a domain out, use a WILDS set's official split, or train on all, to deploy.",
-        panel="Protocol",
         choices=("leave-one-out", "official", "all-domains"),
         shown_default="official where there is one",
     )
-    steps: int | None = _recipe("steps", "Steps at most.", "Protocol", by_dataset=True, minimum=1)
-    batch_size: int | None = _recipe(
-        "batch_size", "Images from each source domain in a step.", "Protocol", minimum=1
+    steps: int | None = setting(None, "Steps at most.", minimum=1)
+    batch_size: int | None = setting(None, "Images from each source domain in a step.", minimum=1)
+    eval_every: int | None = setting(None, "Steps between validations.", minimum=1)
+    seed: int | None = setting(
+        None, "Of the split, the batches and the heads.", minimum=0, maximum=2**32 - 1
     )
-    eval_every: int | None = _recipe(
-        "eval_every", "Steps between validations.", "Protocol", by_dataset=True, minimum=1
+    lr: float | None = setting(None, "Adam's learning rate.", above=0)
+    label_ratio: float | None = setting(
+        None, "The share of training images to keep.", above=0, maximum=1
     )
-    seed: int | None = _recipe(
-        "seed", "Of the split, the batches and the heads.", "Protocol", minimum=0, maximum=2**32 - 1
+    tolerance: float | None = setting(
+        None, "How far above its floor SWAD's valley ends.", minimum=0
     )
-    lr: float | None = _recipe("lr", "Adam's learning rate.", "Protocol", above=0)
-    label_ratio: float | None = _recipe(
-        "label_ratio", "The share of training images to keep.", "Protocol", above=0, maximum=1
-    )
-    tolerance: float | None = _recipe(
-        "tolerance", "How far above its floor SWAD's valley ends.", "Protocol", minimum=0
-    )
-    track_test: bool | None = _recipe(
-        "track_test", "Log held-out accuracy too, as an oracle curve.", "Protocol"
-    )
+    track_test: bool | None = setting(None, "Log held-out accuracy too, as an oracle curve.")
 
-    algorithm: str | None = _recipe(
-        "algorithm",
-        "One that `dccl methods` lists, or your own FILE.py.",
-        "Method",
+    algorithm: str | None = setting(
+        None, "One that `dccl methods` lists, or your own FILE.py.", panel="Method"
     )
-    cdc: bool | None = _recipe("cdc", "Cross-domain contrast.", "Method")
-    pma: bool | None = _recipe("pma", "Pre-trained model anchoring.", "Method")
-    gt: bool | None = _recipe("gt", "Generative transformation.", "Method")
-    w_cdc: float | None = _recipe("w_cdc", "CDC's weight.", "Method", above=0)
-    w_pma: float | None = _recipe("w_pma", "PMA's weight.", "Method", by_dataset=True, above=0)
-    w_gt: float | None = _recipe("w_gt", "GT's weight.", "Method", by_dataset=True, above=0)
-    temperature: float | None = _recipe("temperature", "CDC's temperature.", "Method", above=0)
-    pma_temperature: float | None = _recipe(
-        "pma_temperature", "PMA's temperature.", "Method", by_dataset=True, above=0
+    cdc: bool | None = setting(None, "Cross-domain contrast.")
+    pma: bool | None = setting(None, "Pre-trained model anchoring.")
+    gt: bool | None = setting(None, "Generative transformation.")
+    w_cdc: float | None = setting(None, "CDC's weight.", above=0)
+    w_pma: float | None = setting(None, "PMA's weight.", above=0)
+    w_gt: float | None = setting(None, "GT's weight.", above=0)
+    temperature: float | None = setting(None, "CDC's temperature.", above=0)
+    pma_temperature: float | None = setting(None, "PMA's temperature.", above=0)
+    head_layers: int | None = setting(None, "Layers of each projection head.", minimum=1, maximum=2)
+    positives: str | None = setting(
+        None, "Where CDC's positives come from.", choices=("any", "same-domain", "other-domains")
     )
-    head_layers: int | None = _recipe(
-        "head_layers", "Layers of each projection head.", "Method", minimum=1, maximum=2
-    )
-    positives: str | None = _recipe(
-        "positives",
-        "Where CDC's positives come from.",
-        "Method",
-        choices=("any", "same-domain", "other-domains"),
-    )
-    gt_view: str | None = _recipe(
-        "gt_view",
+    gt_view: str | None = setting(
+        None,
         "The tuned view that GT compares; the authors' program takes the other.",
-        "Method",
         choices=("same", "other"),
     )
     anchor_backbone: str | None = setting(
-        None, "Take PMA's anchors from another timm model; GT is then off.", panel="Method"
+        None, "Take PMA's anchors from another timm model; GT is then off."
     )
-    anchor_weights: Path | None = setting(None, "That model's weights.", panel="Method")
-    paper_lambda: float | None = _recipe(
-        "paper_lambda", "dccl-paper: the contrastive weight.", "Method", above=0
-    )
-    paper_beta: float | None = _recipe(
-        "paper_beta", "dccl-paper: the generative weight.", "Method", above=0
-    )
-    pcl_width: int | None = _recipe(
-        "pcl_width", "pcl: the encoder's output.", "Method", by_dataset=True, minimum=1
-    )
-    pcl_alignment: bool | None = _recipe(
-        "pcl_alignment", "pcl: add the positive-alignment loss.", "Method"
-    )
-    probe_init: bool | None = _recipe(
-        "probe_init", "Start the classifier from a linear probe on the cache.", "Method"
+    anchor_weights: Path | None = setting(None, "That model's weights.")
+    paper_lambda: float | None = setting(None, "dccl-paper: the contrastive weight.", above=0)
+    paper_beta: float | None = setting(None, "dccl-paper: the generative weight.", above=0)
+    pcl_width: int | None = setting(None, "pcl: the encoder's output.", minimum=1)
+    pcl_alignment: bool | None = setting(None, "pcl: add the positive-alignment loss.")
+    probe_init: bool | None = setting(
+        None, "Start the classifier from a linear probe on the cache."
     )
 
     compile: bool | None = setting(
@@ -118,24 +88,21 @@ class TrainSettings(SharedSettings):
         shown_default="for long work on a GPU",
     )
     cuda_graphs: bool = setting(
-        False, "Compile, and replay the step as CUDA graphs. Never yet timed.", panel="Machine"
+        False, "Compile, and replay the step as CUDA graphs. Never yet timed."
     )
     grad_checkpointing: bool | None = setting(
         None,
         "Compute activations twice, to save memory. The batch stays the same.",
-        panel="Machine",
         shown_default="on a GPU that is too small",
     )
     resident: bool | None = setting(
         None,
         "Keep all pixels and anchors in the device's memory.",
-        panel="Machine",
         shown_default="on a GPU that has room",
     )
     loader_threads: int | None = setting(
         None,
         "Threads that read batches ahead.",
-        panel="Machine",
         minimum=1,
         maximum=64,
         shown_default="one a core, from 4 to 32",
@@ -173,6 +140,14 @@ class TrainSettings(SharedSettings):
     @property
     def takes_cache(self) -> bool:
         return self.use_cache or self.cache is not None
+
+    @classmethod
+    def shown_default(cls, name: str) -> str | None:
+        if name in RELEASED_OPTIONS:
+            return "the method's"
+        if name not in RECIPE_FIELDS or name == "augment":
+            return super().shown_default(name)
+        return str(getattr(Recipe, name)).lower() + ", or the benchmark's" * (name in _BY_BENCHMARK)
 
     @classmethod
     def from_mapping(cls, values: Mapping[str, Any]) -> Self:

@@ -14,11 +14,9 @@ class UseSettings(Settings):
         panel="Data",
         shown_default="the run's own",
     )
-    cache: Path | None = setting(None, "Read the images from this cache.", panel="Data")
-    data_dir: Path = setting(
-        "data", "Where named datasets lie.", panel="Data", variable="DCCL_DATA"
-    )
-    skip_unreadable: bool = setting(False, "Leave out files that are no image.", panel="Data")
+    cache: Path | None = setting(None, "Read the images from this cache.")
+    data_dir: Path = setting("data", "Where named datasets lie.", variable="DCCL_DATA")
+    skip_unreadable: bool = setting(False, "Leave out files that are no image.")
     algorithm: str | None = setting(
         None, "The method's FILE.py, for a model that predicts with its own code.", panel="Method"
     )
@@ -26,7 +24,6 @@ class UseSettings(Settings):
     precision: str = setting(
         "auto",
         "The number format inside the network.",
-        panel="Machine",
         choices=PRECISIONS,
         shown_default="the run's, if this device has it",
     )
