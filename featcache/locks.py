@@ -2,9 +2,10 @@
 
 import fcntl
 import logging
+from contextlib import AbstractContextManager
 from pathlib import Path
 
-from filelock import AcquireReturnProxy, FileLock, Timeout
+from filelock import FileLock, Timeout
 
 from featcache.errors import DcclError
 
@@ -13,7 +14,7 @@ log = logging.getLogger(__name__)
 LOCK = ".lock"
 
 
-def locked(folder: Path, refusal: DcclError | None = None) -> AcquireReturnProxy:
+def locked(folder: Path, refusal: DcclError | None = None) -> AbstractContextManager[object]:
     """For a `with` block. If another process holds the folder, raise `refusal`, or else wait."""
     folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder / LOCK)

@@ -55,15 +55,18 @@ class Tally:
     def after(self, units: int) -> str:
         """How far the job is with these done too, how fast it goes, and how long is left."""
         self.done += units
-        done, total, unit = self.done, self._total, self._unit
-        rate = done / max(time.monotonic() - self._started, 1e-6)
-        if unit == "bytes":
-            amount = decimal(done) if total is None else f"{decimal(done)} of {decimal(total)}"
-            speed = decimal(round(rate))
-        else:
-            amount = f"{done:,} {unit}" if total is None else f"{done:,}/{total:,} {unit}"
-            speed = f"{rate:,.{0 if rate >= 100 else 1 if rate >= 10 else 2}f}"
-        if total is None or not done:
-            return f"{amount}, {speed}/s"
-        left = str(timedelta(seconds=round((total - done) / rate))).removeprefix("0:")
-        return f"{amount}, {speed}/s, {left} left"
+        return _status(self.done, self._total, self._unit, time.monotonic() - self._started)
+
+
+def _status(done: int, total: int | None, unit: str, seconds: float) -> str:
+    rate = done / max(seconds, 1e-6)
+    if unit == "bytes":
+        amount = decimal(done) if total is None else f"{decimal(done)} of {decimal(total)}"
+        speed = decimal(round(rate))
+    else:
+        amount = f"{done:,} {unit}" if total is None else f"{done:,}/{total:,} {unit}"
+        speed = f"{rate:,.{0 if rate >= 100 else 1 if rate >= 10 else 2}f}"
+    if total is None or not done:
+        return f"{amount}, {speed}/s"
+    left = str(timedelta(seconds=round((total - done) / rate))).removeprefix("0:")
+    return f"{amount}, {speed}/s, {left} left"

@@ -143,11 +143,10 @@ class TrainSettings(SharedSettings):
 
     @classmethod
     def shown_default(cls, name: str) -> str | None:
-        if name in RELEASED_OPTIONS:
-            return "the method's"
-        if name not in RECIPE_FIELDS or name == "augment":
+        if name not in RECIPE_FIELDS or name in ("augment", "anchor_backbone"):
             return super().shown_default(name)
-        return str(getattr(Recipe, name)).lower() + ", or the benchmark's" * (name in _BY_BENCHMARK)
+        unless = "method's" if name in RELEASED_OPTIONS else "benchmark's" * (name in _BY_BENCHMARK)
+        return str(getattr(Recipe, name)).lower() + (unless and f", or the {unless}")
 
     @classmethod
     def from_mapping(cls, values: Mapping[str, Any]) -> Self:

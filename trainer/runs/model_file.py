@@ -151,7 +151,7 @@ def _with_its_method(path: Path, description: dict[str, Any], algorithm: str | N
     if algorithm is None or (found := find_method(algorithm)).name != name:
         raise RunError(
             f"{path} predicts with the code of {name}, and no code is loaded from a run. Name that "
-            "method's file, as it was then, with --algorithm."
+            "method's file, as it was then, with --algorithm. Such a model cannot be exported."
         )
     values, sizes = description["method"]["recipe"], description["method"]["sizes"]
     recipe = Recipe(

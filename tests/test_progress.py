@@ -1,6 +1,6 @@
 import pytest
 
-from cli.terminal import _status
+from featcache.progress import _status
 
 
 @pytest.mark.parametrize(
