@@ -46,7 +46,8 @@ class Recipe:
 
     def __post_init__(self) -> None:
         if self.config is not None:  # a method may have replaced a flag's value
-            flags = {name: getattr(self, name) for name in RECIPE_FIELDS & vars(self.config).keys()}
+            names = [field.name for field in dataclasses.fields(self.config)]
+            flags = {name: getattr(self, name) for name in names if name in RECIPE_FIELDS}
             object.__setattr__(self, "config", dataclasses.replace(self.config, **flags))
 
 

@@ -60,7 +60,7 @@ def _remedy(card: Card) -> str:
         return f"Install driver {fitting[build]} or later, and the {build} build of torch."
     if build == f"cu{torch.version.cuda}".replace(".", ""):
         return f"The {build} build suits it, so check CUDA_VISIBLE_DEVICES and the driver."
-    return f"Install the {build} builds of torch and torchvision."
+    return f"Install the {build} builds of torch and torchvision, as PyTorch's website shows."
 
 
 def _has_kernels(capability: int) -> bool:

@@ -19,6 +19,8 @@ _ROWS_A_TASK = 64
 def loader_threads() -> int:
     """One for each core that this process may use. A few even on one core, as disks are slow."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    if (share := os.environ.get("OMP_NUM_THREADS", "")).isdigit():  # our workers are given one
+        cores = int(share)
     return max(_FEWEST_THREADS, min(cores or 1, _MOST_THREADS))
 
 

@@ -13,7 +13,7 @@ from featcache.datasets.sources import find_dataset, list_dataset
 
 @pytest.fixture(autouse=True)
 def few_images(monkeypatch):
-    monkeypatch.setattr(digits, "IMAGES_A_CLASS", 3)
+    monkeypatch.setattr(digits, "DIGITS_A_CLASS", 3)
 
 
 def test_digits_is_made_on_first_use_and_the_same_each_time(tmp_path):

@@ -216,7 +216,7 @@ def test_a_download_that_breaks_off_goes_on_next_time(server, data_dir, vlcs, se
     archive = zipped(vlcs)
     benchmark = served(server, VLCS, archive)
     server.faults = ["break off", 503]  # from version 1.20, the hub's client tries again at once
-    assert "goes on from 10 MB" in refusal(benchmark, data_dir)
+    assert "resumes from 10 MB" in refusal(benchmark, data_dir)
     server.faults, server.requests = [second_try], []
 
     totals, steps = {}, []

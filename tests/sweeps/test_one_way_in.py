@@ -21,6 +21,7 @@ class Own(Swad):
     class Config:
         alpha: float = option(1.0, minimum=0)
 """
+VERSIONED = METHOD + "    results_version = 1"
 
 
 def test_train_and_sweep_both_refuse_to_guess_between_caches(dccl, shapes, tiny, sweep_file):
@@ -87,18 +88,42 @@ def test_the_work_of_planning_grows_with_the_jobs_alone(tiny, sweep_file):
     assert (many - some) / 80 < 1.2 * (some - few) / 40
 
 
-@pytest.mark.parametrize("edit", ["# a thought", "def half_written("])
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (METHOD, METHOD + "# a thought"),
+        (METHOD, METHOD + "def half_written("),
+        (VERSIONED, VERSIONED.replace("1.0", "5.0")),
+    ],
+    ids=["comment", "broken", "default"],
+)
 def test_a_job_whose_method_was_edited_is_dropped(
-    dccl, shapes, tiny, brief, sweep_file, monkeypatch, edit
+    dccl, shapes, tiny, brief, sweep_file, monkeypatch, before, after
 ):
     monkeypatch.setattr(process, "_stop_with_the_worker", lambda _: None)  # there is none
-    Path("own.py").write_text(METHOD)
+    Path("own.py").write_text(before)
     flags = tiny | brief | {"dataset": str(shapes), "test_domain": "red"}
     plan = plan_sweep(read_sweep(sweep_file("[grid]\nalgorithm = ['own.py', 'erm']"), flags), str)
     for job, order in plan.runs.items():
         job.write_order(order)
-    Path("own.py").write_text(METHOD + edit)
+    Path("own.py").write_text(after)
     assert [process.main(job) for job in Job.all_in(Path("runs").absolute())] == [0, 0]
     assert [job["state"] for job in dccl("status", "--json").json["jobs"]] == ["finished"]
     assert len(list(Path("runs").glob("[!.]*"))) == 1
     assert "own@" not in dccl("report").out
+
+
+def test_options_are_checked_beside_all_of_their_rows_settings(dccl, shapes, tiny, sweep_file):
+    rule = """\
+        temperature: float = 0.1
+        def __post_init__(self):
+            if self.alpha > 10 * self.temperature:
+                raise ValueError("too cold")
+"""
+    Path("own.py").write_text(METHOD + rule)
+    path = sweep_file("algorithm = 'own.py'\ntest_domain = 'red'\n[grid]\nalpha = [2, 3]")
+    flags = tiny | {"dataset": shapes}
+    assert (
+        len(dccl("sweep", path, "--dry-run", "--json", temperature=0.5, **flags).json["jobs"]) == 2
+    )
+    assert "too cold" in dccl("sweep", path, "--dry-run", fails=True, **flags).err

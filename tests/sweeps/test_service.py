@@ -166,7 +166,7 @@ def test_a_waiting_command_is_told_that_the_service_has_stopped(serve, tmp_path)
             psutil.Process(service["pid"]).terminate()
 
         threading.Thread(target=stop_the_service).start()
-        with pytest.raises(RunError, match="go on when it starts again"):
+        with pytest.raises(RunError, match="resume when it starts again"):
             submit(client, {job: {}}, tmp_path / "runs", detach=False)
     assert Backlog(service_file().parent).unfinished() == [job]
 
@@ -197,7 +197,7 @@ def test_status_shows_plain_runs_without_torch(dccl, shared_cache, brief):
         assert "running" in dccl("status", "runs").out
         assert "Ctrl-C stops" in dccl("cancel", "runs").err
     (run.path / "result.json").write_text("{")
-    assert "result.json cannot be read" in dccl("status", "runs").out
+    assert "result.json is damaged" in dccl("status", "runs").out
 
 
 def test_a_missing_folder_or_job_is_named(dccl, tmp_path):

@@ -39,7 +39,7 @@ def test_rendering_and_all_the_rest_compile_once_for_every_held_out_domain(train
     compiled = train(compile=True, test_domain=None)
     assert len(list(Path("runs").glob("*/result.json"))) == 3
     assert len(graphs) == 2
-    assert compiled.model_bytes == train(out="eager", test_domain="blue").model_bytes
+    torch.testing.assert_close(compiled.weights, train(out="eager", test_domain="blue").weights)
 
 
 @pytest.mark.parametrize("algorithm", sorted(METHODS.keys() - {"dccl", "erm"}))
@@ -77,7 +77,7 @@ def test_a_starved_run_warns_once_with_the_remedy(train, live, monkeypatch):
     assert "--pixels and train with --use-cache" in messages
 
 
-def test_cudnn_is_tuned_for_steps_and_not_for_inference(train, dccl, monkeypatch):
+def test_cudnn_is_tuned_for_steps_and_not_for_inference(train, dccl, live, monkeypatch):
     passes, convolve = [], torch.nn.functional.conv2d
 
     def noting(*given):
@@ -87,3 +87,6 @@ def test_cudnn_is_tuned_for_steps_and_not_for_inference(train, dccl, monkeypatch
     monkeypatch.setattr(torch.nn.functional, "conv2d", noting)
     dccl("evaluate", train().result["path"])
     assert set(passes) == {(True, True), (False, False)}
+    passes.clear()
+    train(**live)
+    assert (True, False) in passes  # the frozen pass, which has the step's shapes

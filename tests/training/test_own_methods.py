@@ -2,6 +2,7 @@
 
 import json
 import re
+import signal
 import sys
 from pathlib import Path
 
@@ -99,7 +100,7 @@ def test_a_bad_option_is_named(train, mine, assignment, message):
     ("declaration", "message"),
     [
         ("lr: float = 1", "lr is a setting already"),
-        ("note: tuple = ()", "note must have a default, and be"),
+        ("temperature = 0.7", "temperature would be ignored"),
         ("note: int = 0.5", "note must be a whole number"),
     ],
 )
@@ -199,3 +200,75 @@ def test_a_method_knows_the_step_the_domains_and_the_classes(train):
     train(algorithm="own.py", test_domain="green", steps=2, batch_size=1)
     steps = [[step, [0, 2], [0, 1]] for step in range(2)]
     assert json.loads(Path("seen").read_text()) == [["blue", "red"], 3, *steps]
+
+
+def test_a_config_without_its_decorator_is_refused(train, mine):
+    Path("mine.py").write_text(OPTIONS.replace("@dataclass(frozen=True)", ""))
+    assert "alpha would be ignored" in train(fails=True, **mine)
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        "CosineAnnealingLR(adam, 4)",
+        "MultiStepLR(adam, [2])",
+        "LambdaLR(adam, lambda step: 1 + step)",
+    ],
+)
+def test_a_scheduler_and_an_idle_optimizer_resume_exactly(train, at_step, schedule):
+    Path("own.py").write_text(f"""\
+import torch
+from trainer import Swad
+class Own(Swad):
+    def build_optimizers(self, backbone):
+        (adam,) = super().build_optimizers(backbone).values()
+        self.schedule = torch.optim.lr_scheduler.{schedule}
+        self.unused = torch.nn.Parameter(torch.zeros(1))
+        return {{"adam": adam, "idle": torch.optim.SGD([self.unused])}}
+    def train_step(self, *given):
+        terms = super().train_step(*given)
+        self.schedule.step()
+        return terms | {{"lr": self.schedule.get_last_lr()[0]}}
+""")
+    flags = {"algorithm": "own.py", "precision": "fp16", "batch_size": 1}
+    unbroken = train(out="unbroken", **flags)
+    at_step(1, lambda: signal.raise_signal(signal.SIGTERM))
+    train(fails=True, **flags)
+    resumed = train(**flags)
+    assert (resumed.metrics, resumed.model_bytes) == (unbroken.metrics, unbroken.model_bytes)
+
+
+def test_an_older_method_keeps_its_own_use_of_newer_names(train):
+    Path("own.py").write_text("""\
+import dataclasses
+from trainer.methods.dccl import Dccl
+class Own(Dccl):
+    config = {"temperature": 0.7}
+    class Config: pass
+    def __init__(self, recipe, sizes):
+        super().__init__(recipe, sizes)
+        self.recipe = dataclasses.replace(recipe, **self.config)
+    def train_step(self, images, labels): pass
+    def predict_logits(self, embeddings): pass
+    def forward(self, encode, batch):
+        return super().forward(lambda images: encode(images), batch)
+""")
+    own, usual = train(algorithm="own.py", steps=1), train(temperature=0.7, steps=1)
+    assert own.metrics[0]["losses"] == usual.metrics[0]["losses"]
+    assert "does not call train_step" in own.messages
+
+
+def test_a_neighbour_shadows_nothing_that_is_installed(train):
+    Path("queue.py").write_text("FACTOR = 2")
+    Path("json").mkdir()
+    Path("statistics.py").write_text("""\
+import json, queue, statistics
+from .queue import FACTOR
+from trainer import Swad
+class Own(Swad):
+    def forward(self, encode, batch):
+        assert queue.Queue and json.dumps
+        mean = batch.labels.sum() * 0.0 + statistics.mean([FACTOR])
+        return super().forward(encode, batch) | {"mean": mean}
+""")
+    assert train(algorithm="statistics.py", steps=1).metrics[0]["losses"]["mean"] == 2

@@ -18,7 +18,7 @@ from featcache.text import counted, some
 from trainer.config.memo import Memo
 from trainer.config.spec import RunSpec
 from trainer.data.splits import LEAVE_ONE_OUT, Splits
-from trainer.methods.base import built
+from trainer.methods.base import built, hook
 
 # Up to this size every byte is checked at the start. Past it, rows are checked as they are read.
 _CHECK_WHOLE_UP_TO = 4 * 10**9
@@ -70,7 +70,7 @@ def _check_method(spec: RunSpec) -> None:
         raise SettingsError(f"{name} needs a --batch-size of {needs.batch_size} or more.")
     with torch.random.fork_rng(devices=[]):
         method, backbone = built(spec.objective.method, recipe, spec.sizes(backbone), backbone)
-        optimizers = method.build_optimizers(backbone).values()
+        optimizers = hook(method, "build_optimizers")(backbone).values()
     tuned = {
         one
         for optimizer in optimizers

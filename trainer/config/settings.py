@@ -151,7 +151,9 @@ class TrainSettings(SharedSettings):
     @classmethod
     def from_mapping(cls, values: Mapping[str, Any]) -> Self:
         """A key that is no flag is taken for an option of the method."""
-        return cls(options=values)
+        flat = dict(values)
+        nested = flat.pop("options") if isinstance(flat.get("options"), dict) else {}
+        return cls(options=flat | nested)
 
     def as_mapping(self) -> dict[str, Any]:
         return super().as_mapping() | dict(self.options)

@@ -1,16 +1,19 @@
 """A backbone, a method and their optimizers: one step of learning, with no wait for a GPU."""
 
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils._pytree import tree_leaves
 
 from featcache.device.runtime import Runtime
 from trainer.engine.compiler import Compiler
 from trainer.engine.encoder import Encoder
-from trainer.methods.base import Batch, Method, overrides
+from trainer.methods.base import Batch, Method, hook, overrides
 from trainer.methods.optimizers import ADAM, Optimizers
 
 
@@ -28,7 +31,8 @@ class Learner:
         else:
             encode.forward = compiler(self.backbone)
         self._modules = nn.ModuleDict({"backbone": self.backbone, "method": method})
-        self._optimizers = method.build_optimizers(self.backbone)
+        self._optimizers = hook(method, "build_optimizers")(self.backbone)
+        self._train_step = hook(method, "train_step")
         self._scaler = torch.GradScaler(runtime.device.type, enabled=runtime.precision == "fp16")
 
     def predicting_parameters(self) -> Iterable[nn.Parameter]:
@@ -41,10 +45,8 @@ class Learner:
         optimizers = Optimizers(self._optimizers, self._scaler)
         self.compiler.begin_step()
         with self.runtime.tuned():
-            terms = self.compiler.attempt(
-                lambda: self.method.train_step(self.encode, batch, optimizers)
-            )
-        return {name: term.detach() for name, term in terms.items()}
+            terms = self.compiler.attempt(lambda: self._train_step(self.encode, batch, optimizers))
+        return {name: torch.as_tensor(term).detach() for name, term in terms.items()}
 
     def state(self) -> dict[str, Any]:
         names: dict[Tensor, str] = {
@@ -59,6 +61,7 @@ class Learner:
             ADAM: moments.pop(ADAM, {}),
             "optimizers": moments,
             "groups": groups,  # a method may change their learning rates
+            "schedulers": [_progress(one.state_dict()) for one in self._schedulers()],
             "scaler": self._scaler.state_dict(),
         }
 
@@ -67,8 +70,13 @@ class Learner:
         moments = {ADAM: state[ADAM], **state.get("optimizers", {})}
         for name, optimizer in self._optimizers.items():
             self._restore(optimizer, moments[name], state.get("groups", {}).get(name))
+        for scheduler, saved in zip(self._schedulers(), state.get("schedulers", []), strict=False):
+            scheduler.load_state_dict(saved)
         if state["scaler"]:
             self._scaler.load_state_dict(state["scaler"])
+
+    def _schedulers(self) -> list[LRScheduler]:
+        return [one for one in tree_leaves(vars(self.method)) if isinstance(one, LRScheduler)]
 
     def _restore(self, optimizer: Optimizer, moments: dict[str, Any], groups: Any) -> None:
         parameters = [one for group in optimizer.param_groups for one in group["params"]]
@@ -78,6 +86,13 @@ class Learner:
             state[numbers[parameter]] = {key: _laid_out(key, own[key], parameter) for key in own}
         groups = groups or optimizer.state_dict()["param_groups"]
         optimizer.load_state_dict({"state": state, "param_groups": groups})
+
+
+def _progress(state: Any) -> Any:
+    """Less a scheduler's table of milestones, which never changes, and whose keys JSON would."""
+    if isinstance(state, dict):
+        return {key: _progress(one) for key, one in state.items() if not isinstance(one, Counter)}
+    return [*map(_progress, state)] if isinstance(state, list) else state
 
 
 def _laid_out(key: str, value: Any, parameter: Tensor) -> Any:

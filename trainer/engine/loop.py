@@ -88,7 +88,9 @@ class Loop:
             )
 
     def _step(self, read: Unrendered) -> None:
-        batch = self.learner.compiler.attempt(lambda: self.batches.render(read))
+        # Live anchors meet the step's convolutions first, and cuDNN keeps its first choice.
+        with self.learner.runtime.tuned():
+            batch = self.learner.compiler.attempt(lambda: self.batches.render(read))
         progress = self.progress
         progress.step += 1
         # Dropout and noise follow from the step, so a checkpoint needs no generator's state.

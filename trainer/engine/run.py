@@ -183,8 +183,8 @@ def _explaining_memory(spec: RunSpec) -> Iterator[None]:
         if not (isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error))):
             raise
         raise RunError(
-            f"The run ran out of memory on {spec.runtime.hardware}. Use --grad-checkpointing "
-            "and --no-resident, which keep the protocol. If that is not enough, lower --batch-size "
-            f"from {spec.objective.recipe.batch_size}, or --image-size, or take a smaller "
-            "--backbone or another --device."
+            f"The run ran out of memory on {spec.runtime.hardware}. Use --grad-checkpointing, "
+            "--no-resident and fewer --loader-threads, which keep the protocol. If that is not "
+            f"enough, lower --batch-size from {spec.objective.recipe.batch_size}, or --image-size, "
+            "or take a smaller --backbone or another --device."
         ) from error

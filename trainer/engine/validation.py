@@ -17,7 +17,7 @@ from featcache.device.transfer import ReadOnDevice, sent_ahead
 from featcache.stores.table import Rows
 from featcache.views.parameters import plain_views
 from featcache.views.renderer import render
-from trainer.methods.base import Method
+from trainer.methods.base import Method, hook
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,8 @@ class Evaluator:
         )
         modes = {module: module.training for module in self.method.modules()}
         self.method.eval()
-        logits = [self.method.predict_logits(frozen, images) for images in batches]
+        predict = hook(self.method, "predict_logits")
+        logits = [predict(frozen, images) for images in batches]
         for module, was_training in modes.items():
             module.training = was_training
         return scores_of(torch.cat(logits).cpu(), self.index, rows)

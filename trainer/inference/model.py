@@ -19,6 +19,7 @@ from featcache.progress import track
 from featcache.stores.table import Rows
 from trainer.engine.validation import plain_batches
 from trainer.inference.settings import UseSettings
+from trainer.methods.base import hook
 from trainer.runs.folder import Record, RunError, RunFolder
 from trainer.runs.model_file import SavedModel, load_model
 
@@ -64,7 +65,7 @@ class TrainedModel:
     def __call__(self, images: Tensor) -> Outputs:
         embeddings = [frozen(images).embedding for frozen in self._frozen]
         logits = [
-            member.method.predict_logits(frozen, images)
+            hook(member.method, "predict_logits")(frozen, images)
             if member.method
             else member.classifier(embedding)
             for member, frozen, embedding in zip(

@@ -57,6 +57,9 @@ def _work(job: Job) -> Path | None:
     if was_edited(algorithm, heading["algorithm"], heading.get("method_hash")):
         return None
     (spec,) = resolve(TrainSettings.from_mapping(order["settings"]))
+    recipe = spec.objective.in_effect
+    if any(recipe.get(name, value) != value for name, value in heading["recipe"].items()):
+        return None  # a default has changed, under the same version
     made = _as_planned(spec.folder.path, order)
     carry_out([spec])
     return made

@@ -1,7 +1,9 @@
 """What the one loop asks of a method, and what it hands it."""
 
-from collections.abc import Mapping, Sequence
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar, Protocol
 
 import torch
@@ -15,6 +17,8 @@ from featcache.errors import SettingsError
 from trainer.methods.optimizers import ADAM, Optimizers
 from trainer.methods.options import options_of
 from trainer.recipe import Recipe
+
+HOOKS = ("train_step", "build_optimizers", "edit_backbone", "predict_logits")
 
 
 class Encode(Protocol):
@@ -94,7 +98,7 @@ class Method(nn.Module):
     def __init__(self, recipe: Recipe, sizes: Sizes) -> None:
         super().__init__()
         self.recipe = recipe
-        if recipe.config is not None:
+        if recipe.config is not None and not hasattr(self, "config"):
             self.config = recipe.config
         self.classifier: nn.Module = nn.Linear(sizes.backbone.width, sizes.classes)
         self.weights: dict[str, float] = {}  # by loss term; 1 if absent
@@ -149,7 +153,23 @@ class Method(nn.Module):
 
 
 def overrides(method: type[Method], name: str) -> bool:
-    return getattr(method, name) is not getattr(Method, name)
+    """With the same arguments: an older method may have another use for the name."""
+    own, usual = getattr(method, name), getattr(Method, name)
+    try:
+        inspect.signature(own).bind(*inspect.signature(usual).parameters)
+    except TypeError:
+        return False
+    return own is not usual
+
+
+def hook(method: Method, name: str) -> Callable[..., Any]:
+    """One of `HOOKS`, bound to the method."""
+    return partial(getattr(type(method) if overrides(type(method), name) else Method, name), method)
+
+
+def encode_each(encode: Encode, views: Sequence[Tensor]) -> list[Features]:
+    """A subclass may have wrapped `encode` in a plain function."""
+    return encode.each(views) if hasattr(encode, "each") else [encode(one) for one in views]
 
 
 def weighted_sum(terms: Mapping[str, Tensor], weights: Mapping[str, float]) -> Tensor:

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from featcache.backbones.backbone import Features
 from trainer.losses.contrast import same, supervised_contrast
 from trainer.losses.transformation import Variances, gaussian_transformation
-from trainer.methods.base import Batch, Encode, Method, Needs, Sizes
+from trainer.methods.base import Batch, Encode, Method, Needs, Sizes, encode_each
 from trainer.methods.heads import projection_head
 from trainer.recipe import Recipe
 
@@ -45,7 +45,6 @@ class Dccl(Method):
         gt_view: str = "same"
         anchor_backbone: str | None = None
 
-    config: Config
     benchmark_defaults: ClassVar = {
         "PACS": {"w_gt": 0.01},
         "OfficeHome": {"w_pma": 5.0, "pma_temperature": 0.3},
@@ -57,15 +56,15 @@ class Dccl(Method):
 
     def __init__(self, recipe: Recipe, sizes: Sizes) -> None:
         super().__init__(recipe, sizes)
-        config, width = self.config, sizes.backbone.width
-        self.cdc_head = projection_head(width, config.head_layers)
-        self.pma_head = projection_head(width, config.head_layers)
+        width = sizes.backbone.width
+        self.cdc_head = projection_head(width, recipe.head_layers)
+        self.pma_head = projection_head(width, recipe.head_layers)
         self.adapter = (
-            nn.Linear(sizes.anchors.width, width) if config.anchor_backbone else nn.Identity()
+            nn.Linear(sizes.anchors.width, width) if recipe.anchor_backbone else nn.Identity()
         )
         self.variances = Variances(sizes.backbone.taps.values())
-        weights = {"cdc": config.w_cdc, "pma": config.w_pma, "gt": config.w_gt}
-        self.weights = {term: weight for term, weight in weights.items() if getattr(config, term)}
+        weights = {"cdc": recipe.w_cdc, "pma": recipe.w_pma, "gt": recipe.w_gt}
+        self.weights = {term: weight for term, weight in weights.items() if getattr(recipe, term)}
         self.rate_factors = {"classifier": 10, "variances": 10, "cdc_head": 0.1, "pma_head": 0.1}
 
     @classmethod
@@ -78,39 +77,40 @@ class Dccl(Method):
     def options_in_effect(cls, recipe: Recipe) -> set[str]:
         terms_on = (term for term in _OPTIONS_BY_TERM if getattr(recipe, term))
         others = super().options_in_effect(recipe).difference(*_OPTIONS_BY_TERM.values())
+        others |= _OPTIONS_BY_TERM.keys()
         return others.union(*(_OPTIONS_BY_TERM[term] for term in terms_on))
 
     def forward(self, encode: Encode, batch: Batch) -> dict[str, Tensor]:
         views = [*batch.fresh, batch.anchored.images] if batch.anchored else batch.fresh
-        return self.loss_terms(encode.each(views), batch)
+        return self.loss_terms(encode_each(encode, views), batch)
 
     def loss_terms(self, views: list[Features], batch: Batch) -> dict[str, Tensor]:
         """Extend this to add a term with no further pass. The anchored view is the last."""
-        config, first = self.config, views[0]
+        recipe, first = self.recipe, views[0]
         terms = {"ce": F.cross_entropy(self.classifier(first.embedding), batch.labels)}
         second = views[-1]
-        if config.cdc:
+        if recipe.cdc:
             terms["cdc"] = supervised_contrast(
                 self.cdc_head(first.embedding),
                 self.cdc_head(second.embedding),
                 self._cdc_positives(batch),
-                config.temperature,
+                recipe.temperature,
             )
-        if config.pma and batch.anchored:
+        if recipe.pma and batch.anchored:
             terms["pma"] = supervised_contrast(
                 self.pma_head(second.embedding),
                 self.pma_head(self.adapter(batch.anchored.anchors.embedding)),
                 same(batch.labels),
-                config.pma_temperature,
+                recipe.pma_temperature,
             )
-        if config.gt and batch.anchored:
-            maps = second.maps if config.gt_view == "same" else first.maps
+        if recipe.gt and batch.anchored:
+            maps = second.maps if recipe.gt_view == "same" else first.maps
             squares = batch.anchored.anchors.squared_differences(maps)
             terms["gt"] = gaussian_transformation(squares, self.variances())
         return terms
 
     def _cdc_positives(self, batch: Batch) -> Tensor:
-        match self.config.positives:
+        match self.recipe.positives:
             case "same-domain":
                 return same(batch.labels) & same(batch.domains)
             case "other-domains":

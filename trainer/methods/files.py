@@ -11,6 +11,7 @@ import hashlib
 import importlib.util
 import sys
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -25,7 +26,9 @@ class MethodFile:
         if not path.is_file():
             raise SettingsError(f"--algorithm {path}: there is no such file.")
         self._folder = path.resolve().parent
-        self._main = path.stem.replace(".", "_")
+        self._main = (
+            "__method__" if "." in path.stem or self._is_installed(path.stem) else path.stem
+        )
         self._sources: dict[str, tuple[Path, bytes]] = {"": (self._folder, b"")}
         self._gather(self._main, path.resolve())
         # A file with no helpers is named by the hash of its bytes alone.
@@ -43,28 +46,30 @@ class MethodFile:
     def _gather(self, name: str, path: Path) -> None:
         text = path.read_bytes() if path.is_file() else b""
         self._sources[name] = path, text
-        for imported in _imports(text, path, _package(name, path)):
+        for imported, is_relative in _imports(text, path, _package(name, path)):
             parts = imported.split(".")
-            for length in range(1, len(parts) + 1):
-                found, helper = self._beside(parts[:length]), ".".join(parts[:length])
-                if found is None:
-                    break
-                if helper not in self._sources:
-                    self._gather(helper, found)
+            if not is_relative and self._beside(parts[:1]) and self._is_installed(parts[0]):
+                continue
+            # A folder with no module in it that is imported is no package.
+            names = [parts[: length + 1] for length in range(len(parts))]
+            found = list(takewhile(bool, map(self._beside, names)))
+            while found and found[-1] and found[-1].is_dir():
+                found.pop()
+            for helper, place in zip(map(".".join, names), found, strict=False):
+                if place and helper not in self._sources:
+                    self._gather(helper, place)
 
     def _beside(self, parts: list[str]) -> Path | None:
         base = self._folder.joinpath(*parts)
-        places = (base / "__init__.py", base.parent / f"{base.name}.py", base)
-        found = next(
-            (one for one in places if one.is_file() == (one != base) and one.exists()), None
-        )
-        if found and len(parts) == 1:  # what is installed wins
-            spec = importlib.util.find_spec(parts[0])
-            if parts[0] in _OUR_PACKAGES or (
-                spec and spec.origin and Path(spec.origin).resolve() != found
-            ):
-                return None
-        return found
+        files = (base / "__init__.py", base.parent / f"{base.name}.py")
+        return next(filter(Path.is_file, files), base if base.is_dir() else None)
+
+    def _is_installed(self, name: str) -> bool:
+        """What is installed wins, so a user's `random.py` shadows nothing."""
+        if name in _OUR_PACKAGES:
+            return True
+        spec = importlib.util.find_spec(name)
+        return bool(spec and spec.origin and Path(spec.origin).resolve() != self._beside([name]))
 
     def _load(self, name: str) -> ModuleType:
         key = self._prefix + name
@@ -98,7 +103,7 @@ class MethodFile:
         level: int = 0,
     ) -> ModuleType:
         name = _absolute(name, package, level)
-        if name not in self._sources:
+        if name not in self._sources or (not level and self._is_installed(name.partition(".")[0])):
             return builtins.__import__(name, fromlist=fromlist or ())
         module = self._load(name)
         for member in fromlist or ():
@@ -108,7 +113,8 @@ class MethodFile:
 
 
 @functools.lru_cache(maxsize=256)
-def _imports(text: bytes, path: Path, package: str) -> list[str]:
+def _imports(text: bytes, path: Path, package: str) -> list[tuple[str, bool]]:
+    """Each name that may be a module, and whether its import was relative."""
     try:
         tree = ast.parse(text, path)
     except (SyntaxError, ValueError) as error:
@@ -116,12 +122,12 @@ def _imports(text: bytes, path: Path, package: str) -> list[str]:
     return [name for node in ast.walk(tree) for name in _imported_by(node, package)]
 
 
-def _imported_by(node: ast.AST, package: str) -> Iterator[str]:
+def _imported_by(node: ast.AST, package: str) -> Iterator[tuple[str, bool]]:
     if isinstance(node, ast.Import):
-        yield from (alias.name for alias in node.names)
+        yield from ((alias.name, False) for alias in node.names)
     elif isinstance(node, ast.ImportFrom):
         base = _absolute(node.module or "", package, node.level)
-        yield from (f"{base}.{alias.name}".lstrip(".") for alias in node.names)
+        yield from ((f"{base}.{alias.name}".lstrip("."), node.level > 0) for alias in node.names)
 
 
 def _package(name: str, path: Path) -> str:

@@ -18,14 +18,13 @@ class Miro(Method):
     class Config:
         w_gt: float = 0.1
 
-    config: Config
     benchmark_defaults: ClassVar = {"PACS": {"w_gt": 0.01}, "VLCS": {"w_gt": 0.01}}
     compiles_whole = True
 
     def __init__(self, recipe: Recipe, sizes: Sizes) -> None:
         super().__init__(recipe, sizes)
         self.variances = Variances(sizes.backbone.taps.values())
-        self.weights = {"gt": self.config.w_gt}
+        self.weights = {"gt": recipe.w_gt}
         self.rate_factors = {"variances": 10}
 
     @classmethod

@@ -26,7 +26,9 @@ class Optimizers:
         self._forget_gradients()
         self._scaler.scale(loss).backward()
         for name in names or self._by_name:
-            self._scaler.step(self[name])
+            groups = self[name].param_groups
+            if any(one.grad is not None for group in groups for one in group["params"]):
+                self._scaler.step(self[name])
         self._scaler.update()
         self._forget_gradients()
 

@@ -33,14 +33,13 @@ class Pcl(Method):
         pcl_width: int = 512
         pcl_alignment: bool = False
 
-    config: Config
     benchmark_defaults: ClassVar = {"PACS": {"pcl_width": 256}}
     compiles_whole = True
     classifier: PclClassifier
 
     def __init__(self, recipe: Recipe, sizes: Sizes) -> None:
         super().__init__(recipe, sizes)
-        width = self.config.pcl_width
+        width = recipe.pcl_width
         self.classifier = PclClassifier(sizes.backbone.width, width, sizes.classes)
         self.sample_projection = nn.Linear(width, width, bias=False)
         self.proxy_projection = nn.Linear(width, width, bias=False)
@@ -54,6 +53,6 @@ class Pcl(Method):
             "ce": F.cross_entropy(classes(encoded), batch.labels),
             "pcl": proxy_contrast(samples, proxies, batch.labels),
         }
-        if self.config.pcl_alignment:
+        if self.recipe.pcl_alignment:
             terms["alignment"] = positive_alignment(samples, batch.labels)
         return terms

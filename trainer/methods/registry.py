@@ -1,19 +1,25 @@
 """Methods by name, or from a user's own file."""
 
+import functools
+import inspect
+import logging
 from pathlib import Path
 from typing import NamedTuple
 
 from featcache.datasets.catalogue import CATALOGUE
 from featcache.errors import SettingsError
 from featcache.settings import AUGMENTS, nearest
-from trainer.methods.base import Method, overrides
+from trainer.methods.base import HOOKS, Method, overrides
 from trainer.methods.dccl import Dccl
 from trainer.methods.dccl_paper import DcclPaper
 from trainer.methods.erm import Erm, Swad
 from trainer.methods.files import MethodFile
 from trainer.methods.miro import Miro
+from trainer.methods.options import options_of
 from trainer.methods.pcl import Pcl
 from trainer.methods.self_contrast import SelfContrast
+
+log = logging.getLogger(__name__)
 
 METHODS: dict[str, type[Method]] = {
     "dccl": Dccl,
@@ -76,8 +82,21 @@ def _from_file(path: Path) -> Found:
             raise SettingsError(f"{path}: {attribute} must be {' or '.join(map(repr, choices))}.")
     if unknown := [name for name in method.benchmark_defaults if name not in CATALOGUE]:
         raise SettingsError(f"{path}: {unknown[0]!r} is none of {', '.join(CATALOGUE)}.")
+    _warn_of_what_is_ignored(path, method)  # type: ignore[arg-type]
     # The name changes with the code, so that an edited method is another run and another row.
     version = vars(method).get("results_version")
     return Found(
         f"{path.stem}@{file.hash[:6] if version is None else f'v{version}'}", method, file.hash
     )
+
+
+@functools.cache
+def _warn_of_what_is_ignored(path: Path, method: type[Method]) -> None:
+    if method.Config is not Method.Config and not options_of(method.Config):
+        log.warning(f"{path}: Config declares no options. That takes a frozen dataclass.")
+    for name in HOOKS:
+        if getattr(method, name) is not getattr(Method, name) and not overrides(method, name):
+            arguments = ", ".join(inspect.signature(getattr(Method, name)).parameters)
+            log.warning(
+                f"{path}: the loop does not call {name}, as it does not take ({arguments})."
+            )

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from trainer.losses.contrast import supervised_contrast
-from trainer.methods.base import Batch, Encode, Method, Needs, Sizes
+from trainer.methods.base import Batch, Encode, Method, Needs, Sizes, encode_each
 from trainer.methods.heads import projection_head
 from trainer.recipe import Recipe
 
@@ -22,7 +22,6 @@ class SelfContrast(Method):
         temperature: float = 0.1
         head_layers: int = 1
 
-    config: Config
     benchmark_defaults: ClassVar = {
         name: {"head_layers": 2} for name in ("TerraIncognita", "DomainNet")
     }
@@ -30,19 +29,19 @@ class SelfContrast(Method):
 
     def __init__(self, recipe: Recipe, sizes: Sizes) -> None:
         super().__init__(recipe, sizes)
-        self.head = projection_head(sizes.backbone.width, self.config.head_layers)
-        self.weights = {"cdc": self.config.w_cdc}
+        self.head = projection_head(sizes.backbone.width, recipe.head_layers)
+        self.weights = {"cdc": recipe.w_cdc}
 
     @classmethod
     def needs(cls, recipe: Recipe) -> Needs:
         return Needs(fresh_views=2)
 
     def forward(self, encode: Encode, batch: Batch) -> dict[str, Tensor]:
-        first, second = (view.embedding for view in encode.each(batch.fresh))
+        first, second = (view.embedding for view in encode_each(encode, batch.fresh))
         itself = torch.eye(len(first), dtype=torch.bool, device=first.device)
         return {
             "ce": F.cross_entropy(self.classifier(first), batch.labels),
             "cdc": supervised_contrast(
-                self.head(first), self.head(second), itself, self.config.temperature
+                self.head(first), self.head(second), itself, self.recipe.temperature
             ),
         }

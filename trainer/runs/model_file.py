@@ -16,6 +16,7 @@ from featcache.datasets.images import canvas_size
 from featcache.datasets.index import Decoding, Index
 from featcache.errors import SettingsError
 from trainer.methods.base import Method, Sizes, built, overrides
+from trainer.methods.options import options_of
 from trainer.methods.pcl import PclClassifier
 from trainer.methods.registry import find_method
 from trainer.recipe import Recipe
@@ -87,8 +88,10 @@ def save_model(path: Path, model: SavedModel) -> None:
         },
     }
     if model.method and model.sizes:
+        recipe, options = model.method.recipe, options_of(model.method.Config)
+        config = {name: getattr(recipe.config, name) for name in options} or None
         description["method"] = {
-            "recipe": asdict(model.method.recipe),
+            "recipe": vars(recipe) | {"config": config},
             "sizes": asdict(model.sizes),
         }
     description["checksum"] = checksum(json.dumps(description), tensors)

@@ -37,23 +37,12 @@ def fitted(combinations: list[Combination]) -> list[Row]:
     taken: set[tuple[str, Any]] = set()
     for combination in combinations:
         every = combination.values
-        values = {key: value for key, value in every.items() if key not in _OPTIONAL}
-        settings, refused = _settings(values)
-        for key in (key for key in _OPTIONAL if key in every):
-            try:
-                settings, idle_options = _settings(values | {key: every[key]})
-            except BadValueError:
-                raise
-            except SettingsError as error:
-                refused[key] = error
-            else:
-                values[key] = every[key]
-                refused = {key: refused[key] for key in refused if key in _OPTIONAL} | idle_options
+        settings, refused = _fit(every)
         for key, refusal in refused.items():
             if key in combination.own:
                 raise SettingsError(f"In the variant {combination.label(every)!r}: {refusal}")
             refusals.setdefault((key, every[key]), refusal)
-        values = {key: value for key, value in values.items() if key not in refused}
+        values = {key: value for key, value in every.items() if key not in refused}
         taken.update(values.items())
         label = combination.label(values) or settings.algorithm or Recipe.algorithm
         rows.append(Row(label, settings, {key: values[key] for key in CACHE_KEYS if key in values}))
@@ -64,6 +53,28 @@ def fitted(combinations: list[Combination]) -> list[Row]:
         name = flag(key) if key in _OPTIONAL else key
         log.info(f"{name} applies to some rows only; the others go without it.")
     return rows
+
+
+def _fit(values: Values) -> tuple[TrainSettings, dict[str, SettingsError]]:
+    """The settings that go together, and why each of the others does not."""
+    try:
+        return _settings(values)
+    except SettingsError as error:
+        last = next((key for key in reversed(_OPTIONAL) if key in values), None)
+        if last is None or isinstance(error, BadValueError):
+            raise
+    # Either the last is at fault, or one before it.
+    settings, refused = _fit({key: value for key, value in values.items() if key != last})
+    try:
+        kept = {
+            key: value for key, value in values.items() if key not in refused.keys() & _OPTIONAL
+        }
+        settings, idle_options = _settings(kept)
+    except BadValueError:
+        raise
+    except SettingsError as error:
+        return settings, refused | {last: error}
+    return settings, {key: refused[key] for key in refused if key in _OPTIONAL} | idle_options
 
 
 def _settings(values: Values) -> tuple[TrainSettings, dict[str, SettingsError]]:

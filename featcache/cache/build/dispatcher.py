@@ -31,7 +31,7 @@ _RESUMES = "The finished shards are kept, and the same command resumes."
 
 
 def on_cluster(
-    tasks: list[ShardTask], settings: BuildSettings, at_once: int, advance: Advance
+    tasks: list[ShardTask], settings: BuildSettings, advance: Advance, at_once: int = 1
 ) -> Iterator[Finished]:
     with (
         silence_logging_cmgr(logging.CRITICAL),  # Dask logs a traceback for each failure below

@@ -12,6 +12,7 @@ from featcache.cache.format.identity import table_kinds
 from featcache.datasets.catalogue import DIGITS, DIGITS_A_CLASS, bare, benchmark_named
 from featcache.datasets.images import canvas_size
 from featcache.datasets.sources import find_dataset, list_dataset
+from featcache.errors import SettingsError
 from featcache.settings import DEFAULT_BACKBONE, DEFAULT_IMAGE_SIZE, BuildSettings
 from featcache.views.parameters import VIEW
 
@@ -21,6 +22,8 @@ _INDEX_BYTES_AN_IMAGE = 100  # with a path of usual length
 def estimate_build(settings: BuildSettings) -> dict[str, object]:
     """Of the whole cache, whatever exists of it already."""
     assert settings.dataset is not None
+    if settings.weights and not settings.weights.is_file():
+        raise SettingsError(f"--weights {settings.weights}: there is no such file.")
     is_present = find_dataset(settings.dataset, settings.data_dir) is not None
     benchmark: str | None
     if not is_present and (known := benchmark_named(settings.dataset)):

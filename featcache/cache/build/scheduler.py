@@ -35,7 +35,7 @@ def run_tasks(tasks: list[ShardTask], settings: BuildSettings) -> dict[ShardId, 
                 on_cluster,  # slow to import, and seldom needed
             )
 
-            finished = on_cluster(tasks, settings, at_once, advance)
+            finished = on_cluster(tasks, settings, advance, at_once)
         else:
             finished = _in_process(tasks, at_once, advance)
         return {

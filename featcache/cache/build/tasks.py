@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,6 +32,8 @@ from featcache.views.parameters import Views, plain_views
 
 # A worker may run several tasks at once: they decode and write side by side, but share a network.
 _network_lock = threading.Lock()
+# cuDNN chooses its algorithms, and so its rounding, anew in each thread.
+_gpu_thread = ThreadPoolExecutor(1, thread_name_prefix="gpu")
 
 
 @dataclass(frozen=True)
@@ -144,20 +147,25 @@ def _outputs(
 ) -> Outputs:
     identity = task.identity
     size = runtime.inference_batch(identity.image_size)
-    pieces = []
-    with _network_lock, runtime.tuned():
-        frozen = frozen_network(
-            identity.backbone, identity.image_size, task.weights_file, identity.weights, runtime
-        )
-        for start in range(0, len(views), size):
-            count = min(size, len(views) - start)
-            # Kernels round differently at other batch sizes. A short batch is filled up, so that
-            # an image's anchors do not depend on how many others there are.
-            rows = start + np.arange(size) % count
-            batch = canvases[upload(rows, runtime.device)]
-            outputs = frozen_outputs(frozen, batch, views[rows], probes)
-            pieces.append([values[:count] for values in outputs])
-            advance(count)
+
+    def compute() -> list[list[Tensor]]:
+        pieces = []
+        with _network_lock, runtime.tuned():
+            frozen = frozen_network(
+                identity.backbone, identity.image_size, task.weights_file, identity.weights, runtime
+            )
+            for start in range(0, len(views), size):
+                count = min(size, len(views) - start)
+                # Kernels round differently at other batch sizes. A short batch is filled up, so
+                # that an image's anchors do not depend on how many others there are.
+                rows = start + np.arange(size) % count
+                batch = canvases[upload(rows, runtime.device)]
+                outputs = frozen_outputs(frozen, batch, views[rows], probes)
+                pieces.append([values[:count] for values in outputs])
+                advance(count)
+        return pieces
+
+    pieces = _gpu_thread.submit(compute).result() if runtime.is_cuda else compute()
     return downloaded(Outputs(*map(torch.cat, zip(*pieces, strict=True))), identity.backbone)
 
 
