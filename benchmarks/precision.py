@@ -19,7 +19,7 @@ from trainer.engine.encoder import Encoder
 from trainer.methods.base import weighted_sum
 
 BACKBONES = ("resnet18", "resnet50")
-BATCH_SIZE, STEPS_BEFORE = 4, 5
+BATCH_SIZE, STEPS_BEFORE, BATCHES = 4, 5, 8
 
 
 def gradient(learner, batch, precision, backbone=None):
@@ -69,10 +69,15 @@ def measure(dataset, name):
         "forward_rounded_to_fp16": gradient_after_rounding(learner, batch, torch.float16),
         "fp32_of_the_next_batch": gradient(learner, ours.next_batch(), "fp32"),
     }
+    by_batch = [cosine(others["bf16"], exact)] + [
+        cosine(gradient(learner, batch, "bf16"), gradient(learner, batch, "fp32"))
+        for batch in (ours.next_batch() for _ in range(BATCHES - 1))
+    ]
     squares = {key: values.square().sum().item() for key, values in exact.items()}
     early = sum(value for key, value in squares.items() if key.split(".")[1] in ("conv1", "layer1"))
     return {way: cosine(found, exact) for way, found in others.items()} | {
-        "share_of_square_in_stem_and_first_stage": early / sum(squares.values())
+        "share_of_square_in_stem_and_first_stage": early / sum(squares.values()),
+        "bf16_by_batch": by_batch,
     }
 
 

@@ -85,7 +85,8 @@ def test_each_timing_stage_records_its_figures(tmp_path, monkeypatch):
     assert found["ratio"]["plain_over_cached"] == pytest.approx(ratio, 0.01)
 
 
-def test_a_command_out_of_time_says_so_and_keeps_earlier_figures(tmp_path, capsys):
+def test_a_command_out_of_time_says_so_and_keeps_earlier_figures(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(SCRIPT.parents[1]))  # as the script does
     earlier = StageRecord(tmp_path, "build")
     earlier.begin()
     earlier.add(seconds=3)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import threading
@@ -111,11 +112,12 @@ def test_any_cluster_serves_and_a_job_waits_for_a_locked_folder(dccl, shared_cac
     assert (result["anchors"], result["steps_run"]) == ("cache", 4)
 
 
-def test_train_spreads_its_held_out_domains_over_workers(dccl, shared_cache, brief):
-    flags = brief | {"cache": shared_cache, "algorithm": "erm"}
+def test_train_spreads_its_held_out_domains_over_workers(dccl, shapes, tiny, brief):
+    shutil.rmtree(shapes / "green")
+    flags = tiny | brief | {"dataset": shapes, "algorithm": "erm"}
     spread = dccl("train", "--json", workers=2, **flags).json
     workers = {job.log.read_text().splitlines()[0].split()[-1] for job in Job.all_in(Path("runs"))}
     assert len(workers) == 2
     again = dccl("train", "--json", **flags)
-    assert again.err.count("Already finished") == 3
+    assert again.err.count("Already finished") == 2
     assert [run["test_accuracy"] for run in again.json] == [run["test_accuracy"] for run in spread]
