@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from featcache.cache.reader import open_cache
+from trainer import Dccl, DcclPaper, Pcl, Recipe, SelfContrast
 from trainer.config.objective import resolve_objective
 from trainer.config.settings import TrainSettings
 from trainer.engine.probe import start_from_probe
@@ -158,3 +159,11 @@ def test_benchmarks_get_the_papers_settings(benchmark, algorithm, expected):
     objective = resolve_objective(TrainSettings(dataset="any", algorithm=algorithm), benchmark)
     assert expected.items() <= objective.in_effect.items()
     assert not objective.departures
+
+
+@pytest.mark.parametrize("method", [Dccl, DcclPaper, Pcl, SelfContrast])
+def test_a_flags_default_in_the_recipe_is_that_of_its_method(method):
+    """The help and older method files read the recipe's, without the method."""
+    defaults = vars(method.Config())
+    assert defaults
+    assert defaults == {name: getattr(Recipe, name) for name in defaults}

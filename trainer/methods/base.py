@@ -119,8 +119,8 @@ class Method(nn.Module):
         return paper
 
     def forward(self, encode: Encode, batch: Batch) -> dict[str, Tensor]:
-        """The unweighted loss terms, by name."""
-        raise NotImplementedError
+        """The unweighted loss terms, by name. A method with its own `train_step` needs none."""
+        raise TypeError(f"{type(self).__name__} must define forward(self, encode, batch).")
 
     def train_step(self, encode: Encode, batch: Batch, optimizers: Optimizers) -> dict[str, Tensor]:
         """One step of training. It gives the terms to log."""
