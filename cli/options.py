@@ -4,6 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
+from types import GenericAlias
 from typing import Annotated, Any, TypeVar
 
 import typer
@@ -45,7 +46,7 @@ def with_json(command: Callable[..., Answer]) -> Callable[..., None]:
 
 
 def given(flags: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in flags.items() if value is not None}
+    return {name: value for name, value in flags.items() if value not in (None, [])}
 
 
 def _extended(command: Command, more: list[inspect.Parameter]) -> Command:
@@ -75,7 +76,8 @@ def _parameters(settings: type[Settings]) -> Iterator[inspect.Parameter]:
             rich_help_panel=panel,
         )
         # Every option defaults to None, so that a flag that was given can be told from a default.
-        yield _keyword(name, Annotated[kind | None, option], None)
+        taken: Any = GenericAlias(list, kind) if rule.repeats else kind
+        yield _keyword(name, Annotated[taken | None, option], None)
 
 
 def _keyword(name: str, annotation: object, default: object) -> inspect.Parameter:

@@ -12,11 +12,12 @@ from typing import Any, Self
 
 from featcache.errors import BadValueError, SettingsError
 
-AUGMENTS = ("standard", "aggressive")
+AUGMENTS = ("standard", "aggressive", "none")
 PRECISIONS = ("auto", "fp32", "bf16", "fp16")
 DEFAULT_BACKBONE = "resnet50"
 DEFAULT_IMAGE_SIZE = 224
 MAX_VIEWS = 256
+_LARGEST_WHOLE_NUMBER = 2**63 - 1
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Rule:
     choices: tuple[str, ...] = ()
     variable: str | None = None  # the environment variable that overrides the default
     shown_default: str | None = None
+    repeats: bool = False  # several values, from a repeated flag or a list, become a tuple
 
 
 def setting(default: Any, help: str = "", **limits: Any) -> Any:
@@ -95,6 +97,11 @@ class Settings:
         }
 
 
+def several(value: str | tuple[str, ...] | None) -> tuple[str, ...]:
+    """The values of a setting that `repeats`."""
+    return (value,) if isinstance(value, str) else value or ()
+
+
 def no_such_setting(name: str, known: Iterable[str]) -> str:
     return f"There is no setting {name!r}.{nearest(name, known)}"
 
@@ -112,6 +119,12 @@ def checked(value: Any, kind: type, rule: Rule, name: str) -> Any:
     def refuse(expected: str, hint: str = "") -> typing.NoReturn:
         raise BadValueError(f"{name} must be {expected}, not {value!r}.{hint}")
 
+    if rule.repeats and isinstance(value, list | tuple) and value:
+        single = dataclasses.replace(rule, repeats=False)
+        values = tuple(dict.fromkeys(checked(one, kind, single, name) for one in value))
+        return values if len(values) > 1 else values[0]
+    if type(value) is int and abs(value) > _LARGEST_WHOLE_NUMBER:
+        refuse("smaller")
     if kind is Path and isinstance(value, str | Path):
         return Path(value).expanduser()
     if kind is str and isinstance(value, Path):
@@ -160,6 +173,7 @@ class SharedSettings(Settings):
     augment: str | None = setting(
         None, "The colour jitter; DCCL's own is aggressive.", choices=AUGMENTS
     )
+    flip: bool | None = setting(None, "Mirror half of the views.", shown_default="true")
     device: str = setting("auto", "auto, cpu, cuda or cuda:N.", panel="Machine")
     precision: str = setting("auto", "The number format inside the network.", choices=PRECISIONS)
 
@@ -170,9 +184,9 @@ class BuildSettings(SharedSettings):
 
     views: int | None = setting(
         None,
-        "Augmented views stored for each image (K).",
+        "Augmented views stored for each image (K). With 0, the plain image's embedding alone.",
         panel="Cache",
-        minimum=1,
+        minimum=0,
         maximum=MAX_VIEWS,
         shown_default="4; DomainNet 2",
     )

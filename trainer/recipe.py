@@ -4,6 +4,8 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
+SELECTIONS = ("swad", "best-validation", "last", "best-average")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
@@ -24,6 +26,17 @@ class Recipe:
     probe_init: bool = False
     track_test: bool = False
     config: Any = None  # the method's `Config`
+
+    # These came later. One enters a run's name and record only when it is not at this value.
+    optimizer: str = "adam"
+    weight_decay: float = 0.0
+    dropout: float = 0.0
+    schedule: str = "constant"
+    warmup: int = 0
+    selection: str | None = None  # the method's own
+    flip: bool = True
+    train_only: str | None = None
+    domains_per_step: int | None = None
 
     # The options that were released as flags, which any method may read here. Their order is
     # part of runs' names. A new option goes in its method's `Config` alone.
@@ -51,5 +64,7 @@ class Recipe:
             object.__setattr__(self, "config", dataclasses.replace(self.config, **flags))
 
 
-RECIPE_FIELDS = tuple(field.name for field in dataclasses.fields(Recipe) if field.name != "config")
-RELEASED_OPTIONS = RECIPE_FIELDS[RECIPE_FIELDS.index("cdc") :]
+_FIELDS = tuple(field.name for field in dataclasses.fields(Recipe))
+RELEASED_OPTIONS = _FIELDS[_FIELDS.index("cdc") :]
+RECIPE_FIELDS = _FIELDS[: _FIELDS.index("config")] + RELEASED_OPTIONS
+LATER_FIELDS = _FIELDS[_FIELDS.index("config") + 1 : _FIELDS.index("cdc")]

@@ -12,15 +12,20 @@ from featcache.views.parameters import Seeds, draw_views
 
 
 class LiveAnchors:
-    def __init__(self, frozen: Backbone, index: Index, augment: str, runtime: Runtime) -> None:
+    def __init__(
+        self, frozen: Backbone, index: Index, augment: str, runtime: Runtime, flip: bool = True
+    ) -> None:
         self.shapes = frozen.shapes
         self._frozen = Frozen(frozen.to(runtime.device), runtime)
         self._index = index
         self._augment = augment
+        self._flip = flip
 
     def fetch(self, rows: Rows, seeds: Seeds) -> Fetched:
         side = canvas_size(self._frozen.backbone.image_size)
-        return Fetched(draw_views(seeds, self._index.files[rows], side, self._augment), {})
+        return Fetched(
+            draw_views(seeds, self._index.files[rows], side, self._augment, self._flip), {}
+        )
 
     def anchors(self, fetched: Fetched, images: Tensor) -> Anchors:
         return Anchors(*self._frozen(images))

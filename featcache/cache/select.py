@@ -38,6 +38,7 @@ class CacheRequest:
     weights: Path | None = None
     image_size: int | None = None
     augment: str | None = None  # None also says that the run takes no anchors
+    flip: bool | None = None
 
     @functools.cached_property
     def listing(self) -> Listing | None:
@@ -49,7 +50,12 @@ class CacheRequest:
     @property
     def build_command(self) -> str:
         values = dataclasses.asdict(self) | {"dataset": self.dataset or "NAME_OR_FOLDER"}
-        defaults = {"cache_dir": Path("caches"), "data_dir": Path("data"), "augment": "aggressive"}
+        defaults = {
+            "cache_dir": Path("caches"),
+            "data_dir": Path("data"),
+            "augment": "aggressive",
+            "flip": True,
+        }
         words = [
             word
             for name, value in values.items()

@@ -23,7 +23,11 @@ VIEW = np.dtype(
 )
 BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
 NO_JITTER = (1.0, 1.0, 1.0, 0.0)
-JITTER_STRENGTHS = {"standard": (0.3, 0.3, 0.3, 0.3), "aggressive": (0.4, 0.4, 0.4, 0.1)}
+JITTER_STRENGTHS = {
+    "standard": (0.3, 0.3, 0.3, 0.3),
+    "aggressive": (0.4, 0.4, 0.4, 0.1),
+    "none": (0.0, 0.0, 0.0, 0.0),
+}
 
 _SMALLEST_AREA = 0.7
 _WIDEST_ASPECT = 4 / 3
@@ -38,20 +42,22 @@ def stored_seeds(view_seed: int, paths: Iterable[str], number: int) -> Seeds:
     return np.fromiter(map(xxhash.xxh3_64_intdigest, keys), np.uint64)
 
 
-def draw_views(seeds: Seeds, files: NDArray[np.void], canvas_size: int, augment: str) -> Views:
+def draw_views(
+    seeds: Seeds, files: NDArray[np.void], canvas_size: int, augment: str, flip: bool = True
+) -> Views:
     """One random view for each seed, of the image whose width and height `files` gives."""
     draws = np.split(
         _uniforms(seeds, 13 + 2 * _CROP_ATTEMPTS), np.cumsum([1, 1, 1, 4, 4, 2, _CROP_ATTEMPTS]), 1
     )
-    flip, grey, sketch_seed, jitter, order, places, areas, aspects = draws
+    mirrored, grey, sketch_seed, jitter, order, places, areas, aspects = draws
     sizes = np.stack([files["height"], files["width"]], axis=1).astype(np.float64)
 
     views = np.zeros(len(seeds), VIEW)
     views["box"] = _boxes(sizes, areas, aspects, places, canvas_size)
-    views["flip"] = flip[:, 0] < _FLIP_CHANCE
+    views["flip"] = mirrored[:, 0] < _FLIP_CHANCE * flip
     views["jitter"] = NO_JITTER + (2 * jitter - 1) * JITTER_STRENGTHS[augment]
     views["order"] = order.argsort(axis=1)
-    views["grey"] = grey[:, 0] < _GREY_CHANCE
+    views["grey"] = grey[:, 0] < _GREY_CHANCE * (augment != "none")
     views["sketch_seed"] = sketch_seed[:, 0] * 2**32
     return views
 

@@ -9,7 +9,7 @@ from trainer.config.settings import TrainSettings
 from trainer.methods import Dccl, Method, Miro, Needs, Pcl
 from trainer.methods.options import Option, options_of
 from trainer.methods.registry import METHODS, find_method
-from trainer.recipe import RECIPE_FIELDS, RELEASED_OPTIONS, Recipe
+from trainer.recipe import LATER_FIELDS, RECIPE_FIELDS, RELEASED_OPTIONS, Recipe
 
 _PAPER_PROTOCOL: dict[str, dict[str, Any]] = {
     "VLCS": {"eval_every": 50, "tolerance": 0.2},
@@ -25,7 +25,6 @@ _RESERVED = {
     "variant",
     "choose",
     "metric",
-    "selection",
 }
 
 
@@ -48,13 +47,17 @@ class Objective:
         return self.method.needs(self.recipe)
 
     @property
+    def selection(self) -> str:
+        return selection_of(self.method, self.recipe)
+
+    @property
     def hashed(self) -> dict[str, Any]:
         """An option at its default is left out, so that adding one starts no run over."""
         options = options_of(self.method.Config)
         return {
             name: value
             for name, value in self.in_effect.items()
-            if name in RECIPE_FIELDS or value != options[name].default
+            if name in RECIPE_FIELDS or name not in options or value != options[name].default
         }
 
 
@@ -66,7 +69,8 @@ def resolve_objective(settings: TrainSettings, benchmark: str | None = None) -> 
         problem = no_such_setting(unknown[0], [*options, *_RESERVED])
         raise NoEffectError(f"{problem} The options of {name}: {known}.", unknown)
     standard = _defaults(method, benchmark) | {"algorithm": name, "augment": method.augment}
-    given = {key: value for key in RECIPE_FIELDS if (value := getattr(settings, key)) is not None}
+    flags = (*RECIPE_FIELDS, *LATER_FIELDS)
+    given = {key: value for key in flags if (value := getattr(settings, key)) is not None}
     given |= settings.options
     implied = {"algorithm": name} | ({"gt": False} if settings.anchor_backbone else {})
     values: dict[str, Any] = standard | given | implied
@@ -75,10 +79,12 @@ def resolve_objective(settings: TrainSettings, benchmark: str | None = None) -> 
         config = method.Config(**{key: values[key] for key in options}) if options else None
     except ValueError as error:
         raise BadValueError(f"{name} refuses its options: {error}") from error
-    recipe = Recipe(**{key: values[key] for key in RECIPE_FIELDS}, config=config)
+    # A method's option may have a later flag's name. The flag then sets that option alone.
+    later = [key for key in LATER_FIELDS if key not in options]
+    recipe = Recipe(**{key: values[key] for key in (*RECIPE_FIELDS, *later)}, config=config)
 
-    used = set(RECIPE_FIELDS).difference(RELEASED_OPTIONS) | method.options_in_effect(recipe)
-    if method.selection != "swad":
+    used = set(flags).difference(RELEASED_OPTIONS) | method.options_in_effect(recipe)
+    if selection_of(method, recipe) != "swad":
         used -= {"tolerance"}
     if idle := [key for key in given if key not in used]:
         terms_off = sorted(_spelt(key, False) for key in used if given.get(key) is False)
@@ -88,8 +94,14 @@ def resolve_objective(settings: TrainSettings, benchmark: str | None = None) -> 
             idle,
         )
     in_effect = {key: values[key] for key in (*RECIPE_FIELDS, *sorted(options)) if key in used}
+    neutral = {key: getattr(Recipe, key) for key in later} | {"selection": method.selection}
+    in_effect |= {key: values[key] for key in later if values[key] not in (None, neutral[key])}
     departures = {key: value for key, value in in_effect.items() if value != standard[key]}
     return Objective(method, files_hash, recipe, in_effect, departures)
+
+
+def selection_of(method: type[Method], recipe: Recipe) -> str:
+    return recipe.selection or method.selection
 
 
 def describe_methods(algorithms: list[str]) -> list[dict[str, Any]]:
@@ -116,7 +128,7 @@ def _declared_options(method: type[Method]) -> dict[str, Option]:
     options = options_of(method.Config)
     for name, option in options.items():
         is_that_flag = name in RELEASED_OPTIONS and option.kind is value_type(_FLAGS[name])
-        if name in _RESERVED and not is_that_flag:
+        if name in _RESERVED and not (is_that_flag or name in LATER_FIELDS):
             raise SettingsError(f"{name} is a setting already. Rename {method.__name__}'s option.")
     return options
 
@@ -132,7 +144,7 @@ def paper_settings(benchmark: str | None) -> dict[str, Any]:
 
 def _defaults(method: type[Method], benchmark: str | None) -> dict[str, Any]:
     own = {name: option.default for name, option in options_of(method.Config).items()}
-    usual = {name: getattr(Recipe, name) for name in RECIPE_FIELDS} | own
+    usual = {name: getattr(Recipe, name) for name in (*RECIPE_FIELDS, *LATER_FIELDS)} | own
     if unknown := {name for one in method.benchmark_defaults.values() for name in one} - {*usual}:
         raise SettingsError(f"In benchmark_defaults: {no_such_setting(min(unknown), usual)}")
     # A method that reads a flag without declaring it gets what the paper's methods get.

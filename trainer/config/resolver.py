@@ -89,6 +89,7 @@ def cache_request(settings: TrainSettings) -> CacheRequest:
         weights=settings.anchor_weights if is_other else settings.weights,
         image_size=settings.image_size,
         augment=objective.recipe.augment if objective.needs.anchors else None,
+        flip=objective.recipe.flip if objective.needs.anchors else None,
     )
 
 

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from featcache.errors import SettingsError
 from featcache.settings import SharedSettings, nearest, no_such_setting, setting, value_type
-from trainer.recipe import RECIPE_FIELDS, RELEASED_OPTIONS, Recipe
+from trainer.recipe import LATER_FIELDS, RECIPE_FIELDS, RELEASED_OPTIONS, SELECTIONS, Recipe
 
 _TRUTHS = {"true": "True", "false": "False"}
 _BY_BENCHMARK = ("steps", "eval_every", "tolerance")
@@ -40,7 +40,25 @@ class TrainSettings(SharedSettings):
     seed: int | None = setting(
         None, "Of the split, the batches and the heads.", minimum=0, maximum=2**32 - 1
     )
-    lr: float | None = setting(None, "Adam's learning rate.", above=0)
+    lr: float | None = setting(None, "The learning rate.", above=0)
+    optimizer: str | None = setting(
+        None, "SGD has a momentum of 0.9.", choices=("adam", "adamw", "sgd")
+    )
+    weight_decay: float | None = setting(None, "On every tuned parameter.", minimum=0)
+    dropout: float | None = setting(None, "On the embedding, in training.", minimum=0, maximum=0.95)
+    schedule: str | None = setting(
+        None, "Of the learning rate, after the warm-up.", choices=("constant", "cosine", "linear")
+    )
+    warmup: int | None = setting(None, "Steps over which the learning rate rises.", minimum=0)
+    selection: str | None = setting(
+        None, "Which weights a run keeps.", choices=SELECTIONS, shown_default="the method's"
+    )
+    train_only: str | None = setting(
+        None, "Tune only the backbone's parameters that match, as in attn or layer4,layer3."
+    )
+    domains_per_step: int | None = setting(
+        None, "Draw each step from so many of the sources.", minimum=1, shown_default="all"
+    )
     label_ratio: float | None = setting(
         None, "The share of training images to keep.", above=0, maximum=1
     )
@@ -143,7 +161,8 @@ class TrainSettings(SharedSettings):
 
     @classmethod
     def shown_default(cls, name: str) -> str | None:
-        if name not in RECIPE_FIELDS or name in ("augment", "anchor_backbone"):
+        is_in_recipe = name in (*RECIPE_FIELDS, *LATER_FIELDS) and name != "augment"
+        if not is_in_recipe or getattr(Recipe, name) is None:
             return super().shown_default(name)
         unless = "method's" if name in RELEASED_OPTIONS else "benchmark's" * (name in _BY_BENCHMARK)
         return str(getattr(Recipe, name)).lower() + (unless and f", or the {unless}")

@@ -85,7 +85,7 @@ class RunSpec:
             "domains": index.domains,
             "seed": objective.recipe.seed,
             "steps": objective.recipe.steps,
-            "selection": objective.method.selection,
+            "selection": objective.selection,
             "metric": self.metric,
             **self._deciding(),
             "recipe": objective.in_effect,

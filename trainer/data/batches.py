@@ -67,7 +67,11 @@ class Batches:
         canvases = self.pixels(rows)
         views = [
             draw_views(
-                words(len(rows)), self.index.files[rows], canvases.shape[1], self.recipe.augment
+                words(len(rows)),
+                self.index.files[rows],
+                canvases.shape[1],
+                self.recipe.augment,
+                self.recipe.flip,
             )
             for _ in range(self.fresh_views)
         ]

@@ -34,8 +34,10 @@ class Inputs:
         if spec.objective.needs.anchors and spec.cache:
             self.anchors = CachedAnchors(spec.cache, spec.runtime.device, placement)
         elif spec.objective.needs.anchors:
-            frozen, augment = copy.deepcopy(spec.networks.frozen), spec.objective.recipe.augment
-            self.anchors = LiveAnchors(frozen, spec.index, augment, spec.runtime)
+            frozen, recipe = copy.deepcopy(spec.networks.frozen), spec.objective.recipe
+            self.anchors = LiveAnchors(
+                frozen, spec.index, recipe.augment, spec.runtime, recipe.flip
+            )
 
 
 def assemble(spec: RunSpec, inputs: Inputs | None = None, runs: int = 1) -> tuple[Learner, Batches]:
@@ -69,7 +71,7 @@ def assemble(spec: RunSpec, inputs: Inputs | None = None, runs: int = 1) -> tupl
         f"Training on {runtime}{', compiled' * compiler.is_on}: "
         f"{counted(spec.images_a_step, 'image')} a step, in {counted(views, 'view')}."
     )
-    encode = Encoder(backbone, runtime, checkpointed=checkpointed)
+    encode = Encoder(backbone, runtime, checkpointed=checkpointed, dropout=objective.recipe.dropout)
     return Learner(encode, method, runtime, compiler), batches
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from featcache.backbones.backbone import Backbone, Features
@@ -19,9 +20,17 @@ _CHECKPOINTED_PIECES = 8
 
 
 class Encoder:
-    def __init__(self, backbone: Backbone, runtime: Runtime, *, checkpointed: bool = False) -> None:
+    def __init__(
+        self,
+        backbone: Backbone,
+        runtime: Runtime,
+        *,
+        checkpointed: bool = False,
+        dropout: float = 0.0,
+    ) -> None:
         self.backbone = backbone
         self.checkpointed = checkpointed
+        self.dropout = dropout
         self.forward: Callable[[Tensor, Folded], Features] = backbone  # or that, compiled
         self._runtime = runtime
 
@@ -31,10 +40,15 @@ class Encoder:
     def each(self, views: Sequence[Tensor]) -> list[Features]:
         folded = self.backbone.folded(self._runtime.dtype)
         encode = self._in_pieces if self.checkpointed and torch.is_grad_enabled() else self._whole
-        return [encode(images, folded) for images in views]
+        return [self._dropped_out(encode(images, folded)) for images in views]
 
     def autocast(self) -> torch.autocast:
         return self._runtime.autocast()
+
+    def _dropped_out(self, features: Features) -> Features:
+        if not self.dropout:
+            return features
+        return Features(F.dropout(features.embedding, self.dropout), features.maps)
 
     def _in_pieces(self, images: Tensor, folded: Folded) -> Features:
         # With frozen statistics no image affects another, so the backward pass can compute the

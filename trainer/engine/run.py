@@ -17,7 +17,6 @@ import torch
 from torch import nn
 
 import featcache
-from featcache.backbones.backbone import Frozen
 from featcache.cache.freshness import check_anchors
 from trainer.config.resolver import resolve
 from trainer.config.settings import TrainSettings
@@ -25,16 +24,16 @@ from trainer.config.spec import RunSpec
 from trainer.data.batches import Batches
 from trainer.engine.assembly import Inputs, assemble
 from trainer.engine.learner import Learner
-from trainer.engine.loop import Loop, seed_generators
+from trainer.engine.loop import Loop
+from trainer.engine.norms import refresh_norms
 from trainer.engine.probe import start_from_probe
-from trainer.engine.selection import BestValidation, Selector, WeightAveraging, WeightSum
+from trainer.engine.selection import selector_for
 from trainer.engine.validation import Evaluator
 from trainer.runs.folder import Record, RunError
 from trainer.runs.model_file import save_model, trained_model
 
 log = logging.getLogger(__name__)
 
-_NORM_BATCHES = 50
 _ANCHORS_RECOMPUTED = 4
 # Only torch's own CUDA allocator raises a class of its own; the CPU's and the libraries' do not.
 _OUT_OF_MEMORY = re.compile("allocate memory|out of memory|ALLOC_FAILED")
@@ -107,7 +106,7 @@ def _run(spec: RunSpec, learner: Learner, batches: Batches) -> None:
 
     loop = Loop(
         learner,
-        _selector(learner),
+        selector_for(learner, spec.objective.selection),
         batches,
         validate,
         f"val_{metric}",
@@ -126,7 +125,7 @@ def _run(spec: RunSpec, learner: Learner, batches: Batches) -> None:
         )
 
         first, last = loop.selector.select()
-        _refresh_norms(learner, batches)
+        refresh_norms(learner, batches)
         test = evaluator.score(split.test) if len(split.test) else None
         ends = [0, *(line["step"] for line in loop.progress.history)]
         outcome = validate(with_oracle=False) | {
@@ -143,27 +142,6 @@ def _run(spec: RunSpec, learner: Learner, batches: Batches) -> None:
         save_model(folder.model, trained_model(learner.backbone, method, sizes, index))
         folder.write_result(heading | outcome | _machine(spec))
         folder.checkpoint.unlink(missing_ok=True)
-
-
-def _selector(learner: Learner) -> Selector:
-    weights = WeightSum(learner.predicting_parameters())
-    if learner.method.selection == "swad":
-        return WeightAveraging(weights, learner.method.recipe.tolerance)
-    return BestValidation(weights)
-
-
-@torch.no_grad()
-def _refresh_norms(learner: Learner, batches: Batches) -> None:
-    """Batch-norm statistics in the classifier are those of other weights than the selected."""
-    learner.compiler.is_on = False  # too few passes to compile for
-    steps = range(1, min(_NORM_BATCHES, batches.recipe.steps) + 1)
-    seed_generators(batches.recipe.seed, 0, batches.device)
-    frozen = Frozen(learner.backbone, learner.runtime)
-    embeddings = (
-        frozen(batch.anchored.images if batch.anchored else batch.fresh[0]).embedding
-        for batch in batches.stream(steps)
-    )
-    torch.optim.swa_utils.update_bn(embeddings, learner.method.classifier)
 
 
 def _machine(spec: RunSpec) -> Record:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainer.engine.learner import Learner
 from trainer.engine.valley import Valley
 
 log = logging.getLogger(__name__)
@@ -111,3 +112,10 @@ class BestValidation:
 
 
 Selector = WeightAveraging | BestValidation
+
+
+def selector_for(learner: Learner, selection: str) -> Selector:
+    weights = WeightSum(learner.predicting_parameters())
+    if selection == "swad":
+        return WeightAveraging(weights, learner.method.recipe.tolerance)
+    return BestValidation(weights)

@@ -24,7 +24,11 @@ class NeededCache:
 
 def wish(row: Row) -> str:
     """The same for rows that ask the same of a cache."""
-    request = {name: str(value) for name, value in dataclasses.asdict(_request(row)).items()}
+    request = {
+        name: str(value)
+        for name, value in dataclasses.asdict(_request(row)).items()
+        if name != "flip" or value is False
+    }
     return digest([request, row.cache_settings, str(row.settings.cache)])[:16]
 
 
@@ -44,7 +48,7 @@ def choose_caches(rows: list[Row], earlier: dict[str, Path]) -> dict[str, Needed
             or by_images.get(request)
             or _to_build(row, request, plans)
         )
-        by_images.setdefault(dataclasses.replace(request, augment=None), chosen[key])
+        by_images.setdefault(dataclasses.replace(request, augment=None, flip=None), chosen[key])
     return chosen
 
 
