@@ -1,11 +1,14 @@
 """A backbone, a method and their optimizers: one step of learning, with no wait for a GPU."""
 
+import logging
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils._pytree import tree_leaves
@@ -13,8 +16,11 @@ from torch.utils._pytree import tree_leaves
 from featcache.device.runtime import Runtime
 from trainer.engine.compiler import Compiler
 from trainer.engine.encoder import Encoder
-from trainer.methods.base import Batch, Method, hook, overrides
+from trainer.methods.base import Batch, Encode, Method, hook, optimizers_of, overrides
 from trainer.methods.optimizers import ADAM, Optimizers
+from trainer.methods.schedule import rate_factor, rates_scaled
+
+log = logging.getLogger(__name__)
 
 
 class Learner:
@@ -26,19 +32,37 @@ class Learner:
         self.method = method
         self.runtime = runtime
         self.compiler = compiler
+        self._live_norms = _norms(self.backbone) if method.live_batch_norm else []
+        is_eager = method.needs(method.recipe).eager_backbone
+        if encode.checkpointed and (is_eager or self._live_norms):
+            log.warning(
+                f"Gradient checkpointing stays off: {method.recipe.algorithm} needs whole batches."
+            )
+            encode.checkpointed = False
         if vars(type(method)).get("compiles_whole") and not encode.checkpointed:
             vars(method)["forward"] = compiler(method.forward)
-        else:
+        elif not is_eager:
             encode.forward = compiler(self.backbone)
         self._modules = nn.ModuleDict({"backbone": self.backbone, "method": method})
-        self._optimizers = hook(method, "build_optimizers")(self.backbone)
-        self._train_step = hook(method, "train_step")
+        self._optimizers = optimizers_of(method, self.backbone)
+        self._methods_step = hook(method, "train_step")
         self._scaler = torch.GradScaler(runtime.device.type, enabled=runtime.precision == "fp16")
 
     def predicting_parameters(self) -> Iterable[nn.Parameter]:
-        if overrides(type(self.method), "predict_logits"):
-            return self._modules.parameters()
-        return [*self.backbone.parameters(), *self.method.classifier.parameters()]
+        """Less the backbone's frozen ones, which an average would round."""
+        is_own = overrides(type(self.method), "predict_logits")
+        head = self.method if is_own else self.method.classifier
+        frozen = {one for one in self.backbone.parameters() if not one.requires_grad}
+        parameters = nn.ModuleList([self.backbone, head]).parameters()
+        return [one for one in parameters if one not in frozen]
+
+    def predicting_statistics(self, *, with_classifier: bool) -> list[Tensor]:
+        """Those of the batch norms that training moves and prediction reads."""
+        own = _norms(self.method.classifier)
+        others = _norms(self.method) if overrides(type(self.method), "predict_logits") else []
+        norms = [*self._live_norms, *(one for one in others if one not in own)]
+        norms += own if with_classifier else []
+        return [one for norm in norms for one in norm.buffers(False) if one.is_floating_point()]
 
     def step(self, batch: Batch) -> dict[str, Tensor]:
         """The unweighted loss terms, still on the device."""
@@ -47,6 +71,14 @@ class Learner:
         with self.runtime.tuned():
             terms = self.compiler.attempt(lambda: self._train_step(self.encode, batch, optimizers))
         return {name: torch.as_tensor(term).detach() for name, term in terms.items()}
+
+    def _train_step(
+        self, encode: Encode, batch: Batch, optimizers: Optimizers
+    ) -> dict[str, Tensor]:
+        factor = rate_factor(self.method.recipe, batch.step)
+        with rates_scaled(self._optimizers.values(), factor), _training(self._live_norms):
+            terms: dict[str, Tensor] = self._methods_step(encode, batch, optimizers)
+        return terms
 
     def state(self) -> dict[str, Any]:
         names: dict[Tensor, str] = {
@@ -86,6 +118,21 @@ class Learner:
             state[numbers[parameter]] = {key: _laid_out(key, own[key], parameter) for key in own}
         groups = groups or optimizer.state_dict()["param_groups"]
         optimizer.load_state_dict({"state": state, "param_groups": groups})
+
+
+def _norms(module: nn.Module) -> list[_BatchNorm]:
+    return [one for one in module.modules() if isinstance(one, _BatchNorm)]
+
+
+@contextmanager
+def _training(norms: list[_BatchNorm]) -> Iterator[None]:
+    for norm in norms:
+        norm.training = True
+    try:
+        yield
+    finally:
+        for norm in norms:
+            norm.training = False
 
 
 def _progress(state: Any) -> Any:

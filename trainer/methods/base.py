@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -14,11 +15,14 @@ from featcache.anchors.interface import Anchors
 from featcache.backbones.backbone import Backbone, Features
 from featcache.backbones.description import Shapes
 from featcache.errors import SettingsError
-from trainer.methods.optimizers import ADAM, Optimizers
+from trainer.methods.optimizers import ADAM, KINDS, Optimizers
 from trainer.methods.options import options_of
 from trainer.recipe import Recipe
 
 HOOKS = ("train_step", "build_optimizers", "edit_backbone", "predict_logits")
+_AVERAGE_FROM = 600  # ERM++'s, of 5,000 steps
+
+Distribution = Callable[[np.random.RandomState], Any]
 
 
 class Encode(Protocol):
@@ -42,6 +46,8 @@ class Needs:
     reuse_limit: int | None = None  # uses of one stored view past which a run warns
     sources: int = 1  # the fewest source domains
     batch_size: int = 1  # the fewest images from each
+    every_source: bool = False  # in every batch, as it keeps state or heads by source
+    eager_backbone: bool = False  # never compiled or checkpointed, as it hooks the passes
 
 
 @dataclass(frozen=True)
@@ -90,8 +96,15 @@ class Method(nn.Module):
     benchmark_defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {}  # by the benchmark's name
     options: ClassVar[tuple[str, ...]] = ()  # flags that it reads from the recipe instead
     augment: ClassVar[str] = "standard"
-    selection: ClassVar[str] = "swad"  # or "best-validation"
-    # These two speak of one class's own code, and so are not inherited.
+    selection: ClassVar[str] = "swad"  # or another of `SELECTIONS`
+    default_backbone: ClassVar[str | None] = None
+    live_batch_norm: ClassVar[bool] = False  # the backbone's statistics are not frozen
+    predicts_in_context: ClassVar[bool] = False  # an image's logits depend on its batch
+    # What a random search draws, beyond the common space. None holds a setting at its default.
+    search_space: ClassVar[Mapping[str, Distribution | None]] = {}
+    search_names: ClassVar[Mapping[str, str]] = {}  # DomainBed's, which seed the draws
+    # These three speak of one class's own code, and so are not inherited.
+    title: ClassVar[str | None] = None  # as papers spell it
     results_version: ClassVar[int | None] = None  # names its runs, in place of its files' hash
     compiles_whole: ClassVar[bool] = False  # `forward` does the same on every step
 
@@ -103,6 +116,8 @@ class Method(nn.Module):
         self.classifier: nn.Module = nn.Linear(sizes.backbone.width, sizes.classes)
         self.weights: dict[str, float] = {}  # by loss term; 1 if absent
         self.rate_factors: dict[str, float] = {}  # by the start of a parameter's name; 1 if absent
+        # The steps that `best-average` leaves out, and the same share of a shorter run.
+        self.average_from = min(_AVERAGE_FROM, _AVERAGE_FROM * recipe.steps // Recipe.steps)
 
     @classmethod
     def needs(cls, recipe: Recipe) -> Needs:
@@ -141,7 +156,7 @@ class Method(nn.Module):
             by_factor.setdefault(factor, []).append(parameter)
         lr = self.recipe.lr
         groups = [{"params": group, "lr": factor * lr} for factor, group in by_factor.items()]
-        return {ADAM: torch.optim.Adam(groups, lr=lr, fused=True)}
+        return {ADAM: Optimizers.new(self.recipe, groups)}
 
     def edit_backbone(self, backbone: Backbone) -> None:
         """Change `backbone.network`, timm's plain model, or keep a copy, before the first step."""
@@ -183,7 +198,27 @@ def built(
 ) -> tuple[Method, Backbone]:
     """The method, and the backbone as it wants it: that one, or an edited copy."""
     instance = method(recipe, sizes)
-    if overrides(method, "edit_backbone"):
+    if overrides(method, "edit_backbone") or method.live_batch_norm:
         backbone = backbone.unfolded()
-        instance.edit_backbone(backbone)
+        hook(instance, "edit_backbone")(backbone)
     return instance, backbone
+
+
+def optimizers_of(method: Method, backbone: Backbone) -> dict[str, Optimizer]:
+    """The method's, held to the recipe, and without the backbone's frozen parameters."""
+    recipe = method.recipe
+    optimizers: dict[str, Optimizer] = hook(method, "build_optimizers")(backbone)
+    kinds = {type(optimizer) for optimizer in optimizers.values()}
+    if recipe.optimizer != Recipe.optimizer and KINDS[recipe.optimizer] not in kinds:
+        raise SettingsError(
+            f"--optimizer would have no effect on {recipe.algorithm}, which makes its own. Leave "
+            "it out, or have the method make them with Optimizers.new."
+        )
+    groups = [group for optimizer in optimizers.values() for group in optimizer.param_groups]
+    ignores_decay = all(group.get("weight_decay") != recipe.weight_decay for group in groups)
+    frozen = {one for one in backbone.parameters() if not one.requires_grad}
+    for group in groups:
+        group["params"] = [one for one in group["params"] if one not in frozen]
+        if recipe.weight_decay and ignores_decay:
+            group["weight_decay"] = recipe.weight_decay
+    return optimizers

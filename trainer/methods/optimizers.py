@@ -1,12 +1,18 @@
 """A run's optimizers, as a method that owns its update gets them."""
 
+from collections.abc import Iterable, Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from featcache.errors import SettingsError
+from trainer.recipe import Recipe
 
-ADAM = "adam"  # the one that a method has unless it builds its own
+ADAM = "adam"  # the one that a method has unless it builds its own, whatever its kind
+KINDS = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}
+_MOMENTUM = 0.9
 
 
 class Optimizers:
@@ -15,6 +21,17 @@ class Optimizers:
     def __init__(self, by_name: dict[str, Optimizer], scaler: torch.GradScaler) -> None:
         self._by_name = by_name
         self._scaler = scaler
+
+    @staticmethod
+    def new(recipe: Recipe, parameters: Iterable[Any], **changes: Any) -> Optimizer:
+        """Of the run's kind, rate and decay, but for torch's arguments in `changes`."""
+        arguments = {"lr": recipe.lr, "weight_decay": recipe.weight_decay} | changes
+        if recipe.optimizer == "sgd":
+            # Not fused: where fp16 skips the first update, that leaves the momentum unset.
+            arguments.pop("betas", None)
+            return torch.optim.SGD(parameters, **{"momentum": _MOMENTUM} | arguments)
+        optimizer: Optimizer = KINDS[recipe.optimizer](parameters, fused=True, **arguments)
+        return optimizer
 
     def __getitem__(self, name: str) -> Optimizer:
         if name not in self._by_name:
@@ -31,6 +48,12 @@ class Optimizers:
                 self._scaler.step(self[name])
         self._scaler.update()
         self._forget_gradients()
+
+    def gradients(self, loss: Tensor, parameters: Sequence[Tensor]) -> list[Tensor]:
+        """With no update. Where fp16 overflows they are not finite, and `descend` then skips."""
+        scale = self._scaler.scale(loss.new_ones(()))
+        found = torch.autograd.grad(scale * loss, parameters, materialize_grads=True)
+        return list(torch._foreach_div(found, scale) if self._scaler.is_enabled() else found)
 
     def reset(self, *names: str) -> None:
         """Forget the moments and the step counts, of the optimizers named or of all."""
