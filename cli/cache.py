@@ -151,9 +151,11 @@ def remove(path: CachePath) -> Answer:
 
 
 def _show_estimate(estimate: dict[str, Any]) -> None:
+    from featcache.cache.format.identity import views_each
+
     say(
         f"{estimate['dataset']}{'' if estimate['is_present'] else ' (not here yet)'}: "
-        f"{estimate['images']:,} images, {estimate['views']} views each, with "
+        f"{estimate['images']:,} images, {views_each(estimate['views'])}, with "
         f"{estimate['backbone']} at {estimate['image_size']} px.\n"
         f"The cache takes {decimal(estimate['bytes'])} "
         f"{'with' if estimate['pixels'] else 'without'} pixels, and "
@@ -164,4 +166,11 @@ def _show_estimate(estimate: dict[str, Any]) -> None:
 def _row(cache: dict[str, Any]) -> list[str]:
     size = decimal(cache["bytes"]) if cache["finished"] else "unfinished"
     pixels = "yes" if cache["pixels"] else "no"
-    return [cache["path"], cache["augment"], pixels, f"{cache['images']:,}", size]
+    jitter = cache["augment"] + ("" if cache["flip"] else ", no flip")
+    return [
+        cache["path"],
+        jitter if cache["views"] else "no views",
+        pixels,
+        f"{cache['images']:,}",
+        size,
+    ]

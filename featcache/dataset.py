@@ -1,6 +1,7 @@
 """A cache for a training loop of one's own: stored views, rendered, beside their anchors."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ from featcache.anchors.cached import CachedAnchors
 from featcache.anchors.interface import Anchors
 from featcache.backbones.backbone import Backbone
 from featcache.cache.freshness import check_anchors, network_of
-from featcache.cache.pixels import cache_pixels
+from featcache.cache.pixels import ReadCanvases, cache_pixels
 from featcache.cache.select import CacheRequest, named_cache
 from featcache.device.runtime import Runtime, upload
 from featcache.settings import SharedSettings, nearest
@@ -50,12 +51,13 @@ class CachedDataset:
         self._runtime = Runtime.choose(device)
         self.device = self._runtime.device
         self._cache = named_cache(path, request)
-        self._pixels = cache_pixels(self._cache)
-        self._anchors = CachedAnchors(self._cache, self.device)
+        self.views = self._cache.identity.views
+        if self.views:  # embeddings alone are of use without their images
+            self._pixels = cache_pixels(self._cache)
+        self._anchors = CachedAnchors(self._cache, self.device) if self.views else None
         self._index = self._cache.index
         self.classes = self._index.classes
         self.domains = self._index.domains
-        self.views = self._cache.identity.views
         self.embedding_width = self._cache.manifest.shapes.width
 
     def __len__(self) -> int:
@@ -69,6 +71,8 @@ class CachedDataset:
 
     def batch(self, rows: ArrayLike, views: ArrayLike | None = None) -> Batch:
         """A stored view of each row: the one numbered in `views`, or one that torch draws."""
+        self._cache.require_views()
+        assert self._anchors is not None
         rows = numbers_below(len(self), rows, "Rows")
         if views is None:
             views = torch.randint(self.views, rows.shape, device="cpu").numpy()
@@ -84,12 +88,21 @@ class CachedDataset:
         views = plain_views(len(rows), identity.canvas_size)
         return render(self._canvases(rows), views, identity.image_size), self._labels(rows)
 
+    def embeddings(self, rows: ArrayLike) -> tuple[Tensor, Tensor]:
+        """The frozen network's float32 embeddings of the unaugmented images, and their labels."""
+        rows = numbers_below(len(self), rows, "Rows")
+        return upload(self._cache.embeddings(rows), self.device).float(), self._labels(rows)
+
     def backbone(self, weights: str | Path | None = None) -> Backbone:
         """A new copy of the pre-trained network, shown to give the cache's anchors."""
         network = network_of(self._cache, Path(weights) if weights else None).to(self.device)
         rows = np.linspace(0, len(self) - 1, _ANCHORS_RECOMPUTED).astype(np.int64)
         check_anchors(self._cache, network, self._runtime, rows)
         return network
+
+    @cached_property
+    def _pixels(self) -> ReadCanvases:
+        return cache_pixels(self._cache)
 
     def _canvases(self, rows: Rows) -> Tensor:
         if not len(rows):

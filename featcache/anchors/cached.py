@@ -20,6 +20,7 @@ class CachedAnchors:
     def __init__(
         self, cache: Cache, device: torch.device, placement: Placement | None = None
     ) -> None:
+        cache.require_views()
         self.shapes = cache.manifest.shapes
         self._views = cache.views
         self._device = device

@@ -15,6 +15,7 @@ class LiveAnchors:
     def __init__(
         self, frozen: Backbone, index: Index, augment: str, runtime: Runtime, flip: bool = True
     ) -> None:
+        frozen.require_layers()
         self.shapes = frozen.shapes
         self._frozen = Frozen(frozen.to(runtime.device), runtime)
         self._index = index

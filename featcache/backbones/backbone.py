@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from featcache.backbones.batch_norm import Folded, alike_convolutions, fold, fold_batch_norms
 from featcache.backbones.description import Shapes, full_name
-from featcache.backbones.layers import layer_names, unsupported
+from featcache.backbones.layers import layer_names
 from featcache.backbones.weights import network_with, pretrained_network, weights_hash
 from featcache.device.runtime import Runtime
 from featcache.errors import SettingsError
@@ -20,14 +20,21 @@ class Features(NamedTuple):
     maps: list[Tensor]  # (B, positions, C) for each layer
 
 
+def _is_channels_last(module: nn.Module) -> bool:
+    return getattr(module, "output_fmt", None) == "NHWC"
+
+
 class _LayerOutput:
     """A forward hook that keeps its module's output, as (B, positions, C), until it is taken."""
 
     output: Any = None
 
-    def __call__(self, module: nn.Module, inputs: object, output: Tensor) -> None:
-        if output.ndim == 4:
-            is_channels_last = getattr(module, "output_fmt", None) == "NHWC"
+    def __init__(self, is_channels_last: bool) -> None:
+        self._is_channels_last = is_channels_last
+
+    def __call__(self, module: nn.Module, inputs: object, output: Any) -> None:
+        if isinstance(output, Tensor) and output.ndim == 4:
+            is_channels_last = self._is_channels_last or _is_channels_last(module)
             output = output.flatten(1, 2) if is_channels_last else output.flatten(2).mT
         self.output = output
 
@@ -52,12 +59,20 @@ class Backbone(nn.Module):
         self.normalization = {key: list(network.pretrained_cfg[key]) for key in ("mean", "std")}
         for buffer, values in zip(("mean", "deviation"), self.normalization.values(), strict=True):
             self.register_buffer(buffer, torch.tensor(values).view(1, 3, 1, 1), persistent=False)
-        self._layers = {layer: _LayerOutput() for layer in layer_names(network, name)}
-        for layer, hook in self._layers.items():
+        self._layers = {
+            layer: _LayerOutput(_is_channels_last(network)) for layer in layer_names(network)
+        }
+        hooks = [
             network.get_submodule(layer).register_forward_hook(hook)
+            for layer, hook in self._layers.items()
+        ]
         self._alike = alike_convolutions(network)
         self.eval()
         self.shapes = self._measure()
+        if not self.shapes.taps:
+            self._layers.clear()
+            for handle in hooks:
+                handle.remove()
 
     def forward(self, images: Tensor, folded: Folded | None = None) -> Features:
         """`folded` lets passes between which no weight changes share one folding."""
@@ -82,6 +97,15 @@ class Backbone(nn.Module):
         network = network_with(self.name, self.network.state_dict(), self.image_size)
         return _prepared(self.name, network, self.image_size, folded=False)
 
+    def require_layers(self) -> None:
+        """For whatever takes feature maps. An embedding needs none."""
+        if not self.shapes.taps:
+            raise SettingsError(
+                f"{self.name} gives an embedding but no feature maps: timm names no stages of it "
+                "that do. `dccl cache build --views 0` takes it, for a probe or as a teacher. For "
+                "anchors, use a ResNet, RegNet, ViT, Swin or nearly any convolutional network."
+            )
+
     def train(self, mode: bool = True) -> Self:
         return super().train(False)
 
@@ -90,12 +114,10 @@ class Backbone(nn.Module):
         size = self.image_size
         try:
             embedding, maps = self(torch.linspace(0, 1, 3 * size**2).view(1, 3, size, size))
-        except AttributeError as error:  # a layer gave no single tensor
-            raise unsupported(self.name) from error
         except (RuntimeError, AssertionError) as error:
             raise SettingsError(f"{self.name} cannot take --image-size {size}: {error}") from error
-        if any(layer is None or layer.ndim != 3 for layer in maps):
-            raise unsupported(self.name)
+        if not (maps and all(isinstance(layer, Tensor) and layer.ndim == 3 for layer in maps)):
+            return Shapes({}, embedding.shape[1], embedding_is_pooled=False)
         pooled = maps[-1].mean(dim=1)
         return Shapes(
             {name: layer.shape[2] for name, layer in zip(self._layers, maps, strict=True)},

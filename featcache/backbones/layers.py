@@ -5,10 +5,9 @@ import math
 from timm.models import RegNet, ResNet, VisionTransformer
 from torch import nn
 
-from featcache.errors import SettingsError
 
-
-def layer_names(network: nn.Module, backbone: str) -> tuple[str, ...]:
+def layer_names(network: nn.Module) -> tuple[str, ...]:
+    """None at all, where timm names no stages."""
     if isinstance(network, ResNet):
         # timm's own first stage is before the pooling; the method's is after it.
         return ("maxpool", "layer1", "layer2", "layer3", "layer4")
@@ -21,14 +20,4 @@ def layer_names(network: nn.Module, backbone: str) -> tuple[str, ...]:
 
     stages = tuple(stage["module"] for stage in getattr(network, "feature_info", ()))
     modules = dict(network.named_modules())
-    channels_first = getattr(network, "output_fmt", "NCHW") == "NCHW"
-    if not (stages and channels_first and all(stage in modules for stage in stages)):
-        raise unsupported(backbone)
-    return stages
-
-
-def unsupported(backbone: str) -> SettingsError:
-    return SettingsError(
-        f"{backbone} cannot be a backbone: timm names no stages of it that give feature maps. "
-        "ResNets, RegNets, ViTs and most convolutional networks can."
-    )
+    return stages if all(stage in modules for stage in stages) else ()

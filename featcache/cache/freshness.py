@@ -13,10 +13,12 @@ from featcache.cache.pixels import cache_pixels, is_reachable
 from featcache.cache.reader import Cache
 from featcache.datasets.index import Listing
 from featcache.datasets.indexer import changes
+from featcache.datasets.listings import Use
 from featcache.datasets.sources import list_dataset
 from featcache.device.runtime import Runtime, upload
 from featcache.errors import CacheError, DatasetError, first_few
 from featcache.stores.table import Rows
+from featcache.views.parameters import plain_views
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +40,7 @@ def source_changes(
         if not is_reachable(index.source):
             return []
         try:
-            listing = list_dataset(str(index.source), Path(), quiet=True)
+            listing = list_dataset(str(index.source), Path(), use=Use.DEPLOY, quiet=True)
         except DatasetError as error:
             return [str(error)] if has_source(cache) else []
     if rehash:
@@ -92,10 +94,13 @@ def check_weights(cache: Cache, backbone: Backbone) -> None:
 
 
 def check_anchors(cache: Cache, backbone: Backbone, runtime: Runtime, rows: Rows) -> float:
-    """Recompute a view of each row with the pre-trained `backbone`; the largest relative error."""
+    """Recompute a view of each row with the pre-trained `backbone`; the largest relative error.
+
+    Of a cache without views, it is the plain image's embedding.
+    """
     check_weights(cache, backbone)
     exact = Frozen(backbone, dataclasses.replace(runtime, precision="fp32"))
-    numbers = np.arange(len(rows)) % cache.identity.views
+    numbers = np.arange(len(rows)) % max(1, cache.identity.views)
     size = runtime.inference_batch(backbone.image_size)
     batches = [slice(start, start + size) for start in range(0, len(rows), size)]
     errors = np.concatenate(
@@ -114,7 +119,15 @@ def check_anchors(cache: Cache, backbone: Backbone, runtime: Runtime, rows: Rows
 
 def _errors(cache: Cache, frozen: Frozen, rows: Rows, numbers: Rows) -> NDArray[np.float32]:
     canvases = upload(cache_pixels(cache)(rows), frozen.runtime.device)
-    outputs = frozen_outputs(frozen, canvases, cache.views[numbers, rows], cache.identity.probes)
-    fresh = downloaded(outputs, frozen.backbone.name).sketches.float().numpy()
-    distances = np.linalg.norm(cache.sketches(rows, numbers) - fresh, axis=(1, 2))
-    return np.asarray(distances / np.maximum(np.linalg.norm(fresh, axis=(1, 2)), 1e-12))
+    identity = cache.identity
+    if identity.views:
+        outputs = frozen_outputs(frozen, canvases, cache.views[numbers, rows], identity.probes)
+        computed = downloaded(outputs, identity.backbone).sketches
+        stored = cache.sketches(rows, numbers)
+    else:
+        outputs = frozen_outputs(frozen, canvases, plain_views(len(rows), identity.canvas_size))
+        computed = downloaded(outputs, identity.backbone).embeddings
+        stored = cache.embeddings(rows)
+    fresh = computed.flatten(1).float().numpy()
+    distances = np.linalg.norm(stored.reshape(fresh.shape) - fresh, axis=1)
+    return np.asarray(distances / np.maximum(np.linalg.norm(fresh, axis=1), 1e-12))

@@ -19,9 +19,13 @@ class Outputs(NamedTuple):
     embeddings: Tensor  # float16 (B, D)
 
 
-def frozen_outputs(frozen: Frozen, canvases: Tensor, views: Views, probes: int) -> Outputs:
-    """Still on the device, which this does not wait for."""
+def frozen_outputs(
+    frozen: Frozen, canvases: Tensor, views: Views, probes: int | None = None
+) -> Outputs:
+    """Still on the device, which this does not wait for. Without `probes`, the embedding alone."""
     embedding, maps = frozen(render(canvases, views, frozen.backbone.image_size))
+    if probes is None:
+        return Outputs(embedding.new_empty(len(views), 0, 1).half(), embedding.half())
     seeds = upload(views["sketch_seed"].astype(np.int64), canvases.device)
     sketches = torch.cat(
         [sketch(one, seeds, layer, probes) for layer, one in enumerate(maps)], dim=1

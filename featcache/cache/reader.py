@@ -46,6 +46,13 @@ class Cache:
         """The stored views' parameters, (K, images)."""
         return decode_views(self._checked_file(VIEWS))
 
+    def require_views(self) -> None:
+        if not self.identity.views:
+            raise CacheError(
+                f"The cache {self.path} was made with --views 0, so it holds each plain image's "
+                "embedding and no anchors. Build one without that flag."
+            )
+
     def table(self, name: str) -> TableReader:
         if name not in self._readers:
             table, shards = self.manifest.tables[name], self.manifest.shards[name]
@@ -94,6 +101,7 @@ class Cache:
     def _read_by_view(
         self, table_name: Callable[[int], str], rows: ArrayLike, views: ArrayLike
     ) -> NDArray[Any]:
+        self.require_views()
         rows = numbers_below(len(self), rows, "Rows")
         views = numbers_below(self.identity.views, np.broadcast_to(views, rows.shape), "Views")
         first = self.manifest.tables[table_name(0)]

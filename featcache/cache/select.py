@@ -16,11 +16,14 @@ from featcache.cache.freshness import source_changes, stale
 from featcache.cache.library import survey
 from featcache.cache.reader import Cache, finished_cache, open_cache
 from featcache.datasets.index import Listing
+from featcache.datasets.listings import Use
 from featcache.datasets.sources import absolute, find_dataset, list_dataset
 from featcache.errors import CacheError, SettingsError, first_few
 from featcache.settings import flag
 
 log = logging.getLogger(__name__)
+
+_NO_VIEWS = "it was made with --views 0"
 
 
 class SeveralCachesError(CacheError):
@@ -39,17 +42,24 @@ class CacheRequest:
     image_size: int | None = None
     augment: str | None = None  # None also says that the run takes no anchors
     flip: bool | None = None
+    # At least so many; 0 asks for the plain images' embeddings, which every cache has. It is no
+    # field, and so not in `asdict`: sweeps hash that, and give a build its views themselves.
+    views: dataclasses.InitVar[int | None] = None
+
+    def __post_init__(self, views: int | None) -> None:
+        object.__setattr__(self, "views", views)
 
     @functools.cached_property
     def listing(self) -> Listing | None:
         """The images asked for, where they are on this machine."""
         if self.dataset is None or find_dataset(self.dataset, self.data_dir) is None:
             return None
-        return list_dataset(self.dataset, self.data_dir, quiet=True)
+        return list_dataset(self.dataset, self.data_dir, use=Use.DEPLOY, quiet=True)
 
     @property
     def build_command(self) -> str:
         values = dataclasses.asdict(self) | {"dataset": self.dataset or "NAME_OR_FOLDER"}
+        values["views"] = self.views
         defaults = {
             "cache_dir": Path("caches"),
             "data_dir": Path("data"),
@@ -60,7 +70,7 @@ class CacheRequest:
             word
             for name, value in values.items()
             if value not in (None, defaults.get(name))
-            for word in (flag(name), str(value))
+            for word in ([flag(f"no_{name}")] if value is False else [flag(name), str(value)])
         ]
         return shlex.join(["dccl", "cache", "build", *words])
 
@@ -135,6 +145,9 @@ def _sort_out(
             misfits.append(f"{folder.name}: it is of {manifest.origin.name}")
         elif problems := _unlike(manifest, stored) or _misfits(manifest, request):
             misfits.append(f"{folder.name}: {'; '.join(problems)}")
+        elif not manifest.identity.views and request.views != 0:
+            # It is often of a large teacher, which nobody means to tune without saying so.
+            misfits.append(f"{folder.name}: {_NO_VIEWS}, so a run takes it only by --cache")
         else:
             try:
                 cache = finished_cache(folder, manifest)
@@ -163,13 +176,19 @@ def _misfits(manifest: Manifest, request: CacheRequest) -> list[str]:
     wanted = {
         "backbone": request.backbone and full_name(request.backbone),
         "image_size": request.image_size,
-        "augment": request.augment,
+        "augment": request.augment if identity.views else None,
     }
     problems = [
         f"it was made with {flag(name)} {getattr(identity, name)}, not {value}"
         for name, value in wanted.items()
         if value not in (None, getattr(identity, name))
     ]
+    if request.augment and not identity.views:
+        problems.append(f"{_NO_VIEWS}, so it holds no anchors")
+    elif request.flip not in (None, identity.flip) and identity.views:
+        problems.append(f"it was made {'without' if identity.flip else 'with'} --no-flip")
+    if identity.views < (request.views or 0):
+        problems.append(f"it was made with --views {identity.views}, not {request.views}")
     if request.weights and not problems and not _has_weights(manifest, request.weights):
         problems.append(f"it was made with other weights than {request.weights}")
     return problems
@@ -206,9 +225,11 @@ def _merit(cache: Cache, request: CacheRequest) -> tuple[int, bool]:
 
 def _line(cache: Cache) -> str:
     identity = cache.identity
+    if not identity.views:
+        return f"{cache.path}: no views, {identity.precision}"
     return (
-        f"{cache.path}: {identity.augment}, {identity.views} views, {identity.probes} probes, "
-        f"{identity.precision}"
+        f"{cache.path}: {identity.augment}{'' if identity.flip else ', no flip'}, "
+        f"{identity.views} views, {identity.probes} probes, {identity.precision}"
     )
 
 

@@ -11,6 +11,7 @@ from featcache.cache.format.manifest import read_manifest
 from featcache.cache.freshness import check_anchors, has_source, network_of, source_changes, stale
 from featcache.cache.reader import Cache, finished_cache
 from featcache.cache.select import at_its_source
+from featcache.datasets.listings import Use
 from featcache.datasets.sources import list_dataset
 from featcache.device.runtime import Runtime
 from featcache.errors import CacheError
@@ -71,7 +72,7 @@ def _check_files(cache: Cache, verdict: Verdict) -> None:
 def _check_source(cache: Cache, settings: SharedSettings, verdict: Verdict) -> None:
     listing = None
     if settings.dataset:
-        listing = list_dataset(settings.dataset, settings.data_dir, quiet=True)
+        listing = list_dataset(settings.dataset, settings.data_dir, use=Use.DEPLOY, quiet=True)
     verdict.changes = source_changes(cache, listing, rehash=True)
     if verdict.changes:
         verdict.source = "changed"

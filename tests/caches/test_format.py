@@ -84,6 +84,7 @@ def test_a_caches_hash_follows_its_own_version_and_not_the_codes():
     old = open_cache(SAMPLES / "v1-zarr").manifest
     body = json.loads(encode_manifest(old))
     assert body == json.loads((SAMPLES / "v1-zarr" / "manifest.json").read_text())
-    older = dataclasses.replace(old, identity=dataclasses.replace(old.identity, format_version=0))
-    read = parse_manifest(encode_manifest(older), "here")
-    assert read.identity.hash == digest([0, body["identity"]]) != old.identity.hash
+    assert old.identity.hash == digest([1, body["identity"]])
+    unflipped = dataclasses.replace(old, identity=dataclasses.replace(old.identity, flip=False))
+    read = parse_manifest(encode_manifest(unflipped), "here")
+    assert read.identity.hash == digest([2, body["identity"] | {"flip": False}])

@@ -81,10 +81,22 @@ def test_weights_that_cannot_be_had_are_an_error(random_weights, name, weights, 
         load_backbone(name, 32, weights)
 
 
-def test_a_network_without_feature_maps_is_refused_by_name():
-    network = timm.create_model("swin_tiny_patch4_window7_224", embed_dim=6, num_heads=[1] * 4)
-    with pytest.raises(DcclError, match="swin cannot be a backbone"):
-        Backbone("swin", network, 224)
+def test_swin_has_its_stages_as_layers():
+    options = {"embed_dim": 6, "num_heads": [1] * 4, "num_classes": 0}
+    backbone = Backbone("swin", timm.create_model("swin_tiny_patch4_window7_224", **options), 224)
+    maps = backbone(torch.rand(1, 3, 224, 224)).maps
+    assert [layer.shape[1:] for layer in maps] == [(56**2, 6), (28**2, 12), (14**2, 24), (49, 48)]
+
+
+@pytest.mark.parametrize("stages", [[], [{"module": "absent"}], [{"module": "global_pool"}]])
+def test_a_network_without_feature_maps_gives_its_embedding_and_refuses_more(stages):
+    network = timm.create_model("test_efficientnet", num_classes=0)
+    network.feature_info = stages
+    backbone = Backbone("odd", network, 32)
+    embedding, maps = backbone(torch.rand(2, 3, 32, 32))
+    assert (embedding.shape, maps, backbone.shapes.taps) == ((2, backbone.shapes.width), [], {})
+    with pytest.raises(DcclError, match="odd gives an embedding but no feature maps"):
+        backbone.require_layers()
 
 
 def test_passes_that_share_a_folding_give_the_same_gradients(random_weights):

@@ -15,7 +15,7 @@ from featcache.cache.build.plan import BuildPlan, plan_build, plan_cache
 from featcache.cache.build.reuse import ShardId, candidates, gather_intact_shards
 from featcache.cache.build.scheduler import run_tasks
 from featcache.cache.build.tasks import ShardTask
-from featcache.cache.format.identity import PIXELS, POOLED
+from featcache.cache.format.identity import PIXELS, views_each
 from featcache.cache.format.layout import TABLES, own_files
 from featcache.cache.format.manifest import Manifest, write_manifest
 from featcache.cache.library import readable_manifests
@@ -45,7 +45,7 @@ def build_cache(settings: BuildSettings) -> BuildResult:
     identity = plan.manifest.identity
     log.info(
         f"Caching {len(plan.index):,} images of {plan.index.name} with {identity.backbone} at "
-        f"{identity.image_size} px, {identity.views} views each: {decimal(plan.size)} "
+        f"{identity.image_size} px, {views_each(identity.views)}: {decimal(plan.size)} "
         f"{'with' if plan.manifest.has_pixels else 'without'} pixels, in {plan.folder}"
     )
     if plan.folder.exists() and not os.access(plan.folder, os.W_OK):
@@ -134,11 +134,12 @@ def _write_files(plan: BuildPlan) -> None:
 
 def _tasks(plan: BuildPlan, intact: dict[ShardId, ShardRecord]) -> Iterator[ShardTask]:
     tables, index, weights = plan.manifest.tables, plan.index, plan.manifest.origin.weights_file
-    for shard in range(tables[POOLED].shard_count):
+    any_table = next(iter(tables.values()))  # all have the same rows
+    for shard in range(any_table.shard_count):
         missing = {name: table for name, table in tables.items() if (name, shard) not in intact}
         if not missing:
             continue
-        span = tables[POOLED].span(shard)
+        span = any_table.span(shard)
         rows = slice(span.start, span.stop)
         pixels = intact.get((PIXELS, shard))
         yield ShardTask(

@@ -7,10 +7,11 @@ import numpy as np
 from featcache.backbones.backbone import Backbone
 from featcache.backbones.description import full_name
 from featcache.backbones.weights import untrained_network
-from featcache.cache.build.plan import pixels_by_default, views_and_probes
+from featcache.cache.build.plan import pixels_by_default, stored_shapes, views_and_probes
 from featcache.cache.format.identity import table_kinds
 from featcache.datasets.catalogue import DIGITS, DIGITS_A_CLASS, bare, benchmark_named
 from featcache.datasets.images import canvas_size
+from featcache.datasets.listings import Use
 from featcache.datasets.sources import find_dataset, list_dataset
 from featcache.errors import SettingsError
 from featcache.settings import DEFAULT_BACKBONE, DEFAULT_IMAGE_SIZE, BuildSettings
@@ -31,14 +32,15 @@ def estimate_build(settings: BuildSettings) -> dict[str, object]:
     elif not is_present and bare(settings.dataset) == bare(DIGITS):
         dataset, benchmark, images = DIGITS, None, 4 * 10 * DIGITS_A_CLASS
     else:
-        listing = list_dataset(settings.dataset, settings.data_dir)
+        listing = list_dataset(settings.dataset, settings.data_dir, use=Use.DEPLOY)
         dataset, benchmark, images = listing.name, listing.benchmark, len(listing)
 
     name = full_name(settings.backbone or DEFAULT_BACKBONE)
     size = settings.image_size or DEFAULT_IMAGE_SIZE
-    shapes, side = Backbone(name, untrained_network(name, size), size).shapes, canvas_size(size)
+    backbone, side = Backbone(name, untrained_network(name, size), size), canvas_size(size)
     views, probes = views_and_probes(settings, benchmark)
-    pixels = pixels_by_default(images, side) if settings.pixels is None else settings.pixels
+    shapes = stored_shapes(backbone, views)
+    pixels = pixels_by_default(images, side, views) if settings.pixels is None else settings.pixels
     kinds = table_kinds(shapes, side, views, probes, pixels=pixels).values()
     in_tables = sum(math.prod(kind.row_shape) * np.dtype(kind.dtype).itemsize for kind in kinds)
     return {

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from featcache.backbones.backbone import load_backbone
-from featcache.backbones.description import Shapes
+from featcache.backbones.backbone import Backbone, load_backbone
+from featcache.backbones.description import Shapes, short_name
 from featcache.cache.format.identity import SHARD_ROWS, Identity, plan_tables
 from featcache.cache.format.index_file import encode_index, encode_views
 from featcache.cache.format.layout import INDEX, VIEWS
@@ -20,6 +20,7 @@ from featcache.datasets.catalogue import CATALOGUE, Benchmark
 from featcache.datasets.images import canvas_size
 from featcache.datasets.index import Index
 from featcache.datasets.indexer import index_dataset
+from featcache.datasets.listings import Use
 from featcache.datasets.sources import list_dataset
 from featcache.device.runtime import Runtime
 from featcache.settings import DEFAULT_BACKBONE, DEFAULT_IMAGE_SIZE, BuildSettings
@@ -52,15 +53,16 @@ def plan_build(settings: BuildSettings) -> BuildPlan:
     assert settings.dataset is not None
     # With a scheduler, --device is the workers': this machine may have no such device.
     runtime = Runtime.choose("auto" if settings.scheduler else settings.device, settings.precision)
-    listing = list_dataset(settings.dataset, settings.data_dir)
+    listing = list_dataset(settings.dataset, settings.data_dir, use=Use.DEPLOY)
     image_size = settings.image_size or DEFAULT_IMAGE_SIZE
     backbone = load_backbone(settings.backbone or DEFAULT_BACKBONE, image_size, settings.weights)
+    views, probes = views_and_probes(settings, listing.benchmark)
+    shapes = stored_shapes(backbone, views)
     index = index_dataset(
         listing,
         skip_unreadable=settings.skip_unreadable,
         known=known_indexes(settings.cache_dir, listing),
     )
-    views, probes = views_and_probes(settings, index.benchmark)
     identity = Identity(
         images=index.fingerprint,
         decoding=index.decoding,
@@ -68,24 +70,35 @@ def plan_build(settings: BuildSettings) -> BuildPlan:
         backbone=backbone.name,
         weights=backbone.pretrained_hash,
         normalization=backbone.normalization,
-        taps=list(backbone.shapes.taps),
+        taps=list(shapes.taps),
         image_size=image_size,
         precision=runtime.precision,
-        augment=settings.augment or "aggressive",
-        view_seed=settings.view_seed,
+        # Without views, how they would be drawn tells no two caches apart.
+        augment=(settings.augment or "aggressive") if views else "none",
+        flip=settings.flip is not False or not views,
+        view_seed=settings.view_seed if views else 0,
         views=views,
         probes=probes,
     )
-    return plan_cache(settings, index, identity, backbone.shapes)
+    return plan_cache(settings, index, identity, shapes)
 
 
 def views_and_probes(settings: BuildSettings, benchmark: str | None) -> tuple[int, int]:
     views, probes = CATALOGUE[benchmark].cached if benchmark else Benchmark.cached
+    if settings.views == 0:
+        return 0, 0
     return settings.views or views, probes if settings.probes is None else settings.probes
 
 
-def pixels_by_default(images: int, canvas_size: int) -> bool:
-    return images * 3 * canvas_size**2 < DEFAULT_PIXELS_UP_TO
+def stored_shapes(backbone: Backbone, views: int) -> Shapes:
+    if not views:
+        return backbone.shapes.without_layers()
+    backbone.require_layers()
+    return backbone.shapes
+
+
+def pixels_by_default(images: int, canvas_size: int, views: int) -> bool:
+    return views > 0 and images * 3 * canvas_size**2 < DEFAULT_PIXELS_UP_TO
 
 
 def plan_cache(
@@ -97,7 +110,7 @@ def plan_cache(
     if before and before.has_pixels and (before.finished or pixels is None):
         pixels = True
     elif pixels is None:
-        pixels = pixels_by_default(len(index), identity.canvas_size)
+        pixels = pixels_by_default(len(index), identity.canvas_size, identity.views)
 
     views = stored_views(index, identity)
     tables = plan_tables(identity, shapes, views, pixels=pixels)
@@ -128,7 +141,7 @@ def stored_views(index: Index, identity: Identity) -> Views:
         for rows in _pieces(len(index)):
             seeds = stored_seeds(identity.view_seed, index.paths[rows], number)
             views[number, rows] = draw_views(
-                seeds, index.files[rows], identity.canvas_size, identity.augment
+                seeds, index.files[rows], identity.canvas_size, identity.augment, identity.flip
             )
     return views
 
@@ -157,7 +170,7 @@ def _place(
         return found[0]
     words = [
         re.sub(r"\W+", "_", dataset)[:40],
-        identity.backbone.partition(".")[0],
+        short_name(identity.backbone),
         f"{identity.image_size}px",
         f"k{identity.views}",
         settings.format,

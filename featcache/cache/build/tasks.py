@@ -110,7 +110,7 @@ def _write(task: ShardTask, advance: Advance) -> dict[str, ShardRecord]:
     on_device = upload(canvases, runtime.device)
     for views, sketches_name, embeddings_name in task.passes:
         is_plain = sketches_name == names.POOLED
-        probes = 0 if is_plain else task.identity.probes
+        probes = (0 if is_plain else task.identity.probes) if task.identity.taps else None
         sketches, embeddings = _outputs(task, runtime, on_device, views, probes, advance)
         write(sketches_name, (sketches[:, :, 0] if is_plain else sketches).numpy())
         write(embeddings_name, embeddings.numpy())
@@ -143,7 +143,12 @@ def _canvases(task: ShardTask) -> NDArray[np.uint8]:
 
 
 def _outputs(
-    task: ShardTask, runtime: Runtime, canvases: Tensor, views: Views, probes: int, advance: Advance
+    task: ShardTask,
+    runtime: Runtime,
+    canvases: Tensor,
+    views: Views,
+    probes: int | None,
+    advance: Advance,
 ) -> Outputs:
     identity = task.identity
     size = runtime.inference_batch(identity.image_size)

@@ -9,9 +9,11 @@ import xxhash
 
 from featcache.backbones.description import Shapes
 from featcache.stores.table import Table
+from featcache.text import counted
 from featcache.views.parameters import Views
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest
+_TABLE_VERSION = 1  # both formats lay tables out alike, so their caches can share them
 SHARD_ROWS = 256
 
 PIXELS = "pixels"
@@ -26,6 +28,11 @@ def sketches_name(view: int) -> str:
 
 def embeddings_name(view: int) -> str:
     return f"embeddings_{view}"
+
+
+def views_each(views: int) -> str:
+    """For a message."""
+    return f"{counted(views, 'view')} each" if views else "the embedding of each"
 
 
 def digest(value: object) -> str:
@@ -49,14 +56,19 @@ class Identity:
     view_seed: int
     views: int
     probes: int
-    format_version: int = FORMAT_VERSION  # of the cache, which may be older than the code
+    flip: bool = True
+
+    @property
+    def format_version(self) -> int:
+        """The oldest that can hold this cache, so that an earlier dccl reads whatever it can."""
+        return 1 if self.views and self.flip else 2
 
     @property
     def hash(self) -> str:
         return digest([self.format_version, self.as_json()])
 
     def as_json(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if name != "format_version"}
+        return {name: value for name, value in vars(self).items() if name != "flip" or not value}
 
 
 class TableKind(NamedTuple):
@@ -70,7 +82,8 @@ def table_kinds(
 ) -> dict[str, TableKind]:
     channels = sum(shapes.taps.values())
     kinds = {PIXELS: TableKind((canvas_size, canvas_size, 3), "uint8")} if pixels else {}
-    kinds[POOLED] = TableKind((channels,))
+    if views:
+        kinds[POOLED] = TableKind((channels,))
     if not shapes.embedding_is_pooled:
         kinds[PLAIN_EMBEDDINGS] = TableKind((shapes.width,))
     for view in range(views):
@@ -88,7 +101,7 @@ def plan_tables(
     A key covers only what its own table depends on, so that caches can share tables.
     """
     side = identity.canvas_size
-    canvases = [identity.format_version, SHARD_ROWS, identity.images, identity.decoding, side]
+    canvases = [_TABLE_VERSION, SHARD_ROWS, identity.images, identity.decoding, side]
     network = [identity.backbone, identity.weights, identity.normalization, identity.taps]
     outputs = [canvases, network, identity.image_size, identity.precision]
     by_view = [[outputs, xxhash.xxh3_128_hexdigest(view.tobytes())] for view in views]

@@ -101,20 +101,24 @@ class Manifest:
     def build_command(self, folder: Path) -> str:
         """The command that finishes, repairs or renews the cache in `folder`."""
         identity, origin = self.identity, self.origin
+        of_views = {
+            "--augment": identity.augment,
+            "--views": identity.views,
+            "--probes": identity.probes,
+            "--view-seed": identity.view_seed or None,
+        }
         flags = {
             "--dataset": origin.source,
             "--cache-dir": folder.resolve().parent,
             "--backbone": identity.backbone,
             "--weights": origin.weights_file,
             "--image-size": identity.image_size,
-            "--augment": identity.augment,
-            "--views": identity.views,
-            "--probes": identity.probes,
-            "--view-seed": identity.view_seed or None,
+            **(of_views if identity.views else {"--views": 0}),
             "--precision": identity.precision,
             "--format": self.format,
         }
         words = [str(word) for pair in flags.items() if pair[1] is not None for word in pair]
+        words += [] if identity.flip else ["--no-flip"]
         words += ["--pixels" if self.has_pixels else "--no-pixels"]
         words += ["--skip-unreadable"] if self.skipped else []
         return shlex.join(["dccl", "cache", "build", *words])
@@ -133,6 +137,7 @@ class Manifest:
             "weights_hash": self.identity.weights,
             "image_size": self.identity.image_size,
             "augment": self.identity.augment,
+            "flip": self.identity.flip and self.identity.views > 0,
             "views": self.identity.views,
             "probes": self.identity.probes,
             "precision": self.identity.precision,
@@ -199,7 +204,7 @@ def _is_well_formed(manifest: Manifest) -> bool:
 
 def _from_json(body: dict[str, Any]) -> Manifest:
     return Manifest(
-        identity=Identity(**body["identity"], format_version=body["format_version"]),
+        identity=Identity(**body["identity"]),
         format=body["format"],
         origin=Origin(**body["origin"]),
         domains=body["domains"],
