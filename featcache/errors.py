@@ -1,7 +1,30 @@
 """Failures that a user can fix. Each message names the cause and the remedy."""
 
+import errno
+import re
 from collections.abc import Sequence
 from pathlib import Path
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_REMEDIES = {
+    errno.ENOSPC: "Make room on that disk, and run the same command again.",
+    errno.EDQUOT: "Make room within your quota, and run the same command again.",
+    errno.EFBIG: "Raise the limit on a file's size (ulimit -f), or write to another disk.",
+    errno.EROFS: "Name a place that can be written.",
+    errno.ENOENT: "Check the path, and that its disk is mounted.",
+    errno.EISDIR: "Name a file, not a folder.",
+    errno.ENOTEMPTY: "Name a new or empty folder.",
+    errno.ENAMETOOLONG: "Choose a shorter name.",
+    errno.ELOOP: "Repair or remove the link.",
+    errno.EMFILE: "Raise the limit on open files (ulimit -n).",
+    errno.ENOLCK: "Use a folder on a file system that has locks, such as a local disk.",
+    **dict.fromkeys((errno.EACCES, errno.EPERM), "Change its permissions, or name another place."),
+    **dict.fromkeys(
+        (errno.EEXIST, errno.ENOTDIR), "A file is in the way: move it, or name another place."
+    ),
+}
+_ANY_REMEDY = "Check that path and its disk, and run the same command again."
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class DcclError(Exception):
@@ -37,7 +60,28 @@ def busy(folder: Path) -> CacheError:
     return CacheError(f"Another process is building or copying {folder}. Wait for it, or stop it.")
 
 
+def explained(error: BaseException) -> str:
+    """An error's message. One of the file system's gets its path and a remedy."""
+    if not isinstance(error, OSError) or error.errno is None:
+        return str(error)
+    remedy = _REMEDIES.get(error.errno, _ANY_REMEDY if error.filename else "")
+    place = f"{one_line(error.filename)}: " if error.filename else ""
+    return f"{place}{error.strerror}. {remedy}".rstrip()
+
+
+def lack_of_room(error: BaseException | None) -> OSError | None:
+    """The full disk or quota that lies behind this error, if one does."""
+    if error is None or (isinstance(error, OSError) and error.errno in _NO_ROOM):
+        return error
+    return lack_of_room(error.__cause__)
+
+
+def one_line(name: object) -> str:
+    """A user's text, with line breaks and other control characters spelt out."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], str(name))
+
+
 def first_few(lines: Sequence[str], limit: int = 10) -> str:
     """An indented list for a message."""
     rest = [f"and {len(lines) - limit:,} more"] if len(lines) > limit else []
-    return "\n".join(f"  {line}" for line in [*lines[:limit], *rest])
+    return "\n".join(f"  {one_line(line)}" for line in [*lines[:limit], *rest])

@@ -2,6 +2,9 @@
 
 import json
 import logging
+import os
+import re
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +14,13 @@ import torch
 import xxhash
 from torch import Tensor
 
-from featcache.durable import replacing
-from trainer.runs.folder import FORMAT_VERSION, RunError, refuse_newer
+from featcache.durable import replacing, scratch_for
+from trainer.runs.folder import FORMAT_VERSION, refuse_newer
 
 log = logging.getLogger(__name__)
 
 _TENSOR = "$tensor"
+_SYSTEM_ERROR = re.compile(r"os error (\d+)")
 
 
 def save_checkpoint(path: Path, state: dict[str, Any]) -> None:
@@ -60,16 +64,18 @@ def load_checkpoint(path: Path, device: torch.device) -> dict[str, Any] | None:
 
 
 def save_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
-    try:
-        with replacing(path) as partial:
-            partial.touch()
-            usual_mode = partial.stat().st_mode
-            safetensors.torch.save_file(tensors, partial, metadata)
-            partial.chmod(usual_mode)  # safetensors writes files that only their owner can read
-    except safetensors.SafetensorError as error:
-        raise RunError(
-            f"{path} could not be written: {error}. Make room, and run the same command again."
-        ) from error
+    with replacing(path) as partial, scratch_for(path) as scratch:
+        written = scratch / path.name  # safetensors makes a temporary file of its own beside it
+        written.touch()
+        usual_mode = written.stat().st_mode
+        try:
+            safetensors.torch.save_file(tensors, written, metadata)
+        except safetensors.SafetensorError as error:
+            if code := _SYSTEM_ERROR.search(str(error)):
+                raise OSError(int(code[1]), os.strerror(int(code[1]))) from error
+            raise
+        written.chmod(usual_mode)  # safetensors writes files that only their owner can read
+        shutil.move(written, partial)
 
 
 def checksum(text: str, tensors: dict[str, Tensor]) -> str:
