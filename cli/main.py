@@ -10,13 +10,15 @@ from typing import Annotated
 import typer
 
 from cli import analyze, cache, data, demo, methods, models, report, service, sweep, train
+from cli.repeats import RepeatsChecked
 from cli.terminal import MessageHandler, messages, progress_bar, say, tell
 from featcache import __version__
 from featcache.device.allocator import keep_freed_memory
-from featcache.errors import DcclError
+from featcache.errors import DcclError, explained
 from featcache.progress import logged, shown_by
 
 app = typer.Typer(
+    cls=RepeatsChecked,
     help="Train image classifiers that hold up in unseen domains, from a cache of features.",
     no_args_is_help=True,
     add_completion=False,
@@ -64,8 +66,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         tell(f"Error: {error}", "red")
         sys.exit(error.exit_code)
     except OSError as error:
-        place = f"{error.filename}: " if error.filename else ""
-        tell(f"Error: {place}{error.strerror or error}", "red")
+        tell(f"Error: {explained(error)}", "red")
         sys.exit(1)
 
 

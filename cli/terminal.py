@@ -2,7 +2,6 @@
 
 import json
 import logging
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Annotated
@@ -13,6 +12,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from featcache.errors import one_line
 from featcache.progress import Advance, Tally
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as one JSON value.")]
@@ -20,13 +20,16 @@ JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as one 
 results = Console(highlight=False, markup=False, emoji=False)
 messages = Console(stderr=True, highlight=False, markup=False, emoji=False)
 
-_UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _BETWEEN_CELLS = 3
 
 
 def plain(value: object, style: str = "") -> Text:
     """Users' text as text: no markup, and control characters spelt out."""
-    return Text(_UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], str(value)), style)
+    return Text("\n".join(map(one_line, str(value).split("\n"))), style)
+
+
+def _cell(value: object) -> Text:
+    return Text(one_line(value))
 
 
 def say(value: object, style: str = "") -> None:
@@ -48,9 +51,9 @@ def print_table(
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_header=any(header))
     for number, title in enumerate(header):
         is_text = number < text_columns
-        table.add_column(plain(title), justify="left" if is_text else "right", overflow="fold")
+        table.add_column(_cell(title), justify="left" if is_text else "right", overflow="fold")
     for row in rows:
-        table.add_row(*map(plain, row))
+        table.add_row(*map(_cell, row))
     # A pipe has no width to fold names at.
     console = results if results.is_terminal else Console(width=10_000)
     console.print(table)
@@ -58,16 +61,24 @@ def print_table(
 
 def fits_on_a_line(cells: Sequence[str]) -> bool:
     """Whether `print_table` can set these side by side without folding one."""
-    width = sum(plain(cell).cell_len + _BETWEEN_CELLS for cell in cells)
+    width = sum(_cell(cell).cell_len + _BETWEEN_CELLS for cell in cells)
     return not results.is_terminal or width <= results.width
 
 
 class MessageHandler(logging.Handler):
+    """Shows a command's notes, and each of its warnings once, however many runs raise it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._warned: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
-        if record.levelno >= logging.WARNING:
-            tell(f"Warning: {record.getMessage()}", "yellow")
-        else:
-            tell(record.getMessage())
+        message = record.getMessage()
+        if record.levelno < logging.WARNING:
+            tell(message)
+        elif message not in self._warned:
+            self._warned.add(message)
+            tell(f"Warning: {message}", "yellow")
 
 
 @contextmanager
@@ -78,6 +89,6 @@ def progress_bar(description: str, total: int | None, unit: str) -> Iterator[Adv
         progress.TextColumn("{task.fields[status]}", markup=False),
         console=messages,
     )
-    task, tally = bar.add_task(plain(description).plain, total=total, status=""), Tally(total, unit)
+    task, tally = bar.add_task(description, total=total, status=""), Tally(total, unit)
     with bar:
         yield lambda units: bar.update(task, advance=units, status=tally.after(units))

@@ -9,6 +9,8 @@ from datetime import timedelta
 
 from rich.filesize import decimal
 
+from featcache.errors import one_line
+
 Advance = Callable[[int], None]
 Display = Callable[[str, int | None, str], AbstractContextManager[Advance]]
 
@@ -21,7 +23,7 @@ _display: ContextVar[Display | None] = ContextVar("display", default=None)
 def track(description: str, total: int | None, unit: str) -> AbstractContextManager[Advance]:
     """Announce a job of `total` units; call the yielded function with the units just done."""
     display = _display.get()
-    return display(description, total, unit) if display else nullcontext(lambda _: None)
+    return display(one_line(description), total, unit) if display else nullcontext(lambda _: None)
 
 
 @contextmanager

@@ -3,9 +3,11 @@
 from collections.abc import Collection
 from itertools import islice
 
+from featcache.errors import one_line
+
 
 def some(names: Collection[str], limit: int = 8) -> str:
-    shown = ", ".join(islice(names, limit))
+    shown = ", ".join(map(one_line, islice(names, limit)))
     return shown if len(names) <= limit else f"{shown} and {len(names) - limit:,} more"
 
 
