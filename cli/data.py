@@ -8,7 +8,7 @@ import typer
 from cli.options import Answer, given, with_json, with_options
 from cli.terminal import JsonFlag, print_json, print_table, say
 from featcache.datasets.catalogue import CATALOGUE, DIGITS, Benchmark, bare, benchmark_named
-from featcache.errors import DatasetError, SettingsError
+from featcache.errors import DatasetError, SettingsError, one_line
 from featcache.settings import SharedSettings
 from featcache.text import counted, some
 
@@ -95,10 +95,10 @@ def check(
     as_json: JsonFlag = False,
     **flags: Any,
 ) -> None:
-    """Decode every image; report counts, gaps, unreadable files and leaks between domains."""
+    """Decode every image; report counts, gaps, faulty files, copies and conflicting labels."""
     from featcache.datasets.audit import check_dataset
     from featcache.datasets.contact_sheet import sheet_format, write_contact_sheet
-    from featcache.datasets.indexer import unreadable_error
+    from featcache.datasets.indexer import emptied_domains, unreadable_error
     from featcache.datasets.sources import list_dataset
 
     settings = SharedSettings(**given(flags))
@@ -115,8 +115,8 @@ def check(
         _print_findings(checkup)
     if contact_sheet:
         write_contact_sheet(checkup.readable, contact_sheet)
-    if checkup.unreadable and not settings.skip_unreadable:
-        raise unreadable_error(checkup.readable.root, checkup.unreadable)
+    if checkup.unreadable and (not settings.skip_unreadable or emptied_domains(checkup.readable)):
+        raise unreadable_error(checkup.readable, checkup.unreadable)
 
 
 def _settings(benchmark: Benchmark) -> dict[str, Any]:
@@ -168,7 +168,12 @@ def _findings(checkup: "Checkup") -> dict[str, object]:
         "unreadable": list(checkup.unreadable),
         "reasons": checkup.unreadable,
         "cut_short": checkup.cut_short,
+        "left_out": listing.left_out,
+        "decoding": listing.decoding,
+        **{flaw.name.lower(): paths for flaw, paths in checkup.flawed.items()},
         "leaks": checkup.leaks,
+        "conflicts": checkup.conflicts,
+        "copies": checkup.copies,
     }
 
 
@@ -178,7 +183,7 @@ def _size(listing: "Listing") -> str:
 
 
 def _print_counts(listing: "Listing") -> None:
-    say(f"{listing.name}: {_size(listing)}", "bold")
+    say(one_line(f"{listing.name}: {_size(listing)}"), "bold")
     counts = listing.class_counts()
     if len(listing.domains) <= _WIDEST_TABLE:
         rows = [*zip(listing.classes, counts.T, strict=True), ("in all", counts.sum(axis=1))]
@@ -200,17 +205,31 @@ def _print_counts(listing: "Listing") -> None:
 
 def _print_findings(checkup: "Checkup") -> None:
     gaps = checkup.readable.gaps()
-    leaks = [" = ".join(paths) for paths in checkup.leaks]
+    left_out = [f"{path}: {reason}" for path, reason in sorted(checkup.readable.left_out.items())]
     faults = [f"{path}: {reason}" for path, reason in checkup.unreadable.items()]
     _print_finding("Domains that lack a class", [f"{d}: {some(c)}" for d, c in gaps.items()])
+    _print_finding("Files left out", left_out)
     _print_finding("Unreadable files", faults)
     _print_finding("Cut short, and decoded as far as the data goes", checkup.cut_short)
-    _print_finding("Identical images in several domains, a leak into the test domain", leaks)
+    for flaw, paths in checkup.flawed.items():
+        what, remedy = flaw.value
+        _print_finding(f"Images {what}", paths, remedy)
+    for title, groups in {
+        "in several domains, a leak into the test domain": checkup.leaks,
+        "with conflicting labels": checkup.conflicts,
+        "within a domain, a leak into validation": checkup.copies,
+    }.items():
+        lines = [" = ".join(paths) for paths in groups]
+        _print_finding(f"Identical images {title}", lines, "Keep one of each.")
+    if (decoding := checkup.readable.decoding).endswith("bit"):
+        say(f"The 16-bit images use part of their range, so they are decoded as {decoding}.")
 
 
-def _print_finding(title: str, lines: list[str]) -> None:
+def _print_finding(title: str, lines: list[str], remedy: str = "") -> None:
     say(f"{title}: {len(lines) or 'none'}", "yellow" if lines else "")
     for line in lines[:_LINES_SHOWN]:
-        say(f"  {line}")
+        say(f"  {one_line(line)}")
     if len(lines) > _LINES_SHOWN:
         say(f"  and {len(lines) - _LINES_SHOWN:,} more, which --json lists")
+    if lines and remedy:
+        say(f"  {remedy}")

@@ -56,11 +56,8 @@ def write_contact_sheet(listing: Listing, path: Path) -> None:
                 )
                 corner = (int(lefts[domain]) + place * _THUMBNAIL, int(tops[label]))
                 sheet.paste(Image.fromarray(pixels), corner)
-    try:
-        with replacing(path) as partial:
-            sheet.save(partial, sheet_format(path))
-    except OSError as error:
-        raise SettingsError(f"Cannot write the contact sheet {path}: {error.strerror}.") from error
+    with replacing(path) as partial:
+        sheet.save(partial, sheet_format(path))
     log.info("Wrote %s", path)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 from featcache.datasets.catalogue import CATALOGUE, Benchmark, bare
 from featcache.datasets.index import Listing
+from featcache.errors import one_line
 from featcache.text import counted
 
 
@@ -48,8 +49,8 @@ def has_whole_domains(benchmark: Benchmark, listing: Listing) -> bool:
 def count_report(benchmark: Benchmark, listing: Listing) -> str:
     counts = listing.domain_counts()
     lines = [
-        f"{listing.source} is not the whole {benchmark.name}, so results will not compare with "
-        "published ones:",
+        f"{one_line(listing.source)} is not the whole {benchmark.name}, so results will not "
+        "compare with published ones:",
         *(
             f"  {domain}: expected {expected:,}, found {counts.get(domain, 0):,}"
             for domain, expected in benchmark.counts.items()

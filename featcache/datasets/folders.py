@@ -1,17 +1,29 @@
-"""The images under a folder, by their names alone, past the litter that systems leave there."""
+"""The files under a folder: each is an image, known litter, or left out for a stated reason."""
 
 import os
+import re
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from featcache.errors import DatasetError
+from featcache.datasets.images import image_format
+from featcache.errors import DatasetError, one_line
 from featcache.text import counted, some
 
+# A file of such a name is an image, or else an error. Any other is told by its content.
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff"),
     *(".gif", ".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".jp2"),
 )
-_UNSUPPORTED_SUFFIXES = (".heic", ".heif", ".jxl", ".svg", ".psd", ".dng", ".cr2", ".nef", ".dcm")
+_NOTES = re.compile(
+    r"(eh)?thumbs\.db|icon\r|readme|licen[cs]e|copying|.*:zone\.identifier"
+    r"|.*\.(txt|md|rst|csv|tsv|json|jsonl|xml|ya?ml|toml|ini|log|xmp|aae|py|sh|ipynb)",
+    re.DOTALL,
+)
+_SPARE_COPY = re.compile(r"(\.(bak|old|orig|tmp|part|partial|crdownload|thm)|_original|~)$")
+_SUFFIX = re.compile(r"\.\d?[a-z][a-z\d]{1,3}$")
+_NAMED = 100  # files, in one warning
 _SYSTEM_FOLDERS = frozenset(
     {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
 )
@@ -34,17 +46,24 @@ class Tree:
     """What a walk met. Paths are relative to its root, with forward slashes."""
 
     images: dict[tuple[str, ...], list[str]] = field(default_factory=dict)  # by folder
-    unsupported: list[str] = field(default_factory=list)
-    dead_links: list[str] = field(default_factory=list)
+    left_out: dict[str, str] = field(default_factory=dict)  # the reason, by path
 
     def warnings(self) -> list[str]:
-        left_out = {"in a format that cannot be read": self.unsupported}
-        left_out["linked to nothing"] = self.dead_links
-        return [
-            f"Left out {counted(len(paths), 'file')} {reason}: {some(sorted(paths))}"
-            for reason, paths in left_out.items()
-            if paths
-        ]
+        return left_out_warnings(self.left_out)
+
+
+def left_out_warnings(reasons: Mapping[str, str]) -> list[str]:
+    paths = defaultdict(list)
+    for path, reason in sorted(reasons.items()):
+        paths[reason].append(path)
+    return [
+        f"Left out {counted(len(group), 'file')} {reason}: {some(group, _NAMED)}"
+        for reason, group in paths.items()
+    ]
+
+
+def has_image_suffix(name: str) -> bool:
+    return name.lower().endswith(IMAGE_SUFFIXES)
 
 
 def walk(root: Path) -> Tree:
@@ -63,15 +82,30 @@ def _visit(folder: Path, parts: tuple[str, ...], above: frozenset[Path], tree: T
         with os.scandir(folder) as scan:
             entries = [entry for entry in scan if not is_litter(entry.name)]
     except OSError as error:
-        raise DatasetError(f"Cannot list {folder}: {error.strerror}.") from error
+        raise DatasetError(f"Cannot list {one_line(folder)}: {error.strerror}.") from error
     for entry in entries:
-        name = entry.name.lower()
         is_dead_link = entry.is_symlink() and not os.path.exists(entry)  # noqa: PTH110
         if not is_dead_link and entry.is_dir():
             _visit(folder / entry.name, (*parts, entry.name), above | {target}, tree)
-        elif name.endswith(IMAGE_SUFFIXES):
+        elif has_image_suffix(entry.name):
             images.append(prefix + entry.name)
-        elif name.endswith(_UNSUPPORTED_SUFFIXES):
-            tree.unsupported.append(prefix + entry.name)
         elif is_dead_link:
-            tree.dead_links.append(prefix + entry.name)
+            tree.left_out[prefix + entry.name] = "linked to nothing"
+        elif not _NOTES.fullmatch(entry.name.lower()):
+            if reason := _why_no_image(folder / entry.name):
+                tree.left_out[prefix + entry.name] = reason
+            else:
+                images.append(prefix + entry.name)
+
+
+def _why_no_image(path: Path) -> str | None:
+    name = path.name.lower()
+    if _SPARE_COPY.search(name):
+        return "named as a backup or an unfinished download"
+    if not (path.is_file() and os.access(path, os.R_OK)):
+        return "that cannot be opened"
+    found = image_format(path)
+    # A camera's raw file and a slide's scan are TIFFs too, but their first frame is a thumbnail.
+    if found is None or (found == "TIFF" and _SUFFIX.search(name)):
+        return "in a format that cannot be read (convert any image to JPEG or PNG)"
+    return None

@@ -1,12 +1,14 @@
 """From an image file to its canvas. Caches store the result, so it must not change.
 
 The "viewer" policy gives the picture that a viewer shows: upright, on white where it is
-transparent, and with 16 bits scaled to 8. "plain" is DomainBed's `convert("RGB")`.
+transparent, and with 16 bits scaled to 8. "viewer-12bit" and its like take that many bits for the
+whole range. "plain" is DomainBed's `convert("RGB")`.
 """
 
 import io
+import logging
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -14,20 +16,19 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image
 
+from featcache.datasets.formats import open_image
 from featcache.datasets.index import Decoding
-from featcache.errors import DatasetError
+from featcache.datasets.levels import Levels
+from featcache.datasets.metadata import without_metadata
+from featcache.errors import DatasetError, one_line
 
-MAX_PIXELS = 80_000_000
+log = logging.getLogger(__name__)
 
-Image.init()
-# Only formats that Pillow decodes itself: it would hand PostScript to another program.
-_FORMATS = tuple(
-    name
-    for name in ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF", "JPEG2000")
-    if name in Image.OPEN
-)
+# As `at_least`, it halves only a JPEG whose shorter side is twice this, which spares much memory.
+IN_FULL_UP_TO = 4096
+
 _READ_AT_ONCE = 1 << 24  # bytes
 _JPEG_FORMATS = ("JPEG", "MPO")
 _JPEG_END = b"\xff\xd9"
@@ -49,7 +50,14 @@ class UnreadableImageError(DatasetError):
         self.path, self.reason = path, reason
 
     def __str__(self) -> str:
-        return f"Cannot read {self.path}: {self.reason}."
+        return one_line(f"Cannot read {self.path}: {self.reason}.")
+
+
+class Deep(NamedTuple):
+    """One band of over 8 bits, as the file has it."""
+
+    values: NDArray[np.float32]
+    levels: Levels
 
 
 class Picture(NamedTuple):
@@ -57,6 +65,14 @@ class Picture(NamedTuple):
     width: int
     height: int
     cut_short: bool
+    stripped: bool = False  # it could be read only without its metadata
+    deep: Deep | None = None
+
+    def levels(self) -> Levels:
+        if self.deep:
+            return self.deep.levels
+        lows, highs = zip(*self.image.getextrema(), strict=True)
+        return Levels("byte", min(lows), max(highs), is_flat=lows == highs)
 
     def canvas(self, size: int) -> NDArray[np.uint8]:
         """The whole image, squashed to `size` x `size` x 3."""
@@ -69,7 +85,8 @@ def canvas_size(image_size: int) -> int:
 
 
 def read_canvas(path: Path, size: int, decoding: Decoding) -> NDArray[np.uint8]:
-    return read_picture(path, size, decoding).canvas(size)
+    with opened(path) as file:
+        return decode(file, decoding, at_least=2 * size).canvas(size)
 
 
 def read_if_unchanged(
@@ -91,8 +108,12 @@ def content_hash(file: BinaryIO) -> NDArray[np.uint8]:
 
 
 def read_picture(path: Path, canvas_size: int, decoding: Decoding) -> Picture:
+    """For a file of no dataset: no index has looked at its range."""
     with opened(path) as file:
-        return decode(file, decoding, at_least=2 * canvas_size)
+        picture = decode(file, decoding, at_least=2 * canvas_size)
+    if picture.deep and (flaw := picture.deep.levels.flaw(decoding)):
+        log.warning(flaw.warning([str(path)]))
+    return picture
 
 
 @contextmanager
@@ -111,29 +132,66 @@ def opened(path: Path) -> Iterator[BinaryIO]:
         raise UnreadableImageError(path, _reason(error)) from error
 
 
+def is_deep(path: Path) -> bool:
+    """Whether its header tells of one band of over 8 bits."""
+    with suppress(Exception), path.open("rb") as file:
+        return _is_deep(_with_or_without_metadata(file, _header).image)
+    return False
+
+
+def image_format(path: Path) -> str | None:
+    """The format that a file's header tells of, if it is one that can be read."""
+    with suppress(Exception), path.open("rb") as file:
+        return _with_or_without_metadata(file, _header).image.format
+    return None
+
+
 def decode(file: BinaryIO, decoding: Decoding, *, at_least: int) -> Picture:
     """Decode a file. A JPEG may be halved up to three times while both sides stay `at_least`."""
-    image, (width, height), cut_short = _load(file, at_least)
+    picture = _with_or_without_metadata(file, lambda source: _load(source, at_least))
+    image, width, height = picture.image, picture.width, picture.height
     if decoding == "plain":
         image.info.pop("transparency", None)
-        return Picture(_as_rgb(image), width, height, cut_short)
+        return picture._replace(image=_as_rgb(image))
     orientation = _orientation(image)
-    image = _on_white(_eight_bit(image))
+    deep = _deep(image) if _is_deep(image) else None
+    if deep:
+        image = _eight_bit(deep, decoding, image.info.get("transparency"))
+    image = _on_white(image)
     if orientation in _TURNS:
         image = image.transpose(_TURNS[orientation])
     if orientation in _SIDEWAYS:
         width, height = height, width
-    return Picture(image, width, height, cut_short)
+    return picture._replace(image=image, width=width, height=height, deep=deep)
 
 
-def _load(file: BinaryIO, at_least: int) -> tuple[Image.Image, tuple[int, int], bool]:
-    image: Image.Image = Image.open(file, formats=_FORMATS)
+def _with_or_without_metadata(file: BinaryIO, read: Callable[[BinaryIO], Picture]) -> Picture:
+    try:
+        return read(file)
+    except Image.DecompressionBombError:
+        raise
+    except Exception:
+        file.seek(0)
+        with suppress(Exception):  # the first error is the one to tell
+            if stripped := without_metadata(file):
+                picture = read(io.BytesIO(stripped.content))
+                if stripped.exif:
+                    picture.image.info["exif"] = stripped.exif
+                return picture._replace(stripped=True)
+        raise
+
+
+def _header(file: BinaryIO) -> Picture:
+    image = open_image(file)
+    return Picture(image, *image.size, cut_short=False)
+
+
+def _load(file: BinaryIO, at_least: int) -> Picture:
+    image = open_image(file)
     size = image.size
-    if image.width * image.height > MAX_PIXELS:
-        raise Image.DecompressionBombError
     if image.format not in _JPEG_FORMATS:
         image.load()
-        return image, image.size, False  # loading turns a TIFF upright
+        return Picture(image, *image.size, cut_short=False)  # loading turns a TIFF upright
     try:
         image.draft(None, (at_least, at_least))
         image.load()
@@ -141,11 +199,11 @@ def _load(file: BinaryIO, at_least: int) -> tuple[Image.Image, tuple[int, int], 
         # Given its end marker, the decoder fills in the rest. Pillow's own switch for this is
         # shared by all threads, and would hide the damage from the index.
         file.seek(0)
-        image = Image.open(io.BytesIO(file.read() + _JPEG_END), formats=_FORMATS)
+        image = open_image(io.BytesIO(file.read() + _JPEG_END))
         image.draft(None, (at_least, at_least))
         image.load()
-        return image, size, True
-    return image, size, False
+        return Picture(image, *size, cut_short=True)
+    return Picture(image, *size, cut_short=False)
 
 
 def _orientation(image: Image.Image) -> int | None:
@@ -155,13 +213,20 @@ def _orientation(image: Image.Image) -> int | None:
         return None
 
 
-def _eight_bit(image: Image.Image) -> Image.Image:
-    if not image.mode.startswith(("I", "F")):
-        return image
+def _is_deep(image: Image.Image) -> bool:
+    return image.mode.startswith(("I", "F"))
+
+
+def _deep(image: Image.Image) -> Deep:
     values = np.nan_to_num(np.asarray(image, np.float32), posinf=0, neginf=0)
-    white = max(1.0 if image.mode == "F" else 65535.0, float(values.max()))
-    if "transparency" in image.info:
-        values = np.where(values == image.info["transparency"], white, values)
+    low, high = float(values.min()), float(values.max())
+    return Deep(values, Levels("float" if image.mode == "F" else "integer", low, high, low == high))
+
+
+def _eight_bit(deep: Deep, decoding: Decoding, transparent: int | None) -> Image.Image:
+    values, white = deep.values, deep.levels.white(decoding)
+    if transparent is not None:
+        values = np.where(values == transparent, white, values)
     return Image.fromarray(np.rint(values.clip(0) * (255 / white)).astype(np.uint8))
 
 
@@ -180,7 +245,5 @@ def _as_rgb(image: Image.Image) -> Image.Image:
 
 def _reason(error: Exception) -> str:
     if isinstance(error, Image.DecompressionBombError | Image.DecompressionBombWarning):
-        return f"it is past the limit of {MAX_PIXELS:,} pixels; scale it down"
-    if isinstance(error, UnidentifiedImageError):
-        return "it is not an image in a known format"
+        return f"{str(error).partition(', could be')[0]}; scale it down"
     return getattr(error, "strerror", None) or str(error) or type(error).__name__

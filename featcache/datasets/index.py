@@ -3,8 +3,8 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import compress
 from pathlib import Path
@@ -13,7 +13,8 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-Decoding = Literal["viewer", "plain"]
+# The bits are those that a dataset uses of its 16-bit images. Indexing finds them.
+Decoding = Literal["viewer", "plain", "viewer-8bit", "viewer-10bit", "viewer-12bit", "viewer-14bit"]
 
 # The parts of an official split, by their number in `Listing.parts`.
 PARTS = ("train", "val", "test", "id_val", "id_test")
@@ -45,6 +46,8 @@ class Listing:
     domain_ids: NDArray[np.int32]
     labels: NDArray[np.int32]
     parts: NDArray[np.int8] | None = None
+    left_out: Mapping[str, str] = field(default_factory=dict)  # why, for files that have no row
+    unresolved: Mapping[str, str] = field(default_factory=dict)  # why, for paths of no one file
 
     def __len__(self) -> int:
         return len(self.paths)

@@ -1,42 +1,80 @@
 """Reading each file of a listing once, and telling later what has changed since."""
 
 import logging
+import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from itertools import compress
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from featcache.datasets.images import UnreadableImageError, content_hash, decode, opened
-from featcache.datasets.index import FILE_FACTS, Index, Listing
+from featcache.datasets.folders import has_image_suffix
+from featcache.datasets.images import (
+    IN_FULL_UP_TO,
+    UnreadableImageError,
+    content_hash,
+    decode,
+    is_deep,
+    opened,
+)
+from featcache.datasets.index import FILE_FACTS, Decoding, Index, Listing
+from featcache.datasets.layouts.file_names import loose_path
+from featcache.datasets.levels import Flaw, Levels, fitted_decoding
 from featcache.device.prefetch import map_rows
-from featcache.errors import DatasetError
+from featcache.errors import DatasetError, one_line
 from featcache.text import counted, some
 
 log = logging.getLogger(__name__)
 
 Facts = tuple[NDArray[np.uint8], int, int, bool, int, int]  # a row of FILE_FACTS
 
+_FORMER_MAX_PIXELS = 80_000_000
+
+
+class _Examined(NamedTuple):
+    facts: Facts
+    levels: Levels
+    is_newly_readable: bool  # an earlier version would have skipped it
+
 
 def index_dataset(
     listing: Listing, *, skip_unreadable: bool = False, known: Iterable[Index] = ()
 ) -> Index:
     """Hash every image and make sure that it decodes, unless a `known` index vouches for it."""
-    files, unreadable = _examine(listing, known)
+    files, unreadable, levels = _examine(listing, known)
+    decoding = fitted_decoding(listing.decoding, levels.values())
+    readable = replace(listing.without(unreadable), decoding=decoding)
     if reasons := {listing.paths[row]: reason for row, reason in unreadable.items()}:
-        if not skip_unreadable:
-            raise unreadable_error(listing.root, reasons)
+        if not skip_unreadable or emptied_domains(readable):
+            raise unreadable_error(readable, reasons)
         log.warning("Left out %s", _unreadable_files(listing.root, reasons))
     index = Index(
-        **vars(listing.without(unreadable)),
+        **vars(readable),
         files=np.delete(files, list(unreadable)),
         skipped=tuple(listing.paths[row] for row in unreadable),
     )
-    if emptied := [domain for domain, count in index.domain_counts().items() if not count]:
-        raise DatasetError(f"No image of {some(emptied)} in {listing.root} can be read.")
+    if decoding != listing.decoding:
+        log.info(f"The 16-bit images use part of their range, so they are decoded as {decoding}.")
     warn_of_cut_short(list(compress(index.paths, index.files["cut_short"])))
+    for flaw, paths in flawed(levels, decoding).items():
+        log.warning(flaw.warning(paths))
     return index
+
+
+def flawed(levels: Mapping[str, Levels], decoding: Decoding) -> dict[Flaw, list[str]]:
+    paths = defaultdict(list)
+    for path, one in levels.items():
+        if flaw := one.flaw(decoding):
+            paths[flaw].append(path)
+    return dict(paths)
+
+
+def emptied_domains(readable: Listing) -> list[str]:
+    return [domain for domain, count in readable.domain_counts().items() if not count]
 
 
 def warn_of_cut_short(paths: list[str]) -> None:
@@ -48,26 +86,30 @@ def warn_of_cut_short(paths: list[str]) -> None:
         )
 
 
-def unreadable_error(root: Path, reasons: Mapping[str, str]) -> DatasetError:
-    return DatasetError(
-        f"Found {_unreadable_files(root, reasons)}\n"
-        "Fix or remove them, or leave them out with --skip-unreadable."
-    )
+def unreadable_error(readable: Listing, reasons: Mapping[str, str]) -> DatasetError:
+    found = f"Found {_unreadable_files(readable.root, reasons)}"
+    if emptied := emptied_domains(readable):
+        return DatasetError(f"{found}\nNo image of {some(emptied)} can be read. Fix them.")
+    remove = "remove them" if readable.source.is_dir() else "delete their rows"
+    return DatasetError(f"{found}\nFix them, {remove}, or leave them out with --skip-unreadable.")
 
 
 def changes(index: Index, listing: Listing) -> list[str]:
-    """How the dataset differs from its index, a line a file. Moving or touching is no change."""
+    """How the dataset differs from its index, a line a file. Moving or touching is no change.
+
+    Nor is a file that the version which made the index could not read. A warning names it.
+    """
     before, now = set(index.paths), set(listing.paths)
     added, removed = now - before - set(index.skipped), before - now
-    if added or removed:
-        return _lines("added", added) + _lines("removed", removed)
+    overlooked = _overlooked(index, listing, added)
+    if added - overlooked or removed:
+        return _lines("added", added - overlooked) + _lines("removed", removed)
 
     relabelled = {path for path, *_ in set(_labels(index)) ^ set(_labels(listing))} & before
-    repaired = [
-        path
-        for path in now.intersection(index.skipped)
-        if not isinstance(_read_facts(listing, path), str)
-    ]
+    repaired: set[str] = set()
+    for path in now.intersection(index.skipped):
+        if isinstance(outcome := _read_facts(listing, path), _Examined):
+            (overlooked if outcome.is_newly_readable else repaired).add(path)
     touched = [
         row
         for row, path in enumerate(index.paths)
@@ -76,52 +118,82 @@ def changes(index: Index, listing: Listing) -> list[str]:
     rehashed = map_rows(
         lambda row: _has_hash(listing.root / index.paths[row], index.files[row]["hash"]),
         touched,
-        f"Comparing {listing.name}",
+        f"Comparing {one_line(listing.name)}",
     )
     changed = {index.paths[row] for row, same in rehashed if not same}
+    if overlooked and not (changed or relabelled or repaired):
+        log.warning(
+            f"The cache of {one_line(listing.name)} was built without "
+            f"{counted(len(overlooked), 'image')} that can now be read: "
+            f"{some(sorted(overlooked))}. To use them too, remove that cache and build it again."
+        )
     return _lines("changed", changed) + _lines("relabelled", relabelled) + _lines("added", repaired)
 
 
-def _examine(listing: Listing, known: Iterable[Index]) -> tuple[NDArray[np.void], dict[int, str]]:
-    """Each row's facts, and the reason for each row that cannot be read."""
+def _overlooked(index: Index, listing: Listing, added: set[str]) -> set[str]:
+    """Earlier versions took a folder's files by their suffixes, and a table's paths as spelt."""
+    if not listing.source.is_dir():
+        skipped = set(map(loose_path, index.skipped))
+        return {path for path in added if loose_path(path) in skipped}
+    if added and all(map(has_image_suffix, index.paths)):
+        return {path for path in added if not has_image_suffix(path)}
+    return set()
+
+
+def _examine(
+    listing: Listing, known: Iterable[Index]
+) -> tuple[NDArray[np.void], dict[int, str], dict[str, Levels]]:
+    """Each row's facts, the reason for each row that cannot be read, and the levels of note."""
     files = np.zeros(len(listing), FILE_FACTS)
     unread = np.ones(len(listing), bool)
+    is_plain = listing.decoding == "plain"
     for index in known:
-        if (index.root, index.decoding) == (listing.root, listing.decoding):
+        if (index.root, index.decoding == "plain") == (listing.root, is_plain):
             for row, facts in _untouched(index, listing, np.flatnonzero(unread).tolist()):
-                files[row], unread[row] = facts, False
+                # An index keeps no levels, and those of the deep images decide the decoding.
+                if is_plain or not is_deep(listing.root / listing.paths[row]):
+                    files[row], unread[row] = facts, False
 
-    unreadable = {}
+    unreadable, levels = {}, {}
     for row, outcome in map_rows(
         lambda row: _read_facts(listing, listing.paths[row]),
         np.flatnonzero(unread).tolist(),
-        f"Indexing {listing.name}",
+        f"Indexing {one_line(listing.name)}",
     ):
         if isinstance(outcome, str):
             unreadable[row] = outcome
-        else:
-            files[row] = outcome
-    return files, unreadable
+            continue
+        files[row] = outcome.facts
+        if outcome.levels.kind != "byte" or outcome.levels.flaw(listing.decoding):
+            levels[listing.paths[row]] = outcome.levels
+    return files, unreadable, levels
 
 
 def _unreadable_files(root: Path, reasons: Mapping[str, str]) -> str:
-    lines = "".join(f"\n  {path}: {reason}" for path, reason in reasons.items())
-    return f"{counted(len(reasons), 'unreadable file')} in {root}:{lines}"
+    lines = [f"{counted(len(reasons), 'unreadable file')} in {root}:"]
+    lines += (f"  {path}: {reason}" for path, reason in reasons.items())
+    return "\n".join(map(one_line, lines))
 
 
-def _read_facts(listing: Listing, relative: str) -> Facts | str:
+def _read_facts(listing: Listing, relative: str) -> _Examined | str:
     """A file's facts, or why it cannot be read."""
+    if relative in listing.unresolved:
+        return listing.unresolved[relative]
     path = listing.root / relative
     try:
         with opened(path) as file:
             status = path.stat()  # first, so that a write during the read shows as a change later
             # At an eighth of its size a JPEG is still read to its end, in a fraction of the time.
             picture = decode(file, listing.decoding, at_least=1)
+            size, levels = (picture.width, picture.height), picture.levels()
+            if picture.image.size != size and levels.flaw(listing.decoding):
+                # Shrinking evens out fine detail, such as stars.
+                levels = decode(file, listing.decoding, at_least=IN_FULL_UP_TO).levels()
             digest = content_hash(file)
     except UnreadableImageError as error:
         return error.reason
-    _, width, height, cut_short = picture
-    return digest, width, height, cut_short, status.st_size, status.st_mtime_ns
+    facts = (digest, *size, picture.cut_short, status.st_size, status.st_mtime_ns)
+    return _Examined(facts, levels, picture.stripped or math.prod(size) > _FORMER_MAX_PIXELS)
 
 
 def _has_hash(path: Path, expected: NDArray[np.uint8]) -> bool:
@@ -160,4 +232,4 @@ def _labels(listing: Listing) -> Iterator[tuple[str, str, str, int | None]]:
 
 
 def _lines(verb: str, paths: Iterable[str]) -> list[str]:
-    return [f"{verb}: {path}" for path in sorted(paths)]
+    return [f"{verb}: {one_line(path)}" for path in sorted(paths)]

@@ -10,6 +10,7 @@ import numpy as np
 
 from featcache.datasets.catalogue import CATALOGUE
 from featcache.datasets.editions import recognise, usual_domain_name
+from featcache.datasets.folders import left_out_warnings
 from featcache.datasets.index import PARTS, Listing
 from featcache.datasets.layouts.found import Found
 from featcache.errors import DatasetError
@@ -27,7 +28,7 @@ class Use(Enum):
 
 def tabulate(source: Path, found: Found, use: Use) -> tuple[Listing, list[str]]:
     """The listing, under its source's own name, and what a user should be warned of."""
-    warnings = list(found.warnings)
+    warnings = [*left_out_warnings(found.left_out), *found.warnings]
     cells = {(row.domain, row.label) for row in found.rows}
     domain_names = _one_spelling("domain", {(domain, domain) for domain, _ in cells}, warnings)
     class_names = _one_spelling("class", cells, warnings)
@@ -60,6 +61,8 @@ def tabulate(source: Path, found: Found, use: Use) -> tuple[Listing, list[str]]:
         domain_ids=np.array([domain_ids[row.domain] for row in rows], np.int32),
         labels=np.array([labels[row.label] for row in rows], np.int32),
         parts=np.array([PARTS.index(row.part) for row in rows], np.int8) if rows[0].part else None,
+        left_out=found.left_out,
+        unresolved=found.unresolved,
     )
     return listing, warnings
 

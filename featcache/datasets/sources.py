@@ -3,6 +3,8 @@
 import logging
 import os
 import shlex
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,10 +13,11 @@ from featcache.datasets.catalogue import CATALOGUE, DIGITS, bare, benchmark_name
 from featcache.datasets.editions import are_domains_of, count_report, edition, has_whole_domains
 from featcache.datasets.folders import subfolders
 from featcache.datasets.index import Listing
-from featcache.datasets.layouts.class_folders import SPLIT_NAMES
+from featcache.datasets.layouts.class_folders import OtherLayoutError, is_split
 from featcache.datasets.layouts.wilds import METADATA
 from featcache.datasets.listings import Use, tabulate
-from featcache.errors import DatasetError
+from featcache.durable import is_vacant
+from featcache.errors import DatasetError, one_line
 from featcache.text import some
 
 log = logging.getLogger(__name__)
@@ -40,27 +43,28 @@ def find_dataset(name_or_path: str, data_dir: Path) -> Path | None:
         is_known = benchmark or bare(name_or_path) == bare(DIGITS)
         places = named + typed if is_known else typed + named
         if is_known:  # an empty folder is only the place for a download
-            places = [place for place in places if not place.is_dir() or any(place.iterdir())]
+            places = [place for place in places if not is_vacant(place)]
         return next((place for place in places if place.exists()), None)
     except OSError as error:
-        raise DatasetError(f"Cannot look at {error.filename}: {error.strerror}.") from error
+        raise DatasetError(
+            one_line(f"Cannot look at {error.filename}: {error.strerror}.")
+        ) from error
 
 
 def list_dataset(
     name_or_path: str, data_dir: Path, *, use: Use = Use.HOLD_OUT, quiet: bool = False
 ) -> Listing:
-    """List a dataset's images with their domains and labels, opening none of them."""
+    """List a dataset's images with their domains and labels, decoding none of them."""
     try:
         source = find_dataset(name_or_path, data_dir) or _make_or_refuse(name_or_path, data_dir)
-        found = layouts.read(_unwrapped(source), may_be_a_domain=use in (Use.DEPLOY, Use.SCORE))
-        listing, warnings = tabulate(source, found, use)
+        listing, warnings = _read(source, use)
     except OSError as error:
         place = error.filename or name_or_path
-        raise DatasetError(f"Cannot use {place}: {error.strerror}.") from error
+        raise DatasetError(f"Cannot use {one_line(place)}: {error.strerror}.") from error
 
     if (typed := absolute(name_or_path)).is_dir() and not typed.samefile(source):
         warnings.append(f"{name_or_path} is taken to be {source}. For {typed}, give that path.")
-    if use is not Use.SCORE and {domain.casefold() for domain in listing.domains} <= SPLIT_NAMES:
+    if use is not Use.SCORE and all(map(is_split, listing.domains)):
         warnings.append(f"The domains are {some(listing.domains)}, which sound like splits.")
     asked = benchmark_named(name_or_path)
     if asked and asked.name != listing.benchmark:
@@ -69,6 +73,7 @@ def list_dataset(
             f"{asked.name}'s settings. Its domains are {some(listing.domains)}, and its classes "
             f"{some(listing.classes)}."
         )
+    warnings = [one_line(warning) for warning in warnings]
     if listing.benchmark:
         benchmark = CATALOGUE[listing.benchmark]
         if not edition(listing):
@@ -80,7 +85,9 @@ def list_dataset(
             listing = replace(listing, name=benchmark.name)
     # Where the split is official, a domain is not expected to have every class.
     if listing.parts is None and (gaps := listing.gaps()):
-        lacks = [f"{domain} has no {some(classes, 4)}" for domain, classes in gaps.items()]
+        lacks = [
+            f"{one_line(domain)} has no {some(classes, 4)}" for domain, classes in gaps.items()
+        ]
         warnings.append(f"Not every domain has every class: {'; '.join(lacks[:8])}.")
     if not quiet:
         for warning in warnings:
@@ -91,6 +98,34 @@ def list_dataset(
 def absolute(path: str | Path) -> Path:
     """Links are kept, since a link's name is the one that the user chose."""
     return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
+
+
+def _read(source: Path, use: Use) -> tuple[Listing, list[str]]:
+    try:
+        return _tabulated(source, use)
+    except OtherLayoutError as error:
+        raise DatasetError(one_line(f"{error} {_remedy(error.guesses, use)}")) from error
+    except DatasetError as error:
+        raise DatasetError(one_line(error)) from error
+
+
+def _tabulated(source: Path, use: Use) -> tuple[Listing, list[str]]:
+    found = layouts.read(_unwrapped(source), may_be_a_domain=use in (Use.DEPLOY, Use.SCORE))
+    return tabulate(source, found, use)
+
+
+def _remedy(guesses: Iterable[Path], use: Use) -> str:
+    """A place is suggested only once it has been read, and with what it turned out to hold."""
+    for guess in guesses:
+        with suppress(DatasetError, OSError):
+            listing, _ = _tabulated(guess, use)
+            held = "folders" if guess.is_dir() else "ones"
+            return (
+                f"If the domains are the {held} in {guess} ({some(listing.domains, 4)}), with the "
+                f"classes {some(listing.classes, 4)}, give --dataset {shlex.quote(str(guess))}. "
+                "A CSV of path,domain,label fits any other layout."
+            )
+    return "Arrange them so, or list them in a CSV of path,domain,label, which fits any layout."
 
 
 def _unwrapped(source: Path) -> Path:
@@ -125,6 +160,6 @@ def _make_or_refuse(name: str, data_dir: Path) -> Path:
             f"--dataset or --data-dir, or fetch it:\n  {command}"
         )
     raise DatasetError(
-        f"There is no dataset {name!r}: looked for {absolute(name)}, and in {home}. Give a "
-        f"folder, a CSV, or one of {', '.join([*CATALOGUE, DIGITS])}."
+        f"There is no dataset {name!r}: looked for {one_line(absolute(name))}, and in {home}. "
+        f"Give a folder, a CSV, or one of {', '.join([*CATALOGUE, DIGITS])}."
     )

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import struct
 import zlib
 from itertools import product
 
@@ -24,6 +25,18 @@ def encoded(image, format="PNG", **options):
     buffer = io.BytesIO()
     image.save(buffer, format, **options)
     return buffer.getvalue()
+
+
+def jpeg_claiming(width, height):
+    """Its first blocks are a real picture's; the decoder fills in the rest."""
+    content = encoded(noise("phone", (64, 64)).convert("L"), "JPEG")
+    size = content.index(b"\xff\xc0") + 5
+    return content[:size] + struct.pack(">HH", height, width) + content[size + 4 :]
+
+
+def png_chunk(kind, body, checksum=None):
+    checksum = zlib.crc32(kind + body) if checksum is None else checksum
+    return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", checksum)
 
 
 def put(root, path, content=None):

@@ -71,6 +71,28 @@ def test_the_same_picture_in_two_domains_is_a_leak_in_any_format(dccl, root):
     assert "field/cat/1.png = studio/dog/copy.bmp" in dccl("data", "check", root).out
 
 
+def test_check_names_conflicting_labels_and_copies_within_a_domain(dccl, root):
+    put(root, "field/dog/also a cat.png", encoded(noise("field/cat/1.png")))
+    put(root, "studio/cat/twin.png", encoded(noise("studio/cat/2.png")))
+    conflict = ["field/cat/1.png", "field/dog/also a cat.png"]
+    report = dccl("data", "check", "--json", dataset=root).json
+    assert (report["conflicts"], report["leaks"]) == ([conflict], [])
+    assert report["copies"] == [conflict, ["studio/cat/2.png", "studio/cat/twin.png"]]
+    assert f"conflicting labels: 1\n  {' = '.join(conflict)}" in dccl("data", "check", root).out
+
+
+def test_a_line_break_in_a_name_breaks_no_line(dccl, tmp_path):
+    root = folders(tmp_path / "a\nNEXT", ["b\nNEXT", "field"], ["c\nNEXT", "dog"])
+    put(root, "field/C\nNEXT/blank.png", encoded(Image.new("L", (5, 5))))
+    for name in ("empty.png", "raw.cr3"):
+        put(root, f"b\nNEXT/dog/d\nNEXT {name}", b"")
+    put(root, "field/dog/e\nNEXT.png", encoded(noise("field/dog/0.png")))
+    for place in (root, root / "field", root / "absent"):
+        shown = dccl("data", "check", place, fails=True)
+        assert "\nNEXT" not in shown.out + shown.err
+        assert r"\nNEXT" in shown.err
+
+
 def test_the_contact_sheet_has_classes_down_and_domains_across(dccl, tmp_path):
     colours = {"a/x": "red", "b/x": "lime", "a/y": "blue"}
     for cell, colour in colours.items():

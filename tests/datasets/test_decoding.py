@@ -1,3 +1,4 @@
+import io
 import struct
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ from PIL import Image, ImageFile, ImageOps
 from featcache.datasets.images import canvas_size, read_canvas
 from featcache.datasets.indexer import index_dataset
 from featcache.errors import DatasetError
-from tests.datasets.miniatures import encoded, folders, listed, noise, put
+from tests.datasets.miniatures import encoded, folders, jpeg_claiming, listed, noise, png_chunk, put
 
 SIZE = 8
 
@@ -111,11 +112,79 @@ def test_a_jpeg_cut_short_is_decoded_as_domainbed_does(tmp_path, monkeypatch, pr
     np.testing.assert_array_equal(results, [squashed(Image.open(path), 32)] * 16)
 
 
-@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
-@pytest.mark.parametrize("side", [9_000, 12_000, 60_000])
+@pytest.mark.parametrize("side", [16_000, 60_000])
 def test_too_many_pixels_are_refused_from_the_header_alone(canvas, side):
-    with pytest.raises(DatasetError, match=r"image\.jpg.*limit of 80,000,000 pixels"):
+    with pytest.raises(DatasetError, match=r"image\.jpg.*limit of 250,000,000 pixels"):
         canvas(png_claiming(side, side))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("size", [(12_000, 9_000), (16_320, 12_240)])
+def test_a_phones_largest_photo_is_read_and_pillows_limit_left_alone(canvas, size):
+    limit = Image.MAX_IMAGE_PIXELS
+    assert canvas(jpeg_claiming(*size)).shape == (SIZE, SIZE, 3)
+    assert limit == Image.MAX_IMAGE_PIXELS < size[0] * size[1]
+
+
+def jpeg_segment(marker, body):
+    return bytes([0xFF, marker]) + struct.pack(">H", len(body) + 2) + body
+
+
+HUGE = zlib.compress(bytes(2 << 20))
+BAD_METADATA = {
+    "large text": ("PNG", 33, png_chunk(b"zTXt", b"note\0\0" + HUGE)),
+    "large text at the end": ("PNG", -12, png_chunk(b"zTXt", b"note\0\0" + HUGE)),
+    "large profile": ("PNG", 33, png_chunk(b"iCCP", b"icc\0\0" + HUGE)),
+    "wrong checksum": ("PNG", 33, png_chunk(b"tEXt", b"a\0b", checksum=0)),
+    "short resolution": ("PNG", 33, png_chunk(b"pHYs", b"\0")),
+    "short JFIF": ("JPEG", 2, jpeg_segment(0xE0, b"JFIF")),
+    "short profile": ("JPEG", 2, jpeg_segment(0xE2, b"ICC_PROFILE\0")),
+    "short Photoshop": ("JPEG", 2, jpeg_segment(0xED, b"Photoshop 3.0\x008BIM\x04\x04")),
+}
+
+
+@pytest.mark.parametrize("fault", BAD_METADATA)
+def test_bad_metadata_changes_no_pixel_and_no_orientation(canvas, fault):
+    format, place, block = BAD_METADATA[fault]
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    clean = encoded(noise("tagged"), format, exif=exif)
+    spoilt = clean[:place] + block + clean[place:]
+    with pytest.raises((OSError, ValueError)):
+        Image.open(io.BytesIO(spoilt)).load()
+    np.testing.assert_array_equal(canvas(spoilt), canvas(clean))
+
+
+def test_a_tiff_with_text_for_its_resolution_is_read(canvas):
+    clean = encoded(noise("scan"), "TIFF", resolution=300, resolution_unit=3)
+    spoilt = clean.replace(struct.pack("<HHI", 282, 5, 1), struct.pack("<HHI", 282, 2, 8))
+    with pytest.raises(OSError, match="cannot identify"):
+        Image.open(io.BytesIO(spoilt))
+    np.testing.assert_array_equal(canvas(spoilt), canvas(clean))
+
+
+def float_bands():
+    content = encoded(noise("bands"), "TIFF", tiffinfo={339: (1, 1, 1)})
+    for old, new in {8: 32, 1: 3}.items():
+        content = content.replace(struct.pack("<3H", *[old] * 3), struct.pack("<3H", *[new] * 3))
+    return content
+
+
+@pytest.mark.parametrize(
+    ("content", "reason"),
+    [
+        (float_bands(), "3 bands of 32-bit floats"),
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n", "git lfs pull"),
+        (b"\n<!DOCTYPE html><title>403</title>", "a web page"),
+        (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", "HEIC"),
+        (encoded(noise("cut"), "JPEG")[:22], "JPEG header"),
+        (b"?", "not an image in a known format"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_unreadable_file_gets_its_true_reason(canvas, content, reason):
+    with pytest.raises(DatasetError, match=reason):
+        canvas(content)
 
 
 @pytest.mark.filterwarnings("ignore:::PIL")

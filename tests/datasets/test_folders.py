@@ -1,6 +1,6 @@
 """What people's folders really hold."""
 
-import shlex
+import os
 import shutil
 import subprocess
 import sys
@@ -9,6 +9,7 @@ import unicodedata
 import pytest
 
 from featcache.datasets.indexer import index_dataset
+from featcache.datasets.listings import Use
 from featcache.errors import DatasetError
 from tests.datasets.miniatures import encoded, folders, listed, noise, put, rows_of
 
@@ -117,18 +118,78 @@ def test_what_is_left_out_is_named(root, caplog):
         assert name in caplog.text
 
 
-@pytest.mark.parametrize("wrong", ["..", "field", "field/cat"])
-def test_the_wrong_level_is_refused_with_the_right_one(root, wrong):
-    with pytest.raises(DatasetError, match="Expected <domain>/<class>/<image>") as refusal:
-        listed(root / wrong)
-    assert "0.png" in str(refusal.value)
-    assert f"--dataset {shlex.quote(str(root))}" in str(refusal.value)
+def test_an_image_is_read_whatever_its_name(root, caplog):
+    names = ["a.mpo", "0a1b2c", "photo.jpg?w=300", "1.2.840.113", "b.jpg_large"]
+    for name in names:
+        put(root, f"field/cat/{name}", encoded(noise(name), "JPEG"))
+    assert {f"field/cat/{name}" for name in names} < set(index_dataset(listed(root)).paths)
+    assert not caplog.text
 
 
-def test_split_folders_of_unknown_data_are_not_taken_for_classes(tmp_path):
-    folders(tmp_path, ["a/train", "a/val", "b/train", "b/val"])
-    with pytest.raises(DatasetError, match=r"a/train/cat/0\.png"):
-        listed(tmp_path)
+def test_any_other_file_is_named(root, caplog):
+    others = {
+        "a.CR3": b"\0\0\0\x18ftypcrx ",
+        "thumbnail first.ARW": encoded(noise("raw"), "TIFF"),
+        "0.png.bak": None,
+        "clip.mp4": b"\0\0\0\x18ftypmp42",
+        "BMW": b"BMW is no bitmap, though it starts like one",
+        "empty": b"",
+    }
+    for name, content in others.items():
+        put(root, f"field/cat/{name}", content)
+    os.mkfifo(root / "field/cat/pipe")
+    listing = listed(root)
+    assert len(listing) == 12
+    assert set(listing.left_out) == {f"field/cat/{name}" for name in [*others, "pipe"]}
+    assert all(path in caplog.text for path in listing.left_out)
+
+
+def test_images_without_suffixes_make_a_dataset_but_do_not_unmake_one(root, tmp_path, caplog):
+    put(root, "thumbnails/a/b/0a1b2c")
+    assert len(listed(root)) == 12
+    assert "thumbnails/a/b/0a1b2c" in caplog.text
+    for file in root.glob("*/*/*.png"):
+        put(tmp_path / "bare", file.relative_to(root).with_suffix(""))
+    assert len(listed(tmp_path / "bare")) == 12
+
+
+@pytest.mark.parametrize(
+    "places",
+    [
+        ["field/images", "studio/images"],  # Office-31
+        ["field/train", "field/valid", "studio/Train", "studio/test_set"],
+        ["field", "studio/studio"],
+        ["field/train/images", "field/val/images", "studio/images/train"],
+    ],
+)
+def test_what_stands_between_a_domain_and_its_classes_is_passed_over(tmp_path, places):
+    listing = listed(folders(tmp_path, places))
+    assert (listing.domains, listing.classes) == (("field", "studio"), ("cat", "dog"))
+    assert len(listing) == 6 * len(places)
+    for path, domain, label in rows_of(listing):
+        assert (domain, label) == (path.split("/")[0], path.split("/")[-2])
+
+
+def test_pooled_splits_and_their_unlabelled_images_are_named(tmp_path, caplog):
+    folders(tmp_path, ["a/train", "a/valid", "b/train"])
+    put(tmp_path, "a/test/9.png")
+    (tmp_path / "b/train/owl").mkdir()
+    assert listed(tmp_path).classes == ("cat", "dog")
+    assert all(text in caplog.text for text in ("are pooled", "a/test/9.png", "b/train/owl"))
+
+
+@pytest.mark.parametrize("classes", [("train", "test"), ("Training", "val", "unlabelled")])
+@pytest.mark.parametrize("use", Use)
+def test_splits_are_not_taken_for_classes(tmp_path, classes, use):
+    with pytest.raises(DatasetError, match="are splits, not classes"):
+        listed(folders(tmp_path, classes=classes), use=use)
+
+
+def test_a_train_may_be_a_class(tmp_path, caplog):
+    folders(tmp_path, ["a"], ["car", "train"])
+    folders(tmp_path, ["b"], ["train", "train/steam"])
+    assert listed(tmp_path).class_counts().tolist() == [[3, 3], [0, 6]]
+    assert "split" not in caplog.text
 
 
 def test_one_domain_one_class_and_no_images_are_refused(tmp_path):

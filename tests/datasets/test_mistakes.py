@@ -3,20 +3,14 @@
 import shutil
 from pathlib import Path
 
-import pytest
-
 from featcache.datasets.sources import find_dataset, list_dataset
-from featcache.errors import DatasetError
 from tests.pictures import write_dataset
 
 
-def test_domains_that_are_split_again_are_not_taken_for_datasets(shapes, caplog):
-    for domain in ("blue", "red"):
-        for part in ("train", "test"):
-            shutil.copytree(shapes / domain, Path("own", domain, part))
-    with pytest.raises(DatasetError, match="split again"):
-        list_dataset("own", Path("data"))
-    list_dataset("own/blue", Path("data"))
+def test_one_domains_splits_are_not_silently_taken_for_domains(shapes, caplog):
+    for part in ("train", "test"):
+        shutil.copytree(shapes / "blue", Path("blue", part))
+    list_dataset("blue", Path("data"))
     assert "sound like splits" in caplog.text
 
 

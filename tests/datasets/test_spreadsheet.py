@@ -1,3 +1,5 @@
+import unicodedata
+
 import pytest
 
 from featcache.datasets.indexer import index_dataset
@@ -37,6 +39,12 @@ SAVED = {
     "two files joined": CLEAN + CLEAN,
     "other order": "label,note,path,domain\n"
     + "".join(f'{label},"a,\nb",{path},{domain}\n' for path, domain, label in ROWS[::-1]),
+    "file_name": CLEAN.replace("path", "file_name").replace("label", "Class"),
+    "file_name beside id": "id,File Name,domain,label\n" + "".join(f"7,{one}" for one in LINES),
+    "ids": CLEAN.replace("path", "image_id").replace(".png", ""),
+    "other case": CLEAN.replace("img/", "IMG/").replace(".png", ".PNG"),
+    "other spaces": CLEAN.replace("a 1", "a\xa01"),
+    "as in an address": CLEAN.replace("a 1", "a%201"),
     "all at once": "\ufeffsep=;\r\nPets;;\r\n" + CLEAN.replace(",", ";").replace("/", "\\"),
 }
 
@@ -67,7 +75,10 @@ def test_names_stay_text(read):
     [
         ("", "no header"),
         ("".join(LINES), "no header.*img/a 1.png"),
-        (CLEAN.replace("label", "class"), "no header.*path,domain,class"),
+        (CLEAN.replace("domain", "site"), "no header.*path,site,label"),
+        (CLEAN.replace("label", "class,category"), "two columns named class and category"),
+        ("img/b.png 0 1\n", "no header"),
+        ("img/b.png 0\nimg/c.png\n", "line 2, is not a path and a label"),
         (CLEAN.replace("label", "label,Label"), "two columns named label"),
         (HEADER, "found none"),
         (CLEAN + "img/e.png,field\n", "line 6, has no label"),
@@ -92,3 +103,75 @@ def test_another_encoding_is_refused_with_the_remedy(read, encoding):
 def test_an_absent_image_is_an_unreadable_one(read):
     with pytest.raises(DatasetError, match=r"img/e\.png: No such file"):
         index_dataset(read(CLEAN + "img/e.png,field,dog\n"))
+
+
+@pytest.mark.parametrize(
+    ("written", "name"),
+    [
+        ("café.png", unicodedata.normalize("NFD", "café.png")),
+        ("e.jpg", "e.JPEG"),
+        ("7", "007.jpg"),
+        ("v1.2", "v1.2.jpg"),
+    ],
+)
+def test_a_path_finds_the_file_that_a_person_would(read, tmp_path, written, name):
+    put(tmp_path, f"img/{name}")
+    put(tmp_path, "img/007.json", b"{}")
+    assert (f"img/{name}", "field", "dog") in rows_of(read(CLEAN + f"img/{written},field,dog\n"))
+
+
+@pytest.mark.parametrize(
+    ("written", "message"),
+    [
+        ("e", r"img/e: it could be any of img/e\.jpg, img/e\.png"),
+        ("B", r"img/B: it is absent, and another row labels img/b\.png"),
+        ("b.jpg", "No such file"),
+    ],
+)
+def test_a_path_of_no_one_file_is_an_error(read, tmp_path, written, message):
+    for name in ("e.jpg", "e.png"):
+        put(tmp_path, f"img/{name}")
+    with pytest.raises(DatasetError, match=message):
+        index_dataset(read(CLEAN + f"img/{written},field,cat\n"))
+
+
+def test_paths_may_start_from_one_folder_beside_the_table(read, tmp_path):
+    ids = CLEAN.replace("img/", "").replace(".png", "")
+    assert rows_of(read(ids)) == [(path[4:], *rest) for path, *rest in ROWS]
+    put(tmp_path, "masks/b.png")
+    with pytest.raises(DatasetError, match=r"any of .*img, .*masks"):
+        read(ids)
+
+
+@pytest.mark.parametrize(
+    ("table", "header", "line"),
+    [
+        ("list.txt", "", "{path} {number}"),
+        ("list.txt", "# path, then class\n", "{path}\t{number}\r"),
+        ("list.csv", "", "{path},{label}"),
+        ("splits/all.txt", "", "{path} {number}"),
+        ("metadata.csv", "file_name,label\n", "{path},{label}"),
+    ],
+)
+def test_a_list_without_domains_is_the_same_dataset_as_its_folder(tmp_path, table, header, line):
+    folder = listed(folders(tmp_path / "pets", ["by day", "night"]))
+    lines = [
+        line.format(path=path, label=label, number=int(label == "cat")) + "\n"
+        for path, _, label in rows_of(folder)
+    ]
+    listing = listed(put(folder.root, table, "".join([header, *lines]).encode()))
+    assert index_dataset(listing).fingerprint == index_dataset(folder).fingerprint
+
+
+def test_numbers_stay_the_classes_where_folders_do_not_name_them(tmp_path):
+    rows = [(f"all/{domain}/{n}.png", domain, str(n)) for domain in "ab" for n in (2, 10)]
+    for path, _, _ in rows:
+        put(tmp_path, path)
+    text = "".join(f"{path} {label}\n" for path, _, label in rows)
+    assert rows_of(listed(put(tmp_path, "list.txt", text.encode()))) == rows
+
+
+def test_classes_are_not_taken_for_the_domains_of_a_list(tmp_path):
+    folders(tmp_path, ["day"])
+    with pytest.raises(DatasetError, match="two or more domains"):
+        listed(put(tmp_path, "day.txt", b"day/cat/0.png 0\nday/dog/0.png 1\n"))

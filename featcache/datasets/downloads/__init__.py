@@ -7,8 +7,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import filelock
-
 from featcache.datasets.catalogue import Benchmark, HubDataset, RemoteFile
 from featcache.datasets.downloads import hub
 from featcache.datasets.downloads.archives import unpack
@@ -16,7 +14,9 @@ from featcache.datasets.downloads.remote_files import fetch
 from featcache.datasets.folders import subfolders
 from featcache.datasets.index import Listing
 from featcache.datasets.sources import absolute, find_dataset, list_dataset
+from featcache.durable import is_vacant, placed_whole
 from featcache.errors import DatasetError
+from featcache.locks import holding
 
 log = logging.getLogger(__name__)
 
@@ -31,23 +31,25 @@ class Download(NamedTuple):
 def download(benchmark: Benchmark, data_dir: Path, urls: Sequence[str] = ()) -> Download:
     """Put the benchmark under `data_dir`, from its usual source or else from `urls`."""
     data_dir = absolute(data_dir)
-    if not _is_present(benchmark, data_dir):
-        workshop = data_dir / WORKSHOP / benchmark.name
-        try:
-            workshop.mkdir(parents=True, exist_ok=True)
-            with filelock.FileLock(workshop.with_suffix(".lock"), timeout=0):
+    if _is_present(benchmark, data_dir):
+        return Download(list_dataset(benchmark.name, data_dir), fetched=False)
+    workshop = data_dir / WORKSHOP / benchmark.name
+    busy = DatasetError(
+        f"Another process is downloading {benchmark.name} to {data_dir}. Wait for it."
+    )
+    try:
+        with holding(workshop.with_suffix(".lock"), busy):
+            workshop.mkdir(exist_ok=True)
+            try:
                 _install(benchmark, urls, workshop, data_dir / benchmark.folders[0])
-        except filelock.Timeout as error:
-            raise DatasetError(
-                f"Another process is downloading {benchmark.name} to {data_dir}. Wait for it."
-            ) from error
-        except OSError as error:
-            place = error.filename or workshop
-            raise DatasetError(f"Cannot write {place}: {error.strerror}.") from error
-        except DatasetError as error:
-            raise DatasetError(f"{error}\n{_by_hand(benchmark, data_dir)}") from error
-        return Download(list_dataset(benchmark.name, data_dir), fetched=True)
-    return Download(list_dataset(benchmark.name, data_dir), fetched=False)
+            except DatasetError as error:
+                raise DatasetError(f"{error}\n{_by_hand(benchmark, data_dir)}") from error
+    except OSError as error:
+        raise DatasetError(
+            f"Cannot write {error.filename or workshop}: {error.strerror}. Put that right and run "
+            "this again, or give another --data-dir."
+        ) from error
+    return Download(list_dataset(benchmark.name, data_dir), fetched=True)
 
 
 def _is_present(benchmark: Benchmark, data_dir: Path) -> bool:
@@ -56,7 +58,7 @@ def _is_present(benchmark: Benchmark, data_dir: Path) -> bool:
 
 
 def _install(benchmark: Benchmark, urls: Sequence[str], workshop: Path, target: Path) -> None:
-    if target.is_dir() and any(target.iterdir()):
+    if not is_vacant(target):
         raise DatasetError(f"{target} holds other files. Move them away first.")
     log.info("%s's licence: %s.", benchmark.name, benchmark.licence)
     headers = {}
@@ -80,7 +82,9 @@ def _install(benchmark: Benchmark, urls: Sequence[str], workshop: Path, target: 
         folder = _without_wrapping(unpacked)
         if list_dataset(str(folder), workshop, quiet=True).benchmark != benchmark.name:
             raise DatasetError(f"What {remotes[0].address} holds is not {benchmark.name}.")
-        folder.rename(target)
+        with placed_whole(target) as partial:
+            for entry in list(folder.iterdir()):
+                shutil.move(entry, partial)
     finally:
         shutil.rmtree(unpacked, ignore_errors=True)
     shutil.rmtree(workshop)

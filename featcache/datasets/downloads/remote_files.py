@@ -17,6 +17,7 @@ from huggingface_hub.file_download import http_get
 
 from featcache import progress
 from featcache.datasets.catalogue import RemoteFile
+from featcache.durable import replacing
 from featcache.errors import DatasetError
 
 log = logging.getLogger(__name__)
@@ -35,7 +36,8 @@ def fetch(remote: RemoteFile, folder: Path, headers: Mapping[str, str]) -> Path:
             kept = started.stat().st_size if started.exists() else 0
             hint = f" The same command resumes from {kept / MEGABYTE:,.0f} MB." if kept else ""
             raise DatasetError(f"Cannot fetch {remote.address}: {cause(error)}.{hint}") from error
-        started.rename(whole)
+        with replacing(whole) as finished:
+            started.rename(finished)
     if fault := _fault(remote, whole):
         whole.unlink()
         raise DatasetError(f"Cannot use {remote.address}: {fault}.")

@@ -1,16 +1,40 @@
-"""`<domain>/<class>/<image>`. Folders inside a class folder count towards that class."""
+"""`<domain>/<class>/<image>`. Folders inside a class folder count towards that class.
 
-import shlex
-from collections.abc import Collection
+Between a domain and its classes may stand `images`, or splits, which are pooled.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
-from featcache.datasets.folders import Tree, walk
+from featcache.datasets.catalogue import bare
+from featcache.datasets.folders import has_image_suffix, is_litter, subfolders, walk
 from featcache.datasets.layouts.found import Found, Row
 from featcache.errors import DatasetError
 from featcache.text import counted, some
 
-SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
+STRAY = "in no class folder"
+
+_SPLIT = re.compile(r"(train(ing)?|val(id(ation)?)?|test(ing)?)(set|data|images|20\d\d)?")
+_WRAPPERS = {"images", "image", "imgs", "img", "jpegimages", "data"}
+_EXPECTED = "Expected <domain>/<class>/<image>"
 _DEPTH = 2  # folders between the root and an image
+
+Folder = tuple[str, ...]
+
+
+class OtherLayoutError(DatasetError):
+    """The images lie otherwise. `guesses` are places that the user may have meant."""
+
+    def __init__(self, message: str, guesses: Iterable[Path] = ()) -> None:
+        super().__init__(message)
+        self.guesses = guesses
+
+
+def is_split(name: str) -> bool:
+    return bool(_SPLIT.fullmatch(bare(name)))
 
 
 def read(root: Path, imageless: Collection[str] = (), *, may_be_a_domain: bool = False) -> Found:
@@ -19,53 +43,115 @@ def read(root: Path, imageless: Collection[str] = (), *, may_be_a_domain: bool =
     With `may_be_a_domain`, a root of `<class>/<image>` is one domain, under its own name.
     """
     tree = walk(root)
-    depths = [len(folder) for folder, images in tree.images.items() if images]
-    if may_be_a_domain and max(depths, default=0) == _DEPTH - 1:
-        tree.images = {(root.name, *folder): images for folder, images in tree.images.items()}
-    _require_depth(root, tree)
-    found = Found(root, [], tree.warnings())
-    strays = []
-    for folder, images in tree.images.items():
-        if len(folder) < _DEPTH:
-            strays += images
-        else:
-            found.rows += (Row(path, folder[0], folder[1]) for path in images)
-    if strays:
-        found.warnings.append(
-            f"Left out {counted(len(strays), 'image')} in no class folder: {some(sorted(strays))}"
+    filled = {folder: images for folder, images in sorted(tree.images.items()) if images}
+    if not filled:
+        message = " ".join([f"{root} holds no images. {_EXPECTED}.", *tree.warnings()])
+        raise DatasetError(message)
+    # Files without a suffix, which may be anything's thumbnails, do not overrule those with one.
+    telling = [one for one in filled if any(map(has_image_suffix, filled[one]))] or list(filled)
+    above = (root.name,) if may_be_a_domain and max(map(len, telling)) == _DEPTH - 1 else ()
+    places = {folder: above + folder for folder in filled} if above else _unwrapped(filled)
+
+    domains = {place[0] for place in places.values() if len(place) == _DEPTH}
+    too_deep = [one for one in telling if len(places[one]) > _DEPTH and one[0] not in domains]
+    if too_deep or not domains:
+        example = too_deep[0] if too_deep else max(telling, key=len)
+        raise OtherLayoutError(
+            f"{_EXPECTED} under {root}, but found images {counted(len(example), 'folder')} down, "
+            f"such as {min(filled[example])}.",
+            _guesses(root, example),
         )
-    if empty := [name for name in _empty_folders(tree) if name not in imageless]:
+    found = Found(root, [], left_out=tree.left_out)
+    for folder, images in filled.items():
+        if len(place := places[folder]) < _DEPTH or place[0] not in domains:
+            found.left_out |= dict.fromkeys(images, STRAY)
+        else:
+            found.rows += (Row(path, place[0], place[1]) for path in images)
+    _check_classes(found)
+    between = {name for one in filled for name in one[1 : 1 + len(one) - len(places[one])]}
+    if splits := sorted(filter(is_split, between)):
+        found.warnings.append(
+            f"The folders {some(splits)} of each domain are pooled: runs draw their own splits."
+        )
+    empty = _empty_folders(tree.images, filled, _DEPTH - len(above), between)
+    if empty := [name for name in empty if name not in imageless]:
         found.warnings.append(
             f"Left out {counted(len(empty), 'folder')} with no images: {some(empty)}"
         )
     return found
 
 
-def _empty_folders(tree: Tree) -> list[str]:
-    filled = [folder for folder, images in tree.images.items() if images]
-    used = {folder[:depth] for folder in filled for depth in range(_DEPTH + 1)}
-    return sorted("/".join(folder) for folder in tree.images.keys() - used if len(folder) <= _DEPTH)
+def _unwrapped(filled: Iterable[Folder]) -> dict[Folder, Folder]:
+    """Each folder's place, once what stands between a domain and its classes is taken out."""
+    by_domain = defaultdict(list)
+    for folder in filled:
+        by_domain[folder[:1]].append(folder)
+    places: dict[Folder, Folder] = {}
+    for domain, folders in by_domain.items():
+        start = 1
+        while _is_wrapping([folder[start:] for folder in folders if folder[start:]], domain):
+            start += 1
+        places |= {folder: domain + folder[start:] for folder in folders}
+    return places
 
 
-def _require_depth(root: Path, tree: Tree) -> None:
-    filled = sorted(folder for folder, images in tree.images.items() if images)
-    expected = "Expected <domain>/<class>/<image>"
-    if not filled:
-        raise DatasetError(" ".join([f"{root} holds no images. {expected}.", *tree.warnings()]))
-    domains = {folder[0] for folder in filled if len(folder) == _DEPTH}
-    too_deep = [folder for folder in filled if len(folder) > _DEPTH and folder[0] not in domains]
-    if domains and not too_deep:
-        return
-    example = too_deep[0] if too_deep else max(filled, key=len)
-    if len(example) > _DEPTH and example[1].casefold() in SPLIT_NAMES:
-        raise DatasetError(
-            f"{expected} under {root}, but its domains are split again, as in "
-            f"{min(tree.images[example])}. Runs draw their own splits: merge those folders, or "
-            "list the images in a CSV of path,domain,label."
+def _is_wrapping(inside: list[Folder], domain: Folder) -> bool:
+    names = {folder[0] for folder in inside}
+    if not any(len(folder) > 1 for folder in inside):
+        return False
+    if len(names) > 1:
+        return all(map(is_split, names))
+    # A folder with images of its own is a class, even if it is named "train".
+    (name,) = names
+    return (name,) not in inside and (is_split(name) or bare(name) in _WRAPPERS or name in domain)
+
+
+def _check_classes(found: Found) -> None:
+    """Splits are no classes, though one of many classes may well be "train"."""
+    classes = defaultdict(set)
+    for domain, label in {(row.domain, row.label) for row in found.rows}:
+        classes[domain].add(label)
+    everywhere = set().union(*classes.values())
+    for names in (everywhere, *classes.values()):
+        splits = sorted(filter(is_split, names))
+        if len(set(map(bare, splits))) > 1 and 2 * len(splits) > len(names):
+            example = min(row.path for row in found.rows if row.label in splits)
+            raise OtherLayoutError(
+                f"{_EXPECTED} under {found.root}, but {some(splits)} are splits, not classes, so "
+                f"images such as {example} have no label.",
+                _tables(found.root),
+            )
+    if len(set(map(bare, splits := sorted(filter(is_split, everywhere))))) > 1:
+        found.warnings.append(
+            f"The classes {some(splits)} sound like splits. If they are, move their images into "
+            "class folders."
         )
-    guess = root.joinpath(*example).parents[_DEPTH - 1] if len(root.parts) > _DEPTH else root
-    raise DatasetError(
-        f"{expected} under {root}, but found images {counted(len(example), 'folder')} down, such "
-        f"as {min(tree.images[example])}. If the domains are the folders in {guess}, give "
-        f"--dataset {shlex.quote(str(guess))}. A CSV of path,domain,label fits any other layout."
+
+
+def _empty_folders(
+    folders: Iterable[Folder], filled: Iterable[Folder], depth: int, between: Collection[str]
+) -> list[str]:
+    """Those that would have been domains or classes."""
+    used = {folder[:length] for folder in filled for length in range(len(folder) + 1)}
+    return sorted(
+        "/".join(folder)
+        for folder in set(folders) - used
+        if sum(name not in between for name in folder) <= depth
     )
+
+
+def _guesses(root: Path, example: Folder) -> Iterator[Path]:
+    yield from _tables(root)
+    yield from (root.joinpath(*example[:length]) for length in range(1, len(example) - 1))
+    # A folder above is a domain only if it has a twin: walking all of a home would take long.
+    inner = root.joinpath(*example)
+    for domain in (root, *root.parents[:2]) if len(example) < _DEPTH else ():
+        with suppress(OSError):
+            others = (other for other in subfolders(domain.parent) if not other.samefile(domain))
+            if inner != domain and any((o / inner.relative_to(domain)).is_dir() for o in others):
+                yield domain.parent
+
+
+def _tables(root: Path) -> list[Path]:
+    tables = (file for file in root.iterdir() if file.suffix.lower() in (".csv", ".tsv", ".txt"))
+    return sorted(file for file in tables if not is_litter(file.name))

@@ -20,6 +20,8 @@ class Found:
     warnings: list[str] = field(default_factory=list)
     benchmark: str | None = None  # set by a layout that only one benchmark has
     numbered_classes: bool = False  # the classes are ids, and sort as numbers
+    left_out: dict[str, str] = field(default_factory=dict)  # as in `Listing`
+    unresolved: dict[str, str] = field(default_factory=dict)
 
 
 # A layout answers None for a source that is not laid out its way.

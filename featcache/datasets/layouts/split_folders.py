@@ -8,6 +8,7 @@ from pathlib import Path
 from featcache.datasets.catalogue import CATALOGUE
 from featcache.datasets.editions import are_domains_of, recognise
 from featcache.datasets.folders import subfolders, walk
+from featcache.datasets.layouts.class_folders import STRAY
 from featcache.datasets.layouts.found import Found, Row
 
 _SPLITS = {"train", "val", "crossval", "test", "full"}
@@ -29,10 +30,11 @@ def read(root: Path) -> Found | None:
     rows: list[Row] = []
     for folder, images in tree.images.items():
         if len(folder) < 3:
+            tree.left_out |= dict.fromkeys(images, STRAY)
             continue
         domain, split, label = folder[:3]
         if not (split in _HALVES_OF_FULL and "full" in splits[domain]):
             rows += (Row(path, domain, numbered.get(label, label)) for path in images)
     if rows and recognise({row.domain for row in rows}, {row.label for row in rows}):
-        return Found(root, rows, tree.warnings())
+        return Found(root, rows, left_out=tree.left_out)
     return None

@@ -1,113 +1,40 @@
-"""A CSV with the columns path, domain and label, as a spreadsheet saves it."""
+"""A table that lists the images: each row's file, and its domain where the table gives none."""
 
-import csv
 import os
 import posixpath
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple, TextIO
 
+from featcache.datasets.folders import subfolders
+from featcache.datasets.layouts.class_folders import is_split
+from featcache.datasets.layouts.file_names import Finder
 from featcache.datasets.layouts.found import Found, Row
+from featcache.datasets.layouts.tables import read_table
 from featcache.errors import DatasetError
 from featcache.text import counted, some
 
-_COLUMNS = ("path", "domain", "label")
-_DELIMITERS = ",;\t|"
-_HEADER_WITHIN = 50  # lines
-
-
-class _Header(NamedTuple):
-    line: int
-    delimiter: str
-    names: list[str]
+_TRIED = 100  # rows, in each folder that the paths might start from
 
 
 def read(source: Path) -> Found | None:
     if source.is_dir():
         return None
-    try:
-        with source.open(encoding="utf-8-sig", newline="") as file:
-            numbered = dict(_numbered_rows(source, file))
-    except UnicodeDecodeError as error:
-        raise DatasetError(
-            f"{source} is not UTF-8 text. A dataset is a folder, or a table saved as 'CSV UTF-8'."
-        ) from error
-    except csv.Error as error:
-        raise DatasetError(f"{source} is not a readable CSV: {error}.") from error
+    numbered, has_header = read_table(source)
+    if not numbered:
+        return Found(source.parent, [])
     root = _root(source, [row.path for row in numbered.values()])
-    rows = _once_each(source, ((line, _relative(row, root)) for line, row in numbered.items()))
-    if rows and not any((root / row.path).exists() for row in rows):
-        raise DatasetError(
-            f"{source} lists {counted(len(rows), 'image')}, but none is in {root}: "
-            f"{some([row.path for row in rows], 3)}. Paths are absolute, or start from the "
-            "CSV's own folder."
-        )
-    return Found(root, rows)
-
-
-def _find_header(source: Path, file: TextIO) -> _Header:
-    """The header tells the delimiter, and whatever stands above it is a title."""
-    first_line = ""
-    for number, line in enumerate(islice(file, _HEADER_WITHIN), start=1):
-        first_line = first_line or line.strip()
-        for delimiter in _DELIMITERS:
-            names = _as_names(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
-            if set(_COLUMNS) <= set(names):
-                if twice := [name for name in _COLUMNS if names.count(name) > 1]:
-                    raise DatasetError(f"{source} has two columns named {twice[0]}. Keep one.")
-                return _Header(number, delimiter, names)
-    raise DatasetError(
-        f"{source} has no header with the columns path, domain and label in its first "
-        f"{_HEADER_WITHIN} lines. It starts with {first_line[:100]!r}."
-    )
-
-
-def _as_names(cells: list[str]) -> list[str]:
-    return [cell.strip().casefold() for cell in cells]
-
-
-def _numbered_rows(source: Path, file: TextIO) -> Iterator[tuple[int, Row]]:
-    header = _find_header(source, file)
-    places = [header.names.index(name) for name in _COLUMNS]
-    records = csv.reader(file, delimiter=header.delimiter, skipinitialspace=True)
-    for cells in records:
-        line = header.line + records.line_num
-        values = [cells[place].strip() if place < len(cells) else "" for place in places]
-        if not any(values) or tuple(_as_names(values)) == _COLUMNS:  # or the header again
-            continue
-        if fault := _fault(values, surplus=cells[len(header.names) :]):
-            shown = header.delimiter.join(cells)[:200]
-            raise DatasetError(f"{source}, line {line}, {fault}: {shown!r}. Fix or delete it.")
-        path, domain, label = values
-        yield line, Row(posixpath.normpath(path.replace("\\", "/")), domain, label)
-
-
-def _fault(values: list[str], surplus: list[str]) -> str | None:
-    if lacking := [name for name, value in zip(_COLUMNS, values, strict=True) if not value]:
-        return f"has no {' or '.join(lacking)}"
-    if any(cell.strip() for cell in surplus):
-        return "has more cells than the header (a name that holds the delimiter needs quotes)"
-    if any(mark in value for value in values for mark in "\n\r\0"):
-        return "has a line break or a null inside a cell (is a quote left open?)"
-    return None
-
-
-def _once_each(source: Path, numbered: Iterator[tuple[int, Row]]) -> list[Row]:
-    """Drop repeated rows, which would put one image in both training and validation."""
-    seen: dict[str, tuple[int, Row]] = {}
-    for line, row in numbered:
-        first_line, first = seen.setdefault(row.path, (line, row))
-        if first != row:
-            raise DatasetError(
-                f"{source} lists {row.path} as {first.domain}/{first.label} on line {first_line} "
-                f"and as {row.domain}/{row.label} on line {line}. Keep one."
-            )
-    return [row for _, row in seen.values()]
+    numbered = {line: _relative(row, root) for line, row in numbered.items()}
+    found = Found(root, [])
+    numbered = _with_files(source, numbered, found)
+    numbered = _with_domains(source, numbered, found)
+    if not has_header and all(row.label.isdecimal() for row in numbered.values()):
+        numbered = _with_class_names(numbered, found)
+    found.rows = _once_each(source, numbered)
+    return found
 
 
 def _root(source: Path, paths: list[str]) -> Path:
-    if paths and all(map(posixpath.isabs, paths)):
+    if all(map(posixpath.isabs, paths)):
         return Path(posixpath.commonpath([posixpath.dirname(path) for path in paths]))
     return source.parent
 
@@ -119,3 +46,100 @@ def _relative(row: Row, root: Path) -> Row:
     # ".." leaves the folder that a link points to, not the one that holds the link.
     start = root if Path(row.path).is_relative_to(root) else root.resolve()
     return row._replace(path=os.path.relpath(row.path, start))
+
+
+def _with_files(source: Path, numbered: dict[int, Row], found: Found) -> dict[int, Row]:
+    """A path that names no file, or no one file, stays as it is spelt, and will be unreadable."""
+    paths = list(dict.fromkeys(row.path for row in numbered.values()))
+    finder = Finder(found.root)
+    matches = {path: finder.find(path) for path in paths}
+    if not any(matches.values()):
+        finder = _elsewhere(source, paths, found.root)
+        matches = {path: finder.find(path) for path in paths}
+        found.root = finder.root
+        found.warnings.append(f"The paths in {source} are taken to start from {found.root}.")
+    owners = {row.path: row for row in numbered.values() if matches[row.path] == [row.path]}
+    resolved = dict(numbered)
+    for line, row in numbered.items():
+        files = matches[row.path]
+        if len(files) > 1:
+            found.unresolved[row.path] = f"it could be any of {some(files)}; write its exact name"
+        elif files and files != [row.path]:
+            meant = row._replace(path=files[0])
+            if owners.setdefault(meant.path, meant) == meant:
+                resolved[line] = meant
+            else:
+                found.unresolved[row.path] = f"it is absent, and another row labels {meant.path}"
+    return resolved
+
+
+def _elsewhere(source: Path, paths: list[str], root: Path) -> Finder:
+    """Lists often lie beside the folder of images, or in a folder of lists."""
+    home = source.parent
+    places = [*subfolders(home), home.parent, home.parent / "images"] if root == home else []
+    finders = [Finder(place) for place in dict.fromkeys(places)]
+    fitting = [one for one in finders if any(map(one.find, paths[:_TRIED]))]
+    if len(fitting) > 1:
+        raise DatasetError(
+            f"The paths in {source} could start from any of "
+            f"{some([str(one.root) for one in fitting])}. Move the table into the right one."
+        )
+    if not fitting:
+        raise DatasetError(
+            f"{source} lists {counted(len(paths), 'image')}, but none is in {root}: "
+            f"{some(paths, 3)}. Paths are absolute, or start from the table's own folder."
+        )
+    return fitting[0]
+
+
+def _with_domains(source: Path, numbered: dict[int, Row], found: Found) -> dict[int, Row]:
+    """A domain is the first folder in which paths differ, unless that is a split or a class."""
+    rows = numbered.values()
+    if all(row.domain for row in rows):
+        return numbered
+    folders = {line: row.path.split("/")[:-1] for line, row in numbered.items()}
+    depth = max(map(len, folders.values()))
+    domain = source.stem if found.root == source.parent else found.root.name
+    for level in range(depth):
+        names = {line: "".join(one[level : level + 1]) for line, one in folders.items()}
+        distinct = set(names.values())
+        if len(distinct) == 1 or all(map(is_split, distinct)):
+            continue
+        pairs = {(names[line], row.label) for line, row in numbered.items()}
+        if level == depth - 1 and len(pairs) == len(distinct):
+            break
+        if "" in distinct:
+            line = next(line for line, name in names.items() if not name)
+            raise DatasetError(
+                f"{source} gives no domains, and on line {line} {numbered[line].path} is in no "
+                "domain's folder. Move it into one, or write a CSV of path,domain,label."
+            )
+        found.warnings.append(
+            f"{source} gives no domains, so they are taken from the folders: "
+            f"{some(sorted(distinct))}."
+        )
+        return {line: row._replace(domain=names[line]) for line, row in numbered.items()}
+    return {line: row._replace(domain=domain) for line, row in numbered.items()}
+
+
+def _with_class_names(numbered: dict[int, Row], found: Found) -> dict[int, Row]:
+    """Numbers give way to the folders' names where each stands for just one."""
+    pairs = {(row.label, Path(row.path).parent.name) for row in numbered.values()}
+    names = dict(pairs)
+    if len(pairs) == len(names) == len(set(names.values()) - {""}):
+        return {line: row._replace(label=names[row.label]) for line, row in numbered.items()}
+    found.numbered_classes = True
+    return numbered
+
+
+def _once_each(source: Path, numbered: Mapping[int, Row]) -> list[Row]:
+    """Drop repeated rows, which would put one image in both training and validation."""
+    seen: dict[str, tuple[int, Row]] = {}
+    for line, row in numbered.items():
+        first_line, first = seen.setdefault(row.path, (line, row))
+        if first != row:
+            raise DatasetError(
+                f"{source} lists {row.path} as {first.domain}/{first.label} on line {first_line} "
+                f"and as {row.domain}/{row.label} on line {line}. Keep one."
+            )
+    return [row for _, row in seen.values()]

@@ -1,0 +1,69 @@
+"""No cache turns stale because more files can be read than when it was built."""
+
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from featcache.datasets.indexer import changes, index_dataset
+from tests.datasets import miniatures
+from tests.datasets.miniatures import encoded, folders, jpeg_claiming, listed, noise, png_chunk, put
+from tests.training import sample_network  # noqa: F401
+
+PINNED = Path(__file__).parents[1] / "training/samples/pinned"
+PNG = encoded(noise("tagged"))
+
+
+def test_a_released_cache_trains_beside_images_that_it_left_out(dccl):
+    shutil.copytree(PINNED, ".", dirs_exist_ok=True)
+    pins = json.loads((PINNED / "pins.json").read_text())
+    network = pins["network"]
+    cache = dccl("cache", "build", "--json", views=2, **network).json
+    assert cache["identity"] == pins["caches"]["aggressive"]["identity"]  # the release's
+    for path in ("red/bar/a.mpo", "red/ring/0a1b2c", "grey/bar/0a1b2c"):
+        put(Path("shapes"), path, encoded(noise(path), "JPEG"))
+
+    trained = dccl("train", "--use-cache", "--json", **network, **pins["run"])
+    assert Path(trained.json[0]["path"]).name == pins["runs"][0]["folder"]
+    assert "red/bar/a.mpo" in trained.err
+    assert "remove that cache and build it again" in trained.err
+
+    shutil.rmtree(cache["path"])
+    assert dccl("cache", "build", "--json", views=1, **network).json["images"] == 21
+
+
+def test_once_a_cache_has_such_an_image_another_is_a_change(tmp_path):
+    put(folders(tmp_path), "field/cat/a.mpo")
+    index = index_dataset(listed(tmp_path))
+    put(tmp_path, "field/cat/b.mpo")
+    assert changes(index, listed(tmp_path)) == ["added: field/cat/b.mpo"]
+
+
+def test_such_an_image_hides_no_change(tmp_path):
+    index = index_dataset(listed(folders(tmp_path)))
+    put(tmp_path, "field/cat/a.mpo")
+    put(tmp_path, "field/cat/0.png", encoded(noise("other", (5, 5))))
+    assert changes(index, listed(tmp_path)) == ["changed: field/cat/0.png"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [jpeg_claiming(12_000, 9_000), PNG[:33] + png_chunk(b"tEXt", b"a\0b", checksum=0) + PNG[33:]],
+    ids=["108 megapixels", "bad metadata"],
+)
+def test_a_file_that_had_to_be_skipped_is_no_change(tmp_path, caplog, content):
+    index = replace(index_dataset(listed(folders(tmp_path))), skipped=("field/cat/new.jpg",))
+    put(tmp_path, "field/cat/new.jpg", content)
+    assert changes(index, listed(tmp_path)) == []
+    assert "field/cat/new.jpg" in caplog.text
+
+
+def test_nor_is_a_row_whose_file_was_not_found(tmp_path, caplog):
+    table = miniatures.spreadsheet(tmp_path)
+    index = replace(index_dataset(listed(table)), skipped=("Pictures/NEW",))
+    table.write_text(table.read_text() + "Pictures/NEW,field,cat\n")
+    put(tmp_path, "pictures/new.png")
+    assert changes(index, listed(table)) == []
+    assert "pictures/new.png" in caplog.text

@@ -1,0 +1,101 @@
+"""Images that fill little of their type's range."""
+
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from featcache.cache.format.identity import PIXELS
+from featcache.cache.reader import open_cache
+from featcache.datasets.images import read_canvas, read_picture
+from featcache.datasets.indexer import index_dataset
+from tests.datasets.miniatures import encoded, folders, listed, put
+
+
+def ramp(low, high, dtype=np.uint16, format="TIFF"):
+    values = np.linspace(low, high, 64).reshape(8, 8).astype(dtype)
+    return encoded(Image.fromarray(values), format)
+
+
+def scans(root, peak, format="TIFF"):
+    """Image 0 of each class is half as bright as image 1."""
+    cells = product(("a", "b"), ("cat", "dog"), (0, 1))
+    for low, (domain, label, number) in enumerate(cells):
+        content = ramp(low, peak // (2 - number), format=format)
+        put(root, f"{domain}/{label}/{number}.tif", content)
+    return root
+
+
+@pytest.mark.parametrize("format", ["TIFF", "PNG"])
+@pytest.mark.parametrize("bits", [8, 10, 12, 14, 16])
+def test_one_white_serves_the_whole_dataset(tmp_path, caplog, bits, format):
+    index = index_dataset(listed(scans(tmp_path, 2**bits - 1, format)))
+    assert index.decoding == ("viewer" if bits == 16 else f"viewer-{bits}bit")
+    brightest = [read_canvas(tmp_path / path, 8, index.decoding).max() for path in index.paths]
+    assert brightest == [127, 255] * 4
+    assert "Found" not in caplog.text
+
+
+def test_the_decoding_does_not_depend_on_earlier_indexes(tmp_path):
+    first = index_dataset(listed(scans(tmp_path, 4095)))
+    released = replace(first, decoding="viewer")
+    assert index_dataset(listed(tmp_path), known=[released]).decoding == "viewer-12bit"
+    put(tmp_path, "a/cat/dark.tif", ramp(0, 200))
+    assert index_dataset(listed(tmp_path), known=[first]).decoding == "viewer-12bit"
+
+
+def test_a_cache_and_its_check_agree_on_the_decoding(dccl, tiny, tmp_path):
+    root = scans(tmp_path / "scans", 4095)
+    report = dccl("data", "check", root, "--json").json
+    assert (report["decoding"], report["faint"], report["copies"]) == ("viewer-12bit", [], [])
+    path = dccl("cache", "build", "--json", dataset=root, views=1, **tiny).json["path"]
+    assert open_cache(Path(path)).table(PIXELS).read(np.arange(8)).max() == 255
+    assert dccl("cache", "verify", path, "--json", device="cpu").json["sound"]
+
+
+FLAWED = {
+    "flat": [
+        encoded(Image.new("RGB", (9, 9), "red"), "JPEG"),
+        encoded(Image.new("RGBA", (9, 9))),
+        ramp(np.nan, np.nan, np.float32),
+    ],
+    "faint": [
+        ramp(0, 3, np.uint8),
+        ramp(0, 0.01, np.float32),
+        ramp(29_000, 30_000),
+        ramp(0, 4095),  # beside the last, which needs all 16 bits
+    ],
+    "negative": [ramp(-1, 1, np.float32)],
+}
+
+
+def test_what_no_rule_can_show_is_named(dccl, tmp_path, caplog):
+    root = folders(tmp_path / "pets")
+    paths = {flaw: [] for flaw in FLAWED}
+    for flaw, contents in FLAWED.items():
+        for number, content in enumerate(contents):
+            paths[flaw].append(f"field/cat/{flaw}{number}.tif")
+            put(root, paths[flaw][-1], content)
+    index_dataset(listed(root))
+    assert all(f": {', '.join(group)}. " in caplog.text for group in paths.values())
+    report = dccl("data", "check", root, "--json").json
+    assert {flaw: report[flaw] for flaw in FLAWED} == paths
+
+
+def test_detail_that_shrinking_hides_is_no_flaw(tmp_path, caplog):
+    stars = Image.new("L", (64, 64))
+    stars.putpixel((20, 20), 255)
+    put(folders(tmp_path), "field/cat/stars.jpg", encoded(stars, "JPEG", quality=95))
+    index_dataset(listed(tmp_path))
+    assert not caplog.text
+
+
+def test_a_lone_file_that_comes_out_dark_is_named(tmp_path, caplog):
+    path = put(tmp_path, "scan.tif", ramp(0, 4095))
+    read_picture(path, 8, "viewer-12bit")
+    assert not caplog.text
+    read_picture(path, 8, "viewer")
+    assert "scan.tif" in caplog.text
