@@ -26,6 +26,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(demo.demo)
+app.command()(train.probe)
 app.command()(train.train)
 app.command()(methods.methods)
 app.command()(sweep.sweep)

@@ -1,6 +1,7 @@
 """From settings to a method and its recipe, refusing any setting that would do nothing."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import Any
 
 from featcache.errors import BadValueError, SettingsError
@@ -8,6 +9,7 @@ from featcache.settings import BuildSettings, flag, no_such_setting, value_type
 from trainer.config.settings import TrainSettings
 from trainer.methods import Dccl, Method, Miro, Needs, Pcl
 from trainer.methods.options import Option, options_of
+from trainer.methods.probe import Probe
 from trainer.methods.registry import METHODS, find_method
 from trainer.recipe import LATER_FIELDS, RECIPE_FIELDS, RELEASED_OPTIONS, Recipe
 
@@ -15,6 +17,9 @@ _PAPER_PROTOCOL: dict[str, dict[str, Any]] = {
     "VLCS": {"eval_every": 50, "tolerance": 0.2},
     "DomainNet": {"steps": 15_000, "eval_every": 500},
 }
+_OF_A_PROBE = {"algorithm", "seed", "label_ratio", "track_test"}
+_OF_TUNING = ("epochs", "init", "teacher")
+_VALIDATIONS_IN_EPOCHS = 10
 _FLAGS = TrainSettings.flags()
 # Keys that a TOML file or a run's record has another use for.
 _RESERVED = {
@@ -49,6 +54,24 @@ class Objective:
     @property
     def selection(self) -> str:
         return selection_of(self.method, self.recipe)
+
+    @property
+    def is_probe(self) -> bool:
+        return self.method is Probe
+
+    def noting(self, **facts: Any) -> "Objective":
+        """With more that decides the result. None is the neutral value, and is left out."""
+        facts = {name: value for name, value in facts.items() if value is not None}
+        return replace(self, in_effect=self.in_effect | facts, departures=self.departures | facts)
+
+    def lasting(self, epochs: int, steps_an_epoch: float, eval_every: int | None) -> "Objective":
+        """Runs of as many epochs compare, although each held-out domain leaves other steps."""
+        steps = math.ceil(epochs * steps_an_epoch)
+        usual = min(self.recipe.eval_every, math.ceil(steps / _VALIDATIONS_IN_EPOCHS))
+        recipe = replace(self.recipe, steps=steps, eval_every=eval_every or usual)
+        derived = ("steps",) if eval_every else ("steps", "eval_every")
+        in_effect = {name: one for name, one in self.in_effect.items() if name not in derived}
+        return replace(self, recipe=recipe, in_effect=in_effect).noting(epochs=epochs)
 
     @property
     def hashed(self) -> dict[str, Any]:
@@ -86,6 +109,9 @@ def resolve_objective(settings: TrainSettings, benchmark: str | None = None) -> 
     used = set(flags).difference(RELEASED_OPTIONS) | method.options_in_effect(recipe)
     if selection_of(method, recipe) != "swad":
         used -= {"tolerance"}
+    if method is Probe:
+        used = _OF_A_PROBE
+        given |= {key: value for key in _OF_TUNING if (value := getattr(settings, key))}
     if idle := [key for key in given if key not in used]:
         terms_off = sorted(_spelt(key, False) for key in used if given.get(key) is False)
         raise NoEffectError(

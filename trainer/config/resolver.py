@@ -1,7 +1,9 @@
 """The one way in: flags, a TOML file, a sweep's row, a job and Python all come through here."""
 
+import dataclasses
+
 from featcache.cache.library import known_indexes
-from featcache.cache.reader import Cache
+from featcache.cache.reader import Cache, open_cache
 from featcache.cache.select import CacheRequest, select_cache
 from featcache.datasets.index import Index, Listing
 from featcache.datasets.indexer import index_dataset
@@ -9,39 +11,56 @@ from featcache.datasets.listings import Use
 from featcache.datasets.sources import list_dataset
 from featcache.device.prefetch import loader_threads
 from featcache.device.runtime import Runtime
-from featcache.settings import DEFAULT_BACKBONE, DEFAULT_IMAGE_SIZE
-from trainer.config.checks import check_run
+from featcache.settings import DEFAULT_BACKBONE, DEFAULT_IMAGE_SIZE, several
+from trainer.config.checks import check_runs
 from trainer.config.memo import Memo
 from trainer.config.networks import Networks
-from trainer.config.objective import resolve_objective
-from trainer.config.settings import TrainSettings
-from trainer.config.spec import Machine, RunSpec
-from trainer.data.splits import ALL_DOMAINS, Splits, choose_protocol, held_out_domains
+from trainer.config.objective import Objective, resolve_objective
+from trainer.config.settings import TEACHER_WEIGHT, TrainSettings
+from trainer.config.spec import Machine, RunSpec, images_a_step
+from trainer.config.teacher import Teacher
+from trainer.data.labels import without_label
+from trainer.data.splits import ALL_DOMAINS, Split, Splits, choose_protocol, holdouts
 
 
 def resolve(
-    settings: TrainSettings, cache: Cache | None = None, memo: Memo | None = None
+    settings: TrainSettings,
+    cache: Cache | None = None,
+    memo: Memo | None = None,
+    teacher: Cache | None = None,
 ) -> list[RunSpec]:
     """A run for each held-out domain, or the reason why not. It trains and writes nothing.
 
-    A sweep brings its `cache`, which may be yet to be built, and one `memo` for all of its rows.
+    A sweep brings its `cache` and `teacher`, which may be yet to be built, and one `memo` for all
+    of its rows.
     """
     memo = memo or Memo()
     runtime = Runtime.choose(settings.device, settings.precision)
     request = cache_request(settings)
     if settings.takes_cache and cache is None:
         cache = select_cache(request, settings.cache)
+    if cache and settings.is_probe:  # the embeddings have been computed
+        runtime = dataclasses.replace(runtime, precision=cache.identity.precision)
     images = (settings.dataset, settings.data_dir, settings.skip_unreadable)
     listing = cache.index if cache else memo.once(("listing", images), lambda: _listed(settings))
     protocol = choose_protocol(listing, settings.protocol)
-    test_domains = held_out_domains(listing, protocol, settings.test_domain)
-    index = (
+    tests, sources = several(settings.test_domain), several(settings.train_domain)
+    runs = holdouts(without_label(listing, settings.unlabelled), protocol, tests, sources)
+    whole = (
         cache.index if cache else memo.once(("index", images), lambda: _indexed(listing, settings))
     )
-    objective = resolve_objective(settings, index.benchmark)
+    index = memo.once(
+        (whole, settings.unlabelled), lambda: without_label(whole, settings.unlabelled)
+    )
+    taught_by = _teacher(settings, teacher, index, memo)
+    objective = resolve_objective(settings, index.benchmark).noting(
+        unlabelled=settings.unlabelled, **(taught_by.facts if taught_by else {})
+    )
     networks = Networks(
         cache,
-        settings.backbone or DEFAULT_BACKBONE,
+        settings.backbone
+        or getattr(objective.method, "default_backbone", None)
+        or DEFAULT_BACKBONE,
         settings.weights,
         settings.anchor_backbone,
         settings.anchor_weights,
@@ -54,27 +73,49 @@ def resolve(
         settings.resident,
         settings.loader_threads or loader_threads(),
     )
-    drawn_by = (index, protocol, objective.recipe.seed, objective.recipe.label_ratio)
+    recipe = objective.recipe
+    drawn_by = (index, protocol, recipe.seed, recipe.label_ratio, taught_by is not None)
     splits = memo.once(drawn_by, lambda: Splits(*drawn_by))
     specs = [
         RunSpec(
-            objective=objective,
+            objective=_on_split(objective, settings, split),
             index=index,
+            images_hash=whole.fingerprint,
+            teacher=taught_by,
             cache=cache,
             networks=memo.once(networks, lambda: networks),
-            protocol=protocol,
-            test_domain=domain,
-            split=splits.holding_out(domain),
+            holdout=holdout,
+            split=split,
             runtime=runtime,
             machine=machine,
             out=settings.out,
             given=settings.as_mapping(),
         )
-        for domain in test_domains
+        for holdout, split in zip(runs, map(splits.of, runs), strict=True)
     ]
-    for spec in specs:
-        check_run(spec, splits, memo)
+    check_runs(specs, splits, memo)
     return specs
+
+
+def _on_split(objective: Objective, settings: TrainSettings, split: Split) -> Objective:
+    # By the settings and not by this split, so that all runs of a row have one recipe.
+    if settings.teacher and (settings.unlabelled or objective.recipe.label_ratio < 1):
+        objective = objective.noting(model_labelled=True)
+    if settings.epochs:
+        steps_an_epoch = sum(map(len, split.train)) / images_a_step(objective.recipe, split)
+        objective = objective.lasting(settings.epochs, steps_an_epoch, settings.eval_every)
+    return objective
+
+
+def _teacher(
+    settings: TrainSettings, cache: Cache | None, index: Index, memo: Memo
+) -> Teacher | None:
+    if (path := settings.teacher) is None:
+        return None
+    weight = settings.w_teacher or TEACHER_WEIGHT
+    return memo.once(
+        (path, index, weight), lambda: Teacher(cache or open_cache(path), index, weight)
+    )
 
 
 def cache_request(settings: TrainSettings) -> CacheRequest:
@@ -90,6 +131,7 @@ def cache_request(settings: TrainSettings) -> CacheRequest:
         image_size=settings.image_size,
         augment=objective.recipe.augment if objective.needs.anchors else None,
         flip=objective.recipe.flip if objective.needs.anchors else None,
+        views=0 if settings.is_probe else None,
     )
 
 

@@ -14,6 +14,8 @@ from featcache.settings import SharedSettings, nearest, no_such_setting, setting
 from trainer.recipe import LATER_FIELDS, RECIPE_FIELDS, RELEASED_OPTIONS, SELECTIONS, Recipe
 
 _TRUTHS = {"true": "True", "false": "False"}
+PROBE = "probe"
+TEACHER_WEIGHT = 10.0
 _BY_BENCHMARK = ("steps", "eval_every", "tolerance")
 
 
@@ -25,8 +27,19 @@ class TrainSettings(SharedSettings):
     cache: Path | None = setting(None, "Train from this cache.")
     out: Path = setting("runs", "Where run folders go.")
 
-    test_domain: str | None = setting(
-        None, "The held-out domain.", panel="Protocol", shown_default="each in turn"
+    unlabelled: str | None = setting(
+        None, "The class folder or label of images that have none. Only --teacher trains on them."
+    )
+
+    test_domain: str | tuple[str, ...] | None = setting(
+        None,
+        "The held-out domain. Repeat it to hold several out of one run.",
+        panel="Protocol",
+        shown_default="each in turn",
+        repeats=True,
+    )
+    train_domain: str | tuple[str, ...] | None = setting(
+        None, "A source domain; it may be repeated.", shown_default="all others", repeats=True
     )
     protocol: str | None = setting(
         None,
@@ -34,7 +47,10 @@ class TrainSettings(SharedSettings):
         choices=("leave-one-out", "official", "all-domains"),
         shown_default="official where there is one",
     )
-    steps: int | None = setting(None, "Steps at most.", minimum=1)
+    steps: int | None = setting(None, "Steps at most.", minimum=1, maximum=10**9)
+    epochs: int | None = setting(
+        None, "In place of --steps: passes over the training images.", minimum=1, maximum=100_000
+    )
     batch_size: int | None = setting(None, "Images from each source domain in a step.", minimum=1)
     eval_every: int | None = setting(None, "Steps between validations.", minimum=1)
     seed: int | None = setting(
@@ -98,6 +114,11 @@ class TrainSettings(SharedSettings):
     probe_init: bool | None = setting(
         None, "Start the classifier from a linear probe on the cache."
     )
+    init: Path | None = setting(None, "Go on from the model of this run or export.")
+    teacher: Path | None = setting(None, "Also learn the embeddings in this cache, of any network.")
+    w_teacher: float | None = setting(
+        None, "The teacher's weight.", above=0, shown_default=f"{TEACHER_WEIGHT:g}"
+    )
 
     compile: bool | None = setting(
         None,
@@ -143,6 +164,10 @@ class TrainSettings(SharedSettings):
             )
         if self.track_test and self.protocol == "all-domains":
             raise SettingsError("--track-test has no effect: --protocol all-domains has no test.")
+        if self.epochs and self.steps:
+            raise SettingsError("--epochs and --steps both say how long to train. Give one.")
+        if self.w_teacher and not self.teacher:
+            raise SettingsError("--w-teacher has no effect without --teacher.")
         if self.cuda_graphs and self.compile is False:
             raise SettingsError("--cuda-graphs replays a compiled step. Drop --no-compile.")
         if self.anchor_weights and not self.anchor_backbone:
@@ -156,8 +181,12 @@ class TrainSettings(SharedSettings):
             )
 
     @property
+    def is_probe(self) -> bool:
+        return (self.algorithm or "").lower() == PROBE
+
+    @property
     def takes_cache(self) -> bool:
-        return self.use_cache or self.cache is not None
+        return self.use_cache or self.cache is not None or self.is_probe
 
     @classmethod
     def shown_default(cls, name: str) -> str | None:

@@ -14,8 +14,10 @@ from featcache.datasets.sources import absolute
 from featcache.device.runtime import Runtime
 from trainer.config.networks import Networks
 from trainer.config.objective import Objective
-from trainer.data.splits import Split
+from trainer.config.teacher import Teacher
+from trainer.data.splits import CHOSEN_DOMAINS, Holdout, Split
 from trainer.methods.base import Sizes
+from trainer.recipe import Recipe
 from trainer.runs.folder import Record, RunFolder
 
 
@@ -33,11 +35,12 @@ class Machine:
 @dataclass(frozen=True, kw_only=True)
 class RunSpec:
     objective: Objective
-    index: Index
+    index: Index  # less the class that --unlabelled names
+    images_hash: str  # of the whole dataset
+    teacher: Teacher | None
     cache: Cache | None
     networks: Networks
-    protocol: str
-    test_domain: str
+    holdout: Holdout
     split: Split
     runtime: Runtime
     machine: Machine
@@ -45,12 +48,34 @@ class RunSpec:
     given: Record  # the settings as they were given, only to be recorded
 
     @property
+    def protocol(self) -> str:
+        return self.holdout.protocol
+
+    @property
+    def test_domain(self) -> str:
+        return self.holdout.name
+
+    @property
+    def own_settings(self) -> Record:
+        """With those given, these resolve to this run alone."""
+        tests, sources = self.holdout.tests, self.holdout.sources
+        own: Record = {"test_domain": list(tests) if len(tests) > 1 else tests[0]}
+        return own | ({"train_domain": list(sources)} if sources else {})
+
+    @property
     def metric(self) -> str:
         return CATALOGUE[self.index.benchmark].metric if self.index.benchmark else "accuracy"
 
     @property
     def images_a_step(self) -> int:
-        return self.objective.recipe.batch_size * len(self.split.train)
+        return images_a_step(self.objective.recipe, self.split)
+
+    @property
+    def has_pooled_gt(self) -> bool:
+        """Without probes a cache keeps only the maps' means, and GT compares those."""
+        takes_gt = self.objective.in_effect.keys() & {"w_gt", "paper_beta"}
+        is_cached = self.cache and self.objective.needs.anchors
+        return bool(takes_gt and is_cached and self.cache and not self.cache.identity.probes)
 
     def sizes(self, backbone: Backbone) -> Sizes:
         anchors = backbone.shapes
@@ -84,12 +109,12 @@ class RunSpec:
             "images": len(index),
             "domains": index.domains,
             "seed": objective.recipe.seed,
-            "steps": objective.recipe.steps,
+            "steps": 0 if objective.is_probe else objective.recipe.steps,
             "selection": objective.selection,
             "metric": self.metric,
             **self._deciding(),
             "recipe": objective.in_effect,
-            "departures": objective.departures,
+            "departures": objective.departures | ({"probes": 0} if self.has_pooled_gt else {}),
             **self.networks.files,
             "cache": _cache_facts(cache) if cache else None,
         }
@@ -97,11 +122,11 @@ class RunSpec:
     def _deciding(self) -> Record:
         """All that decides the result, and no more. Finished runs are found by the hash of this,
         so a new key may enter only when it is not at its neutral value."""
-        cache, takes_anchors = self.cache, self.objective.needs.anchors
+        cache, takes_anchors, holdout = self.cache, self.objective.needs.anchors, self.holdout
         reads_cache = takes_anchors or self.objective.recipe.probe_init
         backbone, weights, anchor_weights = self.networks.identity
         return {
-            "images_hash": self.index.fingerprint,
+            "images_hash": self.images_hash,
             "decoding": self.index.decoding,
             "protocol": self.protocol,
             "test_domain": self.test_domain,
@@ -113,7 +138,14 @@ class RunSpec:
             "anchor_weights_hash": anchor_weights,
             "cache_identity": cache.identity.hash if cache and reads_cache else None,
             "recipe": self.objective.hashed,
+            **({"train_domains": list(holdout.sources)} if holdout.sources else {}),
+            **({"test_domains": list(holdout.tests)} if self.protocol == CHOSEN_DOMAINS else {}),
         }
+
+
+def images_a_step(recipe: Recipe, split: Split) -> int:
+    sources = len(split.train)
+    return recipe.batch_size * min(recipe.domains_per_step or sources, sources)
 
 
 def _cache_facts(cache: Cache) -> Record:

@@ -4,10 +4,11 @@ cannot change it."""
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from featcache.anchors.interface import AnchorSource, Fetched
@@ -15,10 +16,24 @@ from featcache.datasets.index import Index
 from featcache.device.runtime import upload
 from featcache.device.transfer import ReadOnDevice, sent_ahead
 from featcache.stores.table import Rows
-from featcache.views.parameters import draw_views
+from featcache.views.parameters import Seeds, draw_views
 from featcache.views.renderer import render_table, view_table
 from trainer.methods.base import Anchored, Batch
 from trainer.recipe import Recipe
+
+
+class Lesson(NamedTuple):
+    labels: NDArray[np.int64]  # the true ones where they may be read, else a probe's
+    targets: NDArray[np.float32]  # the teacher's embeddings, standardised
+
+
+class Lessons(Protocol):
+    def lesson(self, rows: Rows, seeds: Seeds) -> Lesson: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaughtBatch(Batch):
+    targets: Tensor  # (B, the teacher's width)
 
 
 class Unrendered(NamedTuple):
@@ -28,6 +43,7 @@ class Unrendered(NamedTuple):
     domains: Tensor
     tables: list[Tensor]  # of the fresh views, then of the anchored one
     fetched: Fetched | None
+    targets: Tensor | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +57,7 @@ class Batches:
     image_size: int
     device: torch.device
     threads: int
+    teacher: Lessons | None = None
     render_table: Callable[[Tensor, Tensor, int], Tensor] = render_table  # or that, compiled
 
     def stream(self, steps: Iterable[int]) -> Generator[Batch, None, None]:
@@ -56,13 +73,18 @@ class Batches:
         if self.anchors and read.fetched:
             images = fresh.pop()
             anchored = Anchored(images, self.anchors.anchors(read.fetched, images))
-        return Batch(read.labels, read.domains, fresh, anchored, read.step - 1, len(self.groups))
+        sources = len(read.labels) // self.recipe.batch_size
+        parts = (read.labels, read.domains, fresh, anchored, read.step - 1, sources)
+        return Batch(*parts) if read.targets is None else TaughtBatch(*parts, targets=read.targets)
 
     def _read(self, step: int) -> Unrendered:
         # Raw PCG64 output is one of the few streams that numpy promises to keep.
         words = np.random.PCG64([self.recipe.seed, step]).random_raw
+        groups = self.groups
+        if (count := self.recipe.domains_per_step) and count < len(groups):
+            groups = [groups[number] for number in sorted(words(len(groups)).argsort()[:count])]
         rows = np.concatenate(
-            [group[words(self.recipe.batch_size) % len(group)] for group in self.groups]
+            [group[words(self.recipe.batch_size) % len(group)] for group in groups]
         )
         canvases = self.pixels(rows)
         views = [
@@ -78,11 +100,14 @@ class Batches:
         fetched = self.anchors.fetch(rows, words(len(rows))) if self.anchors else None
         if fetched:
             views.append(fetched.views)
+        lesson = self.teacher.lesson(rows, words(len(rows))) if self.teacher else None
+        labels = lesson.labels if lesson else self.index.labels[rows].astype(np.int64)
         return Unrendered(
             step,
             canvases,
-            upload(self.index.labels[rows].astype(np.int64), self.device),
+            upload(labels, self.device),
             upload(self.index.domain_ids[rows].astype(np.int64), self.device),
             [view_table(one, self.device) for one in views],
             fetched,
+            upload(lesson.targets, self.device) if lesson else None,
         )

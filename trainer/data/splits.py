@@ -1,7 +1,9 @@
 """Which rows train, validate and test: DomainBed's protocol, or a WILDS set's own."""
 
 import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,8 +13,10 @@ from featcache.datasets.index import PARTS, Listing
 from featcache.errors import DatasetError, SettingsError
 from featcache.settings import nearest
 from featcache.stores.table import Rows
+from trainer.data.labels import NO_LABEL, without_label
 
 LEAVE_ONE_OUT = "leave-one-out"
+CHOSEN_DOMAINS = "chosen-domains"
 OFFICIAL = "official"
 OFFICIAL_TEST = "test"
 ALL_DOMAINS = "all-domains"
@@ -26,6 +30,24 @@ class Split:
     validation: list[Rows]  # scores are means over these groups
     test: Rows  # empty if all domains are sources
     sources: tuple[str, ...]  # the training groups' names
+    held_out: dict[str, tuple[Rows, Rows]]  # each test domain's larger part, and its smaller
+    labelled: list[Rows]  # of each training group, the rows whose labels may be read
+
+    @property
+    def has_unlabelled(self) -> bool:
+        return sum(map(len, self.labelled)) < sum(map(len, self.train))
+
+
+class Holdout(NamedTuple):
+    """What one run is tested on. Without `sources`, it trains on all else."""
+
+    protocol: str
+    tests: tuple[str, ...]
+    sources: tuple[str, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return "+".join(self.tests)
 
 
 def choose_protocol(listing: Listing, asked: str | None) -> str:
@@ -38,27 +60,56 @@ def choose_protocol(listing: Listing, asked: str | None) -> str:
     return asked or (LEAVE_ONE_OUT if listing.parts is None else OFFICIAL)
 
 
-def held_out_domains(listing: Listing, protocol: str, asked: str | None) -> list[str]:
-    """The runs that one command makes."""
+def holdouts(
+    listing: Listing, protocol: str, tests: tuple[str, ...], sources: tuple[str, ...]
+) -> list[Holdout]:
+    """The runs that one command makes, given its --test-domain and --train-domain."""
+    sources = _named_domains(listing, sources, "--train-domain")
     if protocol == ALL_DOMAINS:
-        if asked not in (None, NO_TEST):
+        if tests not in ((), (NO_TEST,)):
             raise SettingsError(
                 f"--protocol {ALL_DOMAINS} holds no domain out. Drop --test-domain."
             )
-        return [NO_TEST]
+        return [Holdout(protocol, (NO_TEST,), sources if sources != listing.domains else ())]
     if protocol == OFFICIAL:
-        if asked not in (None, OFFICIAL_TEST):
+        if sources or tests not in ((), (OFFICIAL_TEST,)):
             raise SettingsError(
-                f"--test-domain has no effect under the official split of {listing.name}. "
-                "Leave it out, or add --protocol leave-one-out."
+                f"--{'train' if sources else 'test'}-domain has no effect under the official "
+                f"split of {listing.name}. Leave it out, or add --protocol leave-one-out."
             )
-        return [OFFICIAL_TEST]
+        return [Holdout(protocol, (OFFICIAL_TEST,))]
     if len(listing.domains) < 2:
         raise DatasetError(
             f"{listing.name} has one domain, {listing.domains[0]}; holding one out takes two. "
             f"--protocol {ALL_DOMAINS} trains without a test."
         )
-    return list(listing.domains) if asked is None else [named_domain(listing, asked)]
+    if not (tests or sources):
+        testable = np.unique(listing.domain_ids[listing.labels != NO_LABEL])
+        return [Holdout(protocol, (listing.domains[number],)) for number in testable]
+    return [_chosen(listing, _named_domains(listing, tests, "--test-domain"), sources)]
+
+
+def _chosen(listing: Listing, tests: tuple[str, ...], sources: tuple[str, ...]) -> Holdout:
+    if both := [name for name in tests if name in sources]:
+        raise SettingsError(f"{both[0]} is both a --train-domain and a --test-domain. Keep one.")
+    others = tuple(name for name in listing.domains if name not in (*tests, *sources))
+    tests, sources = tests or others, sources or others
+    if not sources:
+        raise SettingsError("--test-domain names every domain, and none is left to train on.")
+    if not tests:
+        raise SettingsError(
+            "--train-domain names every domain, and none is left to test on. "
+            f"--protocol {ALL_DOMAINS} trains without a test."
+        )
+    if len(tests) == 1 and len(sources) == len(listing.domains) - 1:
+        return Holdout(LEAVE_ONE_OUT, tests)
+    return Holdout(CHOSEN_DOMAINS, tests, sources)
+
+
+def _named_domains(listing: Listing, asked: tuple[str, ...], flag: str) -> tuple[str, ...]:
+    """In the dataset's order, so that the order of the flags makes no other run."""
+    named = {named_domain(listing, one, flag) for one in asked}
+    return tuple(name for name in listing.domains if name in named)
 
 
 def named_domain(listing: Listing, asked: str, flag: str = "--test-domain") -> str:
@@ -74,15 +125,27 @@ def named_domain(listing: Listing, asked: str, flag: str = "--test-domain") -> s
 
 
 class Splits:
-    """Each domain is divided once, so holding out one after another costs little."""
+    """Each domain is divided once, so holding out one after another costs little.
 
-    def __init__(self, listing: Listing, protocol: str, seed: int, label_ratio: float = 1) -> None:
+    With `semi_supervised`, the rows that have no label, or lose it to the ratio, train too.
+    """
+
+    def __init__(
+        self,
+        listing: Listing,
+        protocol: str,
+        seed: int,
+        label_ratio: float = 1,
+        semi_supervised: bool = False,
+    ) -> None:
         self._listing, self._protocol = listing, protocol
         divide = _official if protocol == OFFICIAL else _by_domain
-        self._whole, self._validation = divide(listing, seed)
-        self.train = {
+        drawn, self._validation = divide(listing, seed)
+        self._whole = {name: rows[listing.labels[rows] != NO_LABEL] for name, rows in drawn.items()}
+        self.labelled = {
             name: _thinned(rows, listing.labels, label_ratio) for name, rows in self._whole.items()
         }
+        self.train = drawn if semi_supervised else self.labelled
         counts = {name: np.bincount(listing.labels[rows]) for name, rows in self._whole.items()}
         rescued = {
             label
@@ -92,7 +155,7 @@ class Splits:
         self.warnings = [
             f"{name} has under five images, so none validates."
             for name, rows in self._validation.items()
-            if not len(rows) and protocol != OFFICIAL
+            if not len(rows) and protocol != OFFICIAL and len(self._whole[name])
         ]
         if rescued:
             self.warnings.append(
@@ -101,19 +164,44 @@ class Splits:
             )
 
     def holding_out(self, domain: str) -> Split:
-        train, validation, test = dict(self.train), dict(self._validation), np.arange(0)
-        if self._protocol == LEAVE_ONE_OUT:
-            test = self._whole[domain]
-            del train[domain], validation[domain]
-        elif self._protocol == OFFICIAL:
-            test = np.flatnonzero(self._listing.parts == PARTS.index("test"))
-        validating = list(filter(len, validation.values()))
-        if not (train and validating and (len(test) or self._protocol == ALL_DOMAINS)):
+        return self.of(Holdout(self._protocol, (domain,)))
+
+    def of(self, holdout: Holdout) -> Split:
+        listing, is_by_domain = self._listing, holdout.protocol in (LEAVE_ONE_OUT, CHOSEN_DOMAINS)
+        tests = holdout.tests if is_by_domain else ()
+        held_out = {name: (self._whole[name], self._validation[name]) for name in tests}
+        test = np.concatenate([np.arange(0), *(larger for larger, _ in held_out.values())])
+        if holdout.protocol == OFFICIAL:
+            is_tested = (listing.parts == PARTS.index("test")) & (listing.labels != NO_LABEL)
+            test = np.flatnonzero(is_tested)
+
+        def of_sources(parts: dict[str, Rows]) -> dict[str, Rows]:
+            names = holdout.sources or (name for name in parts if name not in held_out)
+            return {name: parts[name] for name in names if len(parts[name])}
+
+        train, validation = of_sources(self.train), of_sources(self._validation)
+        if untestable := [name for name, (larger, _) in held_out.items() if not len(larger)]:
+            raise DatasetError(f"{untestable[0]} has no labelled image to test on.")
+        if not (train and validation and (len(test) or holdout.protocol == ALL_DOMAINS)):
             raise DatasetError(
-                f"{self._listing.name} has too few images to train, validate and test with "
-                f"{domain} held out. A source domain needs five, as a fifth of them validate."
+                f"{listing.name} has too few images to train, validate and test with "
+                f"{holdout.name} held out. A source domain needs five, as a fifth of them validate."
             )
-        return Split(list(train.values()), validating, test, tuple(train))
+        labelled = [self.labelled[name] for name in train]
+        return Split([*train.values()], [*validation.values()], test, (*train,), held_out, labelled)
+
+
+def recorded_split(listing: Listing, record: Mapping[str, Any]) -> Split:
+    """The split of the run with this `result.json`, of the images that it was made from."""
+    recipe = record["recipe"]
+    holdout = Holdout(
+        record["protocol"],
+        tuple(record.get("test_domains", [record["test_domain"]])),
+        tuple(record.get("train_domains", ())),
+    )
+    listing = without_label(listing, recipe.get("unlabelled"))
+    ratio, is_taught = recipe["label_ratio"], "teacher" in recipe
+    return Splits(listing, holdout.protocol, record["seed"], ratio, is_taught).of(holdout)
 
 
 def domain_split(count: int, seed: int, domain: int) -> tuple[Rows, Rows]:
@@ -132,8 +220,11 @@ def _by_domain(listing: Listing, seed: int) -> tuple[dict[str, Rows], dict[str, 
     for number, (name, rows) in enumerate(
         zip(listing.domains, np.split(in_order, ends[:-1]), strict=True)
     ):
-        larger, smaller = domain_split(len(rows), seed, number)
-        train[name], validation[name] = rows[larger], rows[smaller]
+        # The labelled rows are divided as they would be without the others.
+        has_label = listing.labels[rows] != NO_LABEL
+        larger, smaller = domain_split(int(has_label.sum()), seed, number)
+        train[name] = np.concatenate([rows[has_label][larger], rows[~has_label]])
+        validation[name] = rows[has_label][smaller]
     return train, validation
 
 
@@ -141,6 +232,7 @@ def _official(listing: Listing, seed: int) -> tuple[dict[str, Rows], dict[str, R
     train, validation = (
         np.flatnonzero(listing.parts == PARTS.index(one)) for one in ("train", "val")
     )
+    validation = validation[listing.labels[validation] != NO_LABEL]
     # Shuffled, so that a label ratio keeps a random share.
     train = np.random.RandomState(seed).permutation(train)
     domains = listing.domain_ids[train]

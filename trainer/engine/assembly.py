@@ -1,6 +1,7 @@
 """From a `RunSpec` to a fresh learner, and the batches that it learns from."""
 
 import copy
+import dataclasses
 import logging
 
 from featcache.anchors.cached import CachedAnchors
@@ -17,6 +18,7 @@ from trainer.engine.compiler import Compiler, compiling_pays
 from trainer.engine.encoder import Encoder, needs_checkpointing
 from trainer.engine.learner import Learner
 from trainer.engine.loop import seed_generators
+from trainer.engine.teacher import TaughtLearner, Teaching
 from trainer.methods.base import built
 
 log = logging.getLogger(__name__)
@@ -72,7 +74,12 @@ def assemble(spec: RunSpec, inputs: Inputs | None = None, runs: int = 1) -> tupl
         f"{counted(spec.images_a_step, 'image')} a step, in {counted(views, 'view')}."
     )
     encode = Encoder(backbone, runtime, checkpointed=checkpointed, dropout=objective.recipe.dropout)
-    return Learner(encode, method, runtime, compiler), batches
+    parts = (encode, method, runtime, compiler)
+    if teacher := spec.teacher:
+        width = teacher.cache.manifest.shapes.width
+        learner = TaughtLearner(*parts, width=width, weight=teacher.weight)
+        return learner, dataclasses.replace(batches, teacher=Teaching(spec))
+    return Learner(*parts), batches
 
 
 def _compiler(spec: RunSpec, runs: int) -> Compiler:

@@ -1,41 +1,53 @@
-"""A classifier's start: logistic regression on the cached embeddings of its training images."""
+"""Linear probes on a cache's embeddings: as a run of its own, and as a classifier's start."""
+
+import functools
+import time
 
 import numpy as np
-import torch
-from torch import Tensor, nn
-from torch.nn import functional as F
+from torch import nn
 
-from featcache.cache.reader import Cache
-from featcache.stores.table import Rows
+from trainer.config.spec import RunSpec
+from trainer.engine.linear import Examples, Regression, best_probe
+from trainer.engine.outcome import conclude
+from trainer.runs.model_file import SavedProbe
 
-_IMAGES_AT_MOST = 60_000
-_ITERATIONS = 100
-_WEIGHT_DECAY = 1e-3
+_START_FROM_AT_MOST = 60_000
+_START_PENALTY = 1e-3
 
 
-def start_from_probe(classifier: nn.Linear, cache: Cache, groups: list[Rows]) -> None:
+def run_probe(spec: RunSpec) -> None:
+    started, folder, examples = time.monotonic(), spec.folder, _examples(spec)
+    with folder.locked():
+        if folder.is_finished:  # by another process, just now
+            return
+        folder.write_settings(spec.heading() | {"given": spec.given})
+        fitted = best_probe(examples, spec.split, lambda scores: getattr(scores, spec.metric))
+        assert spec.cache is not None
+        model = SavedProbe(spec.cache.manifest, fitted.classifier, list(spec.index.classes))
+        tried = [
+            {"penalty": penalty, "val_loss": scores.loss, "val_accuracy": scores.accuracy}
+            for penalty, scores in fitted.validation.items()
+        ]
+        facts = {
+            "penalty": fitted.penalty,
+            "penalties": tried,
+            "steps_run": 0,
+            "selected_steps": [0, 0],
+            "resumed_from": None,
+            "seconds_per_step": None,
+        }
+        conclude(spec, model, functools.partial(examples.score, fitted.classifier), facts, started)
+
+
+def start_from_probe(classifier: nn.Linear, spec: RunSpec) -> None:
+    groups = spec.split.labelled
     # Groups are shuffled, so their first rows are a fair sample.
-    rows = np.sort(np.concatenate([group[: _IMAGES_AT_MOST // len(groups)] for group in groups]))
-    device = classifier.weight.device
-    embeddings = torch.from_numpy(cache.embeddings(rows).astype(np.float32)).to(device)
-    labels = torch.from_numpy(cache.index.labels[rows].astype(np.int64)).to(device)
-    # Standardised, so that one weight decay suits every backbone's scale.
-    centre = embeddings.mean(dim=0)
-    spread = (embeddings - centre).std().clamp(min=1e-6)
-    embeddings = (embeddings - centre) / spread
-    optimizer = torch.optim.LBFGS(
-        classifier.parameters(), max_iter=_ITERATIONS, line_search_fn="strong_wolfe"
-    )
+    rows = np.concatenate([group[: _START_FROM_AT_MOST // len(groups)] for group in groups])
+    regression = Regression(_examples(spec), rows, centred=classifier.bias is not None)
+    regression.fit(classifier, _START_PENALTY)
+    regression.unstandardise(classifier)
 
-    def loss() -> Tensor:
-        optimizer.zero_grad()
-        value = F.cross_entropy(classifier(embeddings), labels)
-        value = value + _WEIGHT_DECAY * classifier.weight.square().sum()
-        value.backward()
-        return value.detach()
 
-    optimizer.step(loss)
-    optimizer.zero_grad()
-    with torch.no_grad():
-        classifier.weight.div_(spread)
-        classifier.bias.sub_(classifier.weight @ centre)
+def _examples(spec: RunSpec) -> Examples:
+    assert spec.cache is not None
+    return Examples(spec.cache.embeddings, spec.index, spec.runtime.device)

@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import platform
 import re
 import statistics
 import time
@@ -11,12 +10,9 @@ from contextlib import contextmanager
 from typing import cast
 
 import numpy as np
-import PIL
-import timm
 import torch
 from torch import nn
 
-import featcache
 from featcache.cache.freshness import check_anchors
 from trainer.config.resolver import resolve
 from trainer.config.settings import TrainSettings
@@ -26,11 +22,13 @@ from trainer.engine.assembly import Inputs, assemble
 from trainer.engine.learner import Learner
 from trainer.engine.loop import Loop
 from trainer.engine.norms import refresh_norms
-from trainer.engine.probe import start_from_probe
+from trainer.engine.outcome import conclude, oracle_line, validation_line
+from trainer.engine.probe import run_probe, start_from_probe
 from trainer.engine.selection import selector_for
 from trainer.engine.validation import Evaluator
 from trainer.runs.folder import Record, RunError
-from trainer.runs.model_file import save_model, trained_model
+from trainer.runs.model_file import trained_model
+from trainer.runs.run import Run
 
 log = logging.getLogger(__name__)
 
@@ -53,11 +51,14 @@ def carry_out(specs: list[RunSpec]) -> list[Record]:
             continue
         generators = torch.random.fork_rng(devices=[runtime.device] if runtime.is_cuda else [])
         with runtime.selected(), generators, _explaining_memory(spec):
+            if spec.objective.is_probe:
+                run_probe(spec)
+                continue
             if inputs is None:
                 _check_anchors(spec)
                 inputs = Inputs(spec)
             _run(spec, *assemble(spec, inputs, len(specs)))
-    return [spec.folder.read_result() | {"path": str(spec.folder.path)} for spec in specs]
+    return [Run.read(spec.folder).record | {"path": str(spec.folder.path)} for spec in specs]
 
 
 def _check_anchors(spec: RunSpec) -> None:
@@ -83,74 +84,42 @@ def _slow_data_remedy(spec: RunSpec) -> str:
 
 def _run(spec: RunSpec, learner: Learner, batches: Batches) -> None:
     started = time.monotonic()
-    recipe, index, split, folder, metric = (
-        spec.objective.recipe,
-        spec.index,
-        spec.split,
-        spec.folder,
-        spec.metric,
-    )
-    method = learner.method
-    if recipe.probe_init and spec.cache:
-        start_from_probe(cast(nn.Linear, method.classifier), spec.cache, split.train)
-    evaluator = Evaluator(
+    method, index, folder = learner.method, spec.index, spec.folder
+    if method.recipe.probe_init:
+        start_from_probe(cast(nn.Linear, method.classifier), spec)
+    score = Evaluator(
         learner.backbone, method, index, batches.pixels, spec.runtime, batches.threads
-    )
-
-    def validate(*, with_oracle: bool = recipe.track_test) -> Record:
-        scores = evaluator.mean_over(split.validation)
-        line = {f"val_{name}": getattr(scores, name) for name in ("loss", "accuracy", metric)}
-        if with_oracle:
-            line["oracle_test_accuracy"] = evaluator.score(split.test).accuracy
-        return line
-
+    ).score
     loop = Loop(
         learner,
         selector_for(learner, spec.objective.selection),
         batches,
-        validate,
-        f"val_{metric}",
+        lambda: validation_line(spec, score) | oracle_line(spec, score),
+        f"val_{spec.metric}",
         folder,
         _slow_data_remedy(spec),
     )
-    heading = spec.heading()
     with folder.locked():
         if folder.is_finished:  # by another process, just now
             return
-        folder.write_settings(heading | {"given": spec.given})
+        folder.write_settings(spec.heading() | {"given": spec.given})
         if resumed_from := loop.resume():
             log.info(f"Resuming {folder.path} from step {resumed_from}")
-        loop.run(
-            f"Holding out {spec.test_domain}" if len(split.test) else "Training on all domains"
-        )
+        has_test = len(spec.split.test) > 0
+        loop.run(f"Holding out {spec.test_domain}" if has_test else "Training on all domains")
 
         first, last = loop.selector.select()
         refresh_norms(learner, batches)
-        test = evaluator.score(split.test) if len(split.test) else None
         ends = [0, *(line["step"] for line in loop.progress.history)]
-        outcome = validate(with_oracle=False) | {
-            "test_accuracy": test and test.accuracy,
-            "test_macro_f1": test and test.macro_f1,
-            "test_worst_domain_accuracy": test and test.worst_domain_accuracy,
+        facts = {
             "steps_run": loop.progress.step,
             "selected_steps": [ends[first] + 1, ends[last + 1]],
             "resumed_from": resumed_from,
             "seconds_per_step": statistics.median(loop.progress.step_seconds),
-            "seconds": time.monotonic() - started,
         }
-        sizes = spec.sizes(learner.backbone)
-        save_model(folder.model, trained_model(learner.backbone, method, sizes, index))
-        folder.write_result(heading | outcome | _machine(spec))
+        model = trained_model(learner.backbone, method, spec.sizes(learner.backbone), index)
+        conclude(spec, model, score, facts, started)
         folder.checkpoint.unlink(missing_ok=True)
-
-
-def _machine(spec: RunSpec) -> Record:
-    modules = {"dccl": featcache, "torch": torch, "timm": timm, "numpy": np, "pillow": PIL}
-    versions = {name: str(module.__version__) for name, module in modules.items()}
-    return {
-        "versions": versions | {"python": platform.python_version()},
-        "hardware": spec.runtime.hardware,
-    }
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from trainer.methods.files import MethodFile
 from trainer.methods.miro import Miro
 from trainer.methods.options import options_of
 from trainer.methods.pcl import Pcl
+from trainer.methods.probe import Probe
 from trainer.methods.self_contrast import SelfContrast
 
 log = logging.getLogger(__name__)
@@ -27,6 +28,7 @@ METHODS: dict[str, type[Method]] = {
     "erm": Erm,
     "miro": Miro,
     "pcl": Pcl,
+    "probe": Probe,
     "self-contrast": SelfContrast,
     "swad": Swad,
 }

@@ -9,9 +9,10 @@ import safetensors
 import torch
 from torch import Tensor, nn
 
-from featcache.backbones.backbone import Backbone, backbone_with
+from featcache.backbones.backbone import Backbone, backbone_with, load_backbone
 from featcache.backbones.description import Shapes
 from featcache.backbones.weights import untrained_network
+from featcache.cache.format.manifest import Manifest
 from featcache.datasets.images import canvas_size
 from featcache.datasets.index import Decoding, Index
 from featcache.errors import SettingsError
@@ -23,6 +24,7 @@ from trainer.recipe import Recipe
 from trainer.runs.checkpoint import checksum, save_tensors
 from trainer.runs.folder import FORMAT_VERSION, RunError, refuse_newer
 
+_PROBE_VERSION = 2  # a probe's file alone: version 1 held every backbone
 _ROUNDING = 0.01  # TF32 on a GPU, against fp32 on a CPU
 
 
@@ -40,6 +42,15 @@ class SavedModel:
     def modules(self) -> nn.Module:
         modules = {"backbone": self.backbone.network, "classifier": self.classifier}
         return nn.ModuleDict(modules | ({"method": self.method} if self.method else {}))
+
+
+@dataclass(frozen=True)
+class SavedProbe:
+    """Its file names the frozen network and does not hold it. It loads as a `SavedModel`."""
+
+    cached: Manifest
+    classifier: nn.Linear
+    classes: list[str]
 
 
 def trained_model(backbone: Backbone, method: Method, sizes: Sizes, index: Index) -> SavedModel:
@@ -68,12 +79,38 @@ def _is_edited(backbone: Backbone, method: Method) -> bool:
     )
 
 
-def save_model(path: Path, model: SavedModel) -> None:
-    backbone = model.backbone
+def save_model(path: Path, model: SavedModel | SavedProbe) -> None:
+    if isinstance(model, SavedProbe):
+        return _write(path, nn.ModuleDict({"classifier": model.classifier}), _of_probe(model))
+    return _write(path, model.modules(), _described(model))
+
+
+def _write(path: Path, modules: nn.Module, description: dict[str, Any]) -> None:
     tensors = {
         name: one.cpu().clone(memory_format=torch.contiguous_format)
-        for name, one in model.modules().state_dict().items()
+        for name, one in modules.state_dict().items()
     }
+    description["checksum"] = checksum(json.dumps(description), tensors)
+    # One key, because safetensors writes several in any order, and equal runs give equal files.
+    save_tensors(path, tensors, {"dccl": json.dumps(description)})
+
+
+def _of_probe(probe: SavedProbe) -> dict[str, Any]:
+    identity = probe.cached.identity
+    sizes = {name: getattr(identity, name) for name in ("decoding", "canvas_size", "image_size")}
+    return {
+        "format_version": _PROBE_VERSION,
+        "algorithm": "probe",
+        "backbone": identity.backbone,
+        "frozen": {"hash": identity.weights, "file": probe.cached.origin.weights_file},
+        "classes": probe.classes,
+        "classifier": "linear",
+        "preprocessing": sizes | identity.normalization,
+    }
+
+
+def _described(model: SavedModel) -> dict[str, Any]:
+    backbone = model.backbone
     description = {
         "format_version": FORMAT_VERSION,
         "algorithm": model.algorithm,
@@ -94,9 +131,7 @@ def save_model(path: Path, model: SavedModel) -> None:
             "recipe": vars(recipe) | {"config": config},
             "sizes": asdict(model.sizes),
         }
-    description["checksum"] = checksum(json.dumps(description), tensors)
-    # One key, because safetensors writes several in any order, and equal runs give equal files.
-    save_tensors(path, tensors, {"dccl": json.dumps(description)})
+    return description
 
 
 def load_model(path: Path, device: torch.device, algorithm: str | None = None) -> SavedModel:
@@ -105,7 +140,8 @@ def load_model(path: Path, device: torch.device, algorithm: str | None = None) -
         with safetensors.safe_open(path, "pt") as file:
             description = json.loads((file.metadata() or {})["dccl"])
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        refuse_newer(description["format_version"], path)
+        if description["format_version"] != _PROBE_VERSION:
+            refuse_newer(description["format_version"], path)
         if description.pop("checksum") != checksum(json.dumps(description), tensors):
             raise ValueError("it does not match its checksum")
     except (safetensors.SafetensorError, OSError, KeyError, ValueError) as error:
@@ -124,9 +160,11 @@ def load_model(path: Path, device: torch.device, algorithm: str | None = None) -
         model.backbone.to(device)
         model.modules().to(device).eval()
         return model
-    backbone = backbone_with(
-        description["backbone"], preprocessing["image_size"], part("backbone.")
-    )
+    network = (description["backbone"], preprocessing["image_size"])
+    if frozen := description.get("frozen"):
+        backbone = _frozen_backbone(path, *network, frozen)
+    else:
+        backbone = backbone_with(*network, part("backbone."))
     state, width = part("classifier."), backbone.shapes.width
     classifier: nn.Module
     match description["classifier"]:
@@ -147,6 +185,22 @@ def load_model(path: Path, device: torch.device, algorithm: str | None = None) -
         preprocessing["decoding"],
         description["algorithm"],
     )
+
+
+def _frozen_backbone(path: Path, name: str, image_size: int, frozen: dict[str, Any]) -> Backbone:
+    file = frozen["file"] and Path(frozen["file"])
+    if file and not file.is_file():
+        raise RunError(
+            f"{path} is a probe on the weights in {file}, which is gone. Put that file back. "
+            "`dccl export` then makes a model that holds them."
+        )
+    backbone = load_backbone(name, image_size, file)
+    if backbone.pretrained_hash != frozen["hash"]:
+        raise RunError(
+            f"{path} is a probe on other weights than {file or name} has now. Put the old ones "
+            "back, or build the cache and fit the probe again."
+        )
+    return backbone
 
 
 def _with_its_method(path: Path, description: dict[str, Any], algorithm: str | None) -> SavedModel:

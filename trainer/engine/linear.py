@@ -1,0 +1,112 @@
+"""Logistic regression on cached embeddings: for probes, --probe-init and a teacher's labels."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from featcache.datasets.index import Index
+from featcache.progress import track
+from featcache.stores.table import Rows
+from trainer.data.splits import Split
+from trainer.engine.validation import Scores, mean_scores, scores_of
+
+# Of the squared weights, for embeddings of unit variance. A tie goes to the stronger.
+PENALTIES = (1.0, 0.1, 0.01, 0.001, 0.0001)
+_ITERATIONS = 100
+_ROWS_AT_ONCE = 8192
+
+
+@dataclass(frozen=True)
+class Examples:
+    embeddings: Callable[[Rows], NDArray[np.float16]]
+    index: Index
+    device: torch.device
+
+    def read(self, rows: Rows) -> Tensor:
+        return torch.from_numpy(np.ascontiguousarray(self.embeddings(rows))).to(self.device)
+
+    @torch.no_grad()
+    def score(self, classifier: nn.Module, rows: Rows) -> Scores:
+        rows = np.sort(rows)
+        logits = [classifier(self.read(piece).float()).cpu() for piece in pieces(rows)]
+        return scores_of(torch.cat(logits), self.index, rows)
+
+
+class Regression:
+    """Embeddings stay in 16 bits and are widened a piece at a time, so that DomainNet fits."""
+
+    def __init__(self, examples: Examples, rows: Rows, *, centred: bool = True) -> None:
+        rows = np.sort(rows)
+        self._count = len(rows)
+        self._embeddings = [examples.read(piece) for piece in pieces(rows)]
+        labels = torch.from_numpy(examples.index.labels[rows].astype(np.int64))
+        self._labels = labels.to(examples.device).split(_ROWS_AT_ONCE)
+        # Standardised, so that one penalty suits every backbone's scale.
+        sums = torch.stack([piece.float().sum(dim=0) for piece in self._embeddings])
+        self._centre = sums.sum(dim=0) / len(rows) * centred
+        squares = torch.stack([(piece - self._centre).square().sum() for piece in self._embeddings])
+        self._spread = (squares.sum() / (len(rows) * len(self._centre))).sqrt().clamp(min=1e-6)
+
+    def fit(self, classifier: nn.Linear, penalty: float) -> None:
+        """From where it stands. It then takes standardised embeddings, until `unstandardise`."""
+        optimizer = torch.optim.LBFGS(
+            classifier.parameters(), max_iter=_ITERATIONS, line_search_fn="strong_wolfe"
+        )
+
+        def loss() -> Tensor:
+            optimizer.zero_grad()
+            total = penalty * classifier.weight.square().sum()
+            total.backward()
+            for piece, labels in zip(self._embeddings, self._labels, strict=True):
+                logits = classifier(piece.float().sub_(self._centre).div_(self._spread))
+                part = F.cross_entropy(logits, labels, reduction="sum") / self._count
+                part.backward()
+                total = total.detach() + part.detach()
+            return total
+
+        optimizer.step(loss)
+        optimizer.zero_grad()
+
+    @torch.no_grad()
+    def unstandardise(self, classifier: nn.Linear) -> nn.Linear:
+        classifier.weight.div_(self._spread)
+        if classifier.bias is not None:
+            classifier.bias.sub_(classifier.weight @ self._centre)
+        return classifier
+
+
+class Fitted(NamedTuple):
+    classifier: nn.Linear
+    penalty: float
+    validation: dict[float, Scores]  # by penalty
+
+
+def best_probe(examples: Examples, split: Split, merit: Callable[[Scores], float]) -> Fitted:
+    """Fitted to the labelled training images, with the penalty that validates best."""
+    rows = np.concatenate(split.labelled)
+    regression, shape = Regression(examples, rows), examples.read(rows[:1]).shape
+    running = nn.Linear(shape[1], len(examples.index.classes), device=examples.device)
+    for parameter in running.parameters():
+        nn.init.zeros_(parameter)
+    fitted, validation = {}, {}
+    with track("Fitting a probe", len(PENALTIES), "penalties") as advance:
+        for penalty in PENALTIES:
+            regression.fit(running, penalty)
+            fitted[penalty] = classifier = regression.unstandardise(copy.deepcopy(running))
+            validation[penalty] = mean_scores(
+                [examples.score(classifier, group) for group in split.validation]
+            )
+            advance(1)
+    best = max(PENALTIES, key=lambda penalty: merit(validation[penalty]))
+    return Fitted(fitted[best], best, validation)
+
+
+def pieces(rows: Rows) -> list[Rows]:
+    return np.split(rows, range(_ROWS_AT_ONCE, len(rows), _ROWS_AT_ONCE))
