@@ -13,7 +13,7 @@ from trainer.config.memo import Memo
 from trainer.config.spec import RunSpec
 from trainer.config.warnings import warnings_of
 from trainer.data.splits import Splits
-from trainer.methods.base import built, hook
+from trainer.methods.base import built, optimizers_of
 
 # Up to this size every byte is checked at the start. Past it, rows are checked as they are read.
 _CHECK_WHOLE_UP_TO = 4 * 10**9
@@ -68,13 +68,13 @@ def _check_method(spec: RunSpec) -> None:
         raise SettingsError(
             f"{name} needs {needs.sources} source domains, and a batch has {sources}."
         )
-    if sources < len(groups) and getattr(needs, "every_source", False):
+    if sources < len(groups) and needs.every_source:
         raise SettingsError(f"{name} needs every source in every step. Drop --domains-per-step.")
     if recipe.batch_size < needs.batch_size:
         raise SettingsError(f"{name} needs a --batch-size of {needs.batch_size} or more.")
     with torch.random.fork_rng(devices=[]):
         method, backbone = built(spec.objective.method, recipe, spec.sizes(backbone), backbone)
-        optimizers = hook(method, "build_optimizers")(backbone).values()
+        optimizers = optimizers_of(method, backbone).values()
     tuned = {
         one
         for optimizer in optimizers

@@ -58,9 +58,7 @@ def resolve(
     )
     networks = Networks(
         cache,
-        settings.backbone
-        or getattr(objective.method, "default_backbone", None)
-        or DEFAULT_BACKBONE,
+        settings.backbone or objective.method.default_backbone or DEFAULT_BACKBONE,
         settings.weights,
         settings.anchor_backbone,
         settings.anchor_weights,

@@ -110,7 +110,8 @@ class Loop:
         length = progress.step - (progress.history[-1]["step"] if progress.history else 0)
         sums, absences = self._checked_sums(), progress.absences
         losses = {name: total / (length - absences.get(name, 0)) for name, total in sums.items()}
-        line = {"step": progress.step, **self.validate(), "losses": losses}
+        with self.selector.validating():
+            line = {"step": progress.step, **self.validate(), "losses": losses}
         self._refuse_unless_finite({"validation": line["val_loss"]})
         self.selector.after_validation(line["val_loss"], line[self.score_name])
         progress.history.append(line)

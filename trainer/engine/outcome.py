@@ -1,6 +1,7 @@
 """How a run ends, tuned or a probe: its scores, its model and its `result.json`."""
 
 import platform
+import statistics
 import time
 from collections.abc import Callable
 
@@ -36,7 +37,7 @@ def oracle_line(spec: RunSpec, score: Score) -> Record:
         | {"smaller": score(smaller).accuracy if len(smaller) else None}
         for name, (larger, smaller) in spec.split.held_out.items()
     }
-    mean = float(np.mean([parts["larger"] for parts in by_domain.values()]))
+    mean = statistics.fmean(parts["larger"] or 0 for parts in by_domain.values())
     return {"oracle_test_accuracy": mean, "oracle_by_domain": by_domain}
 
 

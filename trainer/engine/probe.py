@@ -6,6 +6,9 @@ import time
 import numpy as np
 from torch import nn
 
+from featcache.cache.reader import Cache
+from featcache.datasets.index import Index
+from featcache.stores.table import Rows
 from trainer.config.spec import RunSpec
 from trainer.engine.linear import Examples, Regression, best_probe
 from trainer.engine.outcome import conclude
@@ -16,13 +19,14 @@ _START_PENALTY = 1e-3
 
 
 def run_probe(spec: RunSpec) -> None:
-    started, folder, examples = time.monotonic(), spec.folder, _examples(spec)
+    assert spec.cache is not None
+    started, folder = time.monotonic(), spec.folder
+    examples = Examples(spec.cache.embeddings, spec.index, spec.runtime.device)
     with folder.locked():
         if folder.is_finished:  # by another process, just now
             return
         folder.write_settings(spec.heading() | {"given": spec.given})
         fitted = best_probe(examples, spec.split, lambda scores: getattr(scores, spec.metric))
-        assert spec.cache is not None
         model = SavedProbe(spec.cache.manifest, fitted.classifier, list(spec.index.classes))
         tried = [
             {"penalty": penalty, "val_loss": scores.loss, "val_accuracy": scores.accuracy}
@@ -39,15 +43,12 @@ def run_probe(spec: RunSpec) -> None:
         conclude(spec, model, functools.partial(examples.score, fitted.classifier), facts, started)
 
 
-def start_from_probe(classifier: nn.Linear, spec: RunSpec) -> None:
-    groups = spec.split.labelled
+def start_from_probe(
+    classifier: nn.Linear, cache: Cache, groups: list[Rows], index: Index | None = None
+) -> None:
     # Groups are shuffled, so their first rows are a fair sample.
     rows = np.concatenate([group[: _START_FROM_AT_MOST // len(groups)] for group in groups])
-    regression = Regression(_examples(spec), rows, centred=classifier.bias is not None)
+    examples = Examples(cache.embeddings, index or cache.index, classifier.weight.device)
+    regression = Regression(examples, rows, centred=classifier.bias is not None)
     regression.fit(classifier, _START_PENALTY)
     regression.unstandardise(classifier)
-
-
-def _examples(spec: RunSpec) -> Examples:
-    assert spec.cache is not None
-    return Examples(spec.cache.embeddings, spec.index, spec.runtime.device)

@@ -85,8 +85,8 @@ def _slow_data_remedy(spec: RunSpec) -> str:
 def _run(spec: RunSpec, learner: Learner, batches: Batches) -> None:
     started = time.monotonic()
     method, index, folder = learner.method, spec.index, spec.folder
-    if method.recipe.probe_init:
-        start_from_probe(cast(nn.Linear, method.classifier), spec)
+    if method.recipe.probe_init and spec.cache:
+        start_from_probe(cast(nn.Linear, method.classifier), spec.cache, spec.split.labelled, index)
     score = Evaluator(
         learner.backbone, method, index, batches.pixels, spec.runtime, batches.threads
     ).score

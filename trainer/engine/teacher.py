@@ -78,17 +78,17 @@ class TaughtLearner(Learner):
         }
         self._modules[TERM] = self.head
         lr = _HEAD_LR_FACTOR * self.method.recipe.lr
-        self._optimizers[TERM] = torch.optim.Adam(self.head.parameters(), lr=lr, fused=True)
+        self._optimizers[TERM] = Optimizers.new(self.method.recipe, self.head.parameters(), lr=lr)
         if vars(self.method).pop("forward", None):  # its embedding could not be watched
             self.encode.forward = self.compiler(self.backbone)
-        self._own_step = self._train_step
-        self._train_step = self._taught_step
+        self._untaught_step = self._methods_step
+        self._methods_step = self._taught_step
 
     def _taught_step(
         self, encode: Encoder, batch: TaughtBatch, optimizers: Optimizers
     ) -> dict[str, Tensor]:
         step = _TaughtStep(self, batch, optimizers)
-        terms = dict(self._own_step(_Watched(encode, step), batch, _Joined(optimizers, step)))
+        terms = dict(self._untaught_step(_Watched(encode, step), batch, _Joined(optimizers, step)))
         if not step.has_descended:  # the method moves its weights by hand
             step.descend(torch.zeros((), device=batch.labels.device), *self.tuning)
         return terms if step.term is None else terms | {TERM: step.term}
