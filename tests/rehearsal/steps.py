@@ -1,11 +1,13 @@
-"""Reaches into a run through torch's optimizer hooks, whichever module holds the loop."""
+"""Reaches into a run between its steps, each of which may be several updates."""
 
 import functools
 import itertools
 from contextlib import ExitStack, contextmanager
+from unittest import mock
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from trainer.engine.learner import Learner
 
 # One validation, at the end, so that nothing between the steps has cause to wait.
 BRIEF = {"steps": 2, "eval_every": 2, "batch_size": 4, "test_domain": "red"}
@@ -16,12 +18,13 @@ def after_steps(actions):
     """Call `actions[n]` when step n has updated the weights. The run must get that far."""
     numbers, pending = itertools.count(1), dict(actions)
 
-    def act(optimizer, args, kwargs):
-        is_probe = isinstance(optimizer, torch.optim.LBFGS)
-        if not is_probe and (action := pending.pop(next(numbers), None)):
+    def step(*given, usual=Learner.step):
+        terms = usual(*given)
+        if action := pending.pop(next(numbers), None):
             action()
+        return terms
 
-    with register_optimizer_step_post_hook(act):
+    with mock.patch.object(Learner, "step", step):
         yield
     assert not pending, f"The run never took the steps {list(pending)}."
 
@@ -37,7 +40,7 @@ def waits_refused():
 
 @contextmanager
 def waits_refused_in_steps(last=BRIEF["steps"]):
-    """All between the first update and the last: batches, losses, gradients and averaging.
+    """All between the first step's end and the last's: batches, losses, gradients and averaging.
 
     The first step may wait, as it sets things up. No validation may fall before the last.
     """

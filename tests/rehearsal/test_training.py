@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.rehearsal.steps import after_steps, waits_refused_in_steps
-from trainer.methods.registry import METHODS
+from tests.training.method_cases import CASES, as_toml
 
 pytestmark = pytest.mark.cuda
 
@@ -17,14 +17,14 @@ def is_trained_on_the_device(run):
     return is_finite and run.result["hardware"] == torch.cuda.get_device_name()
 
 
-@pytest.mark.parametrize(
-    ("precision", "resident"), [("bf16", True), ("fp16", False)], ids=["bf16", "fp16-streamed"]
-)
-@pytest.mark.parametrize("algorithm", METHODS)
-def test_no_methods_step_waits(train, algorithm, precision, resident):
-    flags = {"algorithm": algorithm, "precision": precision, "resident": resident}
-    with waits_refused_in_steps():
-        run = train(live=True, **flags)
+@pytest.mark.parametrize("algorithm", CASES)
+def test_no_methods_step_waits(train, algorithm):
+    # DANN's sides take turns, so each needs a step after the first.
+    steps = 3 if algorithm in ("dann", "cdann") else 2
+    flags = {"algorithm": algorithm, "steps": steps, "eval_every": steps, "batch_size": 2}
+    Path("options.toml").write_text(as_toml(CASES[algorithm]))
+    with waits_refused_in_steps(last=steps):
+        run = train(live=True, config="options.toml", precision="bf16", **flags)
     assert is_trained_on_the_device(run)
 
 
@@ -33,7 +33,10 @@ def test_no_methods_step_waits(train, algorithm, precision, resident):
     [
         {"positives": "same-domain", "head_layers": 2, "gt_view": "other", "track_test": True},
         {"positives": "other-domains", "probe_init": True},
-        {"algorithm": "pcl", "pcl_alignment": True},
+        {"algorithm": "pcl", "pcl_alignment": True, "precision": "fp16", "resident": False},
+        {"live": True, "precision": "fp16", "resident": False},
+        {"algorithm": "mldg", "precision": "fp16", "optimizer": "adamw", "batch_size": 1},
+        {"algorithm": "mixstyle", "set": "across_domains=true", "optimizer": "sgd", "warmup": 3},
     ],
     ids=str,
 )
@@ -50,20 +53,19 @@ def test_reading_ahead_does_not_wait(train, resident):
     assert is_trained_on_the_device(run)
 
 
-@pytest.mark.parametrize("name", ["irm", "fish", "dann", "moco"])
-def test_no_example_methods_step_waits(train, pytestconfig, name):
-    path = pytestconfig.rootpath / "examples" / "methods" / f"{name}.py"
+def test_the_example_methods_step_does_not_wait(train, pytestconfig):
+    path = pytestconfig.rootpath / "examples" / "methods" / "sam.py"
     with waits_refused_in_steps():
         assert is_trained_on_the_device(train(algorithm=path, precision="bf16", batch_size=2))
 
 
 def test_the_manuals_method_file_trains_without_waiting(train, pytestconfig):
     manual = (pytestconfig.rootpath / "docs" / "extending.md").read_text()
-    Path("coral.py").write_text(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1])
+    Path("centres.py").write_text(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1])
     with waits_refused_in_steps():
-        run = train(algorithm="coral.py")
+        run = train(algorithm="centres.py")
     assert is_trained_on_the_device(run)
-    assert run.losses["coral"] > 0
+    assert run.losses["spread"] > 0
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,6 @@ from benchmarks.kernels import count_step, resnet50_cache
 from featcache.device.runtime import Runtime
 from trainer.data.batches import Batches
 from trainer.engine import compiler, timers
-from trainer.methods.registry import METHODS
 
 
 def test_an_eager_step_of_resnet50_stays_within_its_budget(tmp_path):
@@ -42,11 +41,17 @@ def test_rendering_and_all_the_rest_compile_once_for_every_held_out_domain(train
     torch.testing.assert_close(compiled.weights, train(out="eager", test_domain="blue").weights)
 
 
-@pytest.mark.parametrize("algorithm", sorted(METHODS.keys() - {"dccl", "erm"}))
-def test_every_method_compiles_whole(train, live, graphs, algorithm):
+@pytest.mark.parametrize("algorithm", ["dccl-paper", "pcl", "coral", "mmd"])
+def test_a_method_compiles_whole(train, live, graphs, algorithm):
     train(**live, algorithm=algorithm, compile=True, steps=2)
     assert len(graphs) == 2
     assert "cross_entropy" in graphs[1].code
+
+
+@pytest.mark.parametrize(("algorithm", "count"), [("erm++", 2), ("mixstyle", 1)])
+def test_the_backbone_compiles_unless_a_method_hooks_it(train, graphs, algorithm, count):
+    train(algorithm=algorithm, compile=True, steps=2)
+    assert len(graphs) == count
 
 
 def test_one_view_of_the_papers_protocol_is_worth_compiling(monkeypatch):

@@ -1,4 +1,3 @@
-import re
 from pathlib import Path
 
 import numpy as np
@@ -11,23 +10,16 @@ from trainer.config.objective import resolve_objective
 from trainer.config.settings import TrainSettings
 from trainer.engine.probe import start_from_probe
 
-ROOT = Path(__file__).parents[2]
-
 
 @pytest.mark.parametrize(
     ("flags", "terms", "anchors"),
     [
-        ({}, "ce cdc pma gt", "online"),
         ({"cdc": False}, "ce pma gt", "online"),
         ({"pma": False, "gt": False}, "ce cdc", "none"),
-        ({"algorithm": "dccl-paper"}, "ce contrast gen", "online"),
-        ({"algorithm": "erm"}, "ce", "none"),
-        ({"algorithm": "miro"}, "ce gt", "online"),
-        ({"algorithm": "self-contrast"}, "ce cdc", "none"),
         ({"algorithm": "pcl", "pcl_alignment": True}, "ce pcl alignment", "none"),
     ],
 )
-def test_a_method_logs_its_own_terms(train, live, flags, terms, anchors):
+def test_a_switch_decides_the_terms(train, live, flags, terms, anchors):
     run = train(**live, **flags)
     assert [list(line["losses"]) for line in run.metrics] == [terms.split()] * 2
     assert run.result["anchors"] == anchors
@@ -48,7 +40,15 @@ SWITCHES = {
         {"precision": "bf16"},
     ],
     "dccl-paper": [{"paper_lambda": 5}, {"paper_beta": 0.5}, {"temperature": 0.5}],
-    "swad": [{"augment": "aggressive"}, {"algorithm": "erm"}, {"algorithm": "self-contrast"}],
+    "swad": [
+        {"augment": "aggressive"},
+        {"algorithm": "erm"},
+        {"algorithm": "self-contrast"},
+        {"optimizer": "sgd"},
+        {"weight_decay": 0.5},
+        {"weight_decay": 0.5, "optimizer": "adamw"},
+        {"dropout": 0.5},
+    ],
     "self-contrast": [{"w_cdc": 3}, {"temperature": 0.5}, {"head_layers": 2}],
     "pcl": [{"pcl_alignment": True}, {"pcl_width": 8}],
 }
@@ -125,16 +125,6 @@ def test_a_probe_fits_the_cached_embeddings_of_its_rows(shared_cache):
 def test_pcl_recomputes_its_batch_norm_for_the_averaged_weights(train):
     weights = train(algorithm="pcl", steps=52, eval_every=26, batch_size=1).weights
     assert weights["classifier.0.1.num_batches_tracked"] == 50
-
-
-def test_the_method_in_the_docs_runs_from_outside_the_project(train, tmp_path):
-    page = (ROOT / "docs" / "extending.md").read_text()
-    (tmp_path / "coral.py").write_text(re.search(r"```python\n(.*?)```", page, re.S)[1])
-    coral = train(algorithm="coral.py")
-    assert coral.result["algorithm"].startswith("coral@")
-    assert coral.metrics[0]["losses"]["coral"] > 0
-    stem = "backbone.conv1.0.weight"
-    assert not torch.equal(coral.weights[stem], train(algorithm="swad").weights[stem])
 
 
 def test_a_method_without_forward_is_refused_before_it_trains(train, tmp_path):

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from tests.training.authors import VALUES
-from trainer.engine.selection import BestValidation, WeightAveraging, WeightSum
+from trainer.engine.selection import BestAverage, BestValidation, Last, WeightAveraging, WeightSum
 from trainer.engine.valley import Valley
 
 
@@ -23,8 +23,11 @@ def test_valleys_are_the_authors(case):
     assert valley.mean().tolist() == pytest.approx(shares)
 
 
-def walk(make_selector, validations):
-    """Move a weight to 1, 2, 3... times its start, validate every second step, and select."""
+def walk(make_selector, validations, validated=None):
+    """Move a weight to 1, 2, 3... times its start, validate every second step, and select.
+
+    The selector is made anew from its state after every step, as when a run resumes.
+    """
     start = torch.randn(4, 3, 2, 2).contiguous(memory_format=torch.channels_last)
     weight = nn.Parameter(start.clone())
     selector = make_selector(WeightSum([weight]))
@@ -32,7 +35,13 @@ def walk(make_selector, validations):
         weight.detach().copy_(step * start)
         selector.after_step()
         if step % 2 == 0:
+            with selector.validating():
+                if validated is not None:
+                    validated.append((weight / start).mean().item())
+            assert torch.equal(weight, step * start)
             selector.after_validation(*validations[step // 2 - 1])
+        state, selector = selector.state(), make_selector(WeightSum([weight]))
+        selector.restore(state)
     segments = selector.select()
     return segments, (weight / start).detach().flatten().tolist()
 
@@ -54,3 +63,18 @@ def test_erm_keeps_the_first_checkpoint_with_the_best_accuracy():
     segments, factors = walk(BestValidation, [(1, 0.2), (3, 0.9), (0, 0.9), (0, 0.5)])
     assert segments == (1, 1)
     assert factors == pytest.approx([4] * 48)
+
+
+def test_the_last_weights_are_kept_whatever_their_score():
+    segments, factors = walk(lambda _: Last(), [(1, 0.9), (3, 0.2)])
+    assert segments == (1, 1)
+    assert factors == pytest.approx([4] * 48)
+
+
+@pytest.mark.parametrize(("best", "segments"), [(0, (0, 0)), (2, (1, 2))])
+def test_the_running_mean_is_what_validates_and_its_best_is_kept(best, segments):
+    validated, scores = [], [(0, segment == best) for segment in range(4)]
+    found, factors = walk(lambda sums: BestAverage(sums, start=3), scores, validated)
+    assert validated == pytest.approx([2, 4, (4 + 5 + 6) / 3, (4 + 5 + 6 + 7 + 8) / 5])
+    assert found == segments
+    assert factors == pytest.approx([validated[best]] * 48)

@@ -22,11 +22,22 @@ class GenerativeLoss(nn.Module):
 
     def forward(self, maps: Sequence[Tensor], anchors: Anchors) -> Tensor:
         """`maps` (B, positions, C) are the tuned network's last layers."""
-        decoded, divergences = [], []
-        for mean, variance, decoder in zip(maps, self.variances(), self.decoders, strict=True):
-            mean = mean.float()
-            noise = torch.randn(mean.shape, device=mean.device)
-            decoded.append((mean + variance.sqrt() * noise) @ decoder.T)
-            divergences.append((mean.square().mean() + (variance - 1 - variance.log()).mean()) / 2)
+        decoded, penalties = [], []
+        for layer, (one, variance) in enumerate(zip(maps, self.variances(), strict=True)):
+            mean = self._encoded(layer, one.float())
+            latent = mean + variance.sqrt() * torch.randn(mean.shape, device=mean.device)
+            decoded.append(latent @ self.decoders[layer].T)
+            penalties.append(self._penalty(layer, mean, variance, latent))
         errors = [squares.mean() for squares in anchors.squared_differences(decoded)]
-        return torch.stack(errors + divergences).sum()
+        return torch.stack(errors + penalties).sum()
+
+    def _encoded(self, layer: int, maps: Tensor) -> Tensor:
+        return maps
+
+    def _penalty(self, layer: int, mean: Tensor, variance: Tensor, latent: Tensor) -> Tensor:
+        return divergence(mean, variance)
+
+
+def divergence(mean: Tensor, variance: Tensor) -> Tensor:
+    """KL from a unit normal, as a mean over elements."""
+    return (mean.square().mean() + (variance - 1 - variance.log()).mean()) / 2

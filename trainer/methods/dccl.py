@@ -4,12 +4,14 @@ The first view is always fresh and feeds CE. The second is the one with anchors,
 CDC takes both.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from featcache.anchors.interface import Anchors
 from featcache.backbones.backbone import Features
 from trainer.losses.contrast import same, supervised_contrast
 from trainer.losses.transformation import Variances, gaussian_transformation
@@ -51,6 +53,7 @@ class Dccl(Method):
         "TerraIncognita": {"w_pma": 0.1, "pma_temperature": 0.1, "head_layers": 2},
         "DomainNet": {"w_pma": 0.1, "pma_temperature": 0.1, "head_layers": 2},
     }
+    title = "DCCL"
     compiles_whole = True
     augment = "aggressive"
 
@@ -105,9 +108,11 @@ class Dccl(Method):
             )
         if recipe.gt and batch.anchored:
             maps = second.maps if recipe.gt_view == "same" else first.maps
-            squares = batch.anchored.anchors.squared_differences(maps)
-            terms["gt"] = gaussian_transformation(squares, self.variances())
+            terms["gt"] = self._transformation(maps, batch.anchored.anchors)
         return terms
+
+    def _transformation(self, maps: Sequence[Tensor], anchors: Anchors) -> Tensor:
+        return gaussian_transformation(anchors.squared_differences(maps), self.variances())
 
     def _cdc_positives(self, batch: Batch) -> Tensor:
         match self.recipe.positives:

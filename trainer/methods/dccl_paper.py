@@ -13,7 +13,7 @@ from trainer.methods.dccl import SKETCH_REUSE_LIMIT
 from trainer.methods.heads import projection_head
 from trainer.recipe import Recipe
 
-_STAGES = 4
+STAGES = 4
 
 
 class DcclPaper(Method):
@@ -25,13 +25,14 @@ class DcclPaper(Method):
         paper_beta: float = 0.05
         temperature: float = 0.1
 
+    title = "DCCL as printed"
     compiles_whole = True
     augment = "aggressive"
 
     def __init__(self, recipe: Recipe, sizes: Sizes) -> None:
         super().__init__(recipe, sizes)
         self.head = projection_head(sizes.backbone.width, layers=2)
-        self.generative = GenerativeLoss(list(sizes.backbone.taps.values())[-_STAGES:])
+        self.generative = GenerativeLoss(list(sizes.backbone.taps.values())[-STAGES:])
         self.weights = {"contrast": recipe.paper_lambda, "gen": recipe.paper_beta}
         self.rate_factors = {"classifier": 10, "generative.variances": 10, "head": 0.1}
 
@@ -52,5 +53,5 @@ class DcclPaper(Method):
         return {
             "ce": F.cross_entropy(self.classifier(fresh.embedding), batch.labels),
             "contrast": info_nce(queries, positives, self.recipe.temperature),
-            "gen": self.generative(anchored.maps[-_STAGES:], anchors),
+            "gen": self.generative(anchored.maps[-STAGES:], anchors),
         }

@@ -3,8 +3,12 @@
 from torch import nn
 
 
+def head_width(width: int) -> int:
+    return max(1, width // 4)
+
+
 def projection_head(width: int, layers: int) -> nn.Module:
-    narrow = max(1, width // 4)
+    narrow = head_width(width)
     if layers == 1:
         return nn.Linear(width, narrow)
     return nn.Sequential(

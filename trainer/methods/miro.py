@@ -19,6 +19,7 @@ class Miro(Method):
         w_gt: float = 0.1
 
     benchmark_defaults: ClassVar = {"PACS": {"w_gt": 0.01}, "VLCS": {"w_gt": 0.01}}
+    title = "MIRO"
     compiles_whole = True
 
     def __init__(self, recipe: Recipe, sizes: Sizes) -> None:

@@ -34,6 +34,7 @@ class Pcl(Method):
         pcl_alignment: bool = False
 
     benchmark_defaults: ClassVar = {"PACS": {"pcl_width": 256}}
+    title = "PCL"
     compiles_whole = True
     classifier: PclClassifier
 

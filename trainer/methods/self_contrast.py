@@ -25,6 +25,7 @@ class SelfContrast(Method):
     benchmark_defaults: ClassVar = {
         name: {"head_layers": 2} for name in ("TerraIncognita", "DomainNet")
     }
+    title = "Self-Contrast"
     compiles_whole = True
 
     def __init__(self, recipe: Recipe, sizes: Sizes) -> None:
