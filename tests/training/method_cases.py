@@ -16,8 +16,8 @@ _OPTIONS = {
     "swav": {"frozen_steps": 1, "prototypes": 4},
     "erm++": {"warm_start": 1, "average_from": 1},
 }
-# The probe takes no steps through the backbone.
-CASES = {name: _OPTIONS.get(name, {}) for name in METHODS if "probe" not in name}
+# The probe takes no steps.
+CASES = {name: _OPTIONS.get(name, {}) for name in METHODS if name != "probe"}
 
 
 def as_toml(options):

@@ -21,6 +21,7 @@ from featcache.backbones.backbone import Features, load_backbone
 from featcache.backbones.description import Shapes
 from featcache.device.runtime import Runtime
 from featcache.errors import SettingsError
+from tests.training.method_cases import CASES
 from trainer import Batch, Optimizers, Sizes, TrainSettings
 from trainer.config.objective import resolve_objective
 from trainer.engine.encoder import Encoder
@@ -771,7 +772,7 @@ def test_introvae():
     torch.testing.assert_close(*(torch.autograd.grad(one, weights) for one in (found, expected)))
 
 
-@pytest.mark.parametrize("name", [name for name in METHODS if "probe" not in name])
+@pytest.mark.parametrize("name", CASES)
 def test_a_method_has_a_title_and_takes_its_own_draws(name):
     assert vars(METHODS[name])["title"]
     for draw in (1, 2):

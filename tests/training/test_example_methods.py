@@ -23,11 +23,13 @@ def test_sam_imports_nothing_private():
 
 
 def test_a_swept_radius_makes_runs_that_differ_and_none_is_erm(dccl, train, brief, shared_cache):
-    Path("sweep.toml").write_text("[grid]\nradius = [0, 0.5]")
-    flags = brief | {"algorithm": SAM, "cache": shared_cache, "test_domain": "red", "steps": 2}
+    Path("sweep.toml").write_text('test_domain = "red"\n[grid]\nradius = [0, 0.5]')
+    flags = brief | {"algorithm": SAM, "cache": shared_cache, "steps": 2}
     jobs = dccl("sweep", "sweep.toml", "--dry-run", "--json", **flags).json["jobs"]
     none, some = (train(algorithm=SAM, set=f"radius={one}", steps=2) for one in (0, 0.5))
-    assert [run.folder.path.resolve() for run in (none, some)] == [Path(job["path"]) for job in jobs]
+    assert [run.folder.path.resolve() for run in (none, some)] == [
+        Path(job["path"]) for job in jobs
+    ]
     assert jobs[0]["label"].startswith("radius=")
     assert some.metrics[0]["losses"]["worst"] > some.metrics[0]["losses"]["ce"]
     assert not torch.equal(some.weights[STEM], none.weights[STEM])

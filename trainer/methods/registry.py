@@ -10,6 +10,27 @@ from featcache.datasets.catalogue import CATALOGUE
 from featcache.errors import SettingsError
 from featcache.settings import AUGMENTS, nearest
 from trainer.methods.base import HOOKS, Method, overrides
+from trainer.methods.baselines.arm import Arm
+from trainer.methods.baselines.cdann import Cdann
+from trainer.methods.baselines.coral import Coral
+from trainer.methods.baselines.dann import Dann
+from trainer.methods.baselines.dmg import Dmg
+from trainer.methods.baselines.eisnet import EisNet
+from trainer.methods.baselines.er import EntropyRegularization
+from trainer.methods.baselines.erm_plus_plus import ErmPlusPlus
+from trainer.methods.baselines.fish import Fish
+from trainer.methods.baselines.groupdro import GroupDro
+from trainer.methods.baselines.irm import Irm
+from trainer.methods.baselines.mixstyle import MixStyle
+from trainer.methods.baselines.mixup import Mixup
+from trainer.methods.baselines.mldg import Mldg
+from trainer.methods.baselines.mmd import Mmd
+from trainer.methods.baselines.mtl import Mtl
+from trainer.methods.baselines.padain import PermutedAdaIn
+from trainer.methods.baselines.rsc import Rsc
+from trainer.methods.baselines.sagnet import SagNet
+from trainer.methods.baselines.selfreg import SelfReg
+from trainer.methods.baselines.vrex import Vrex
 from trainer.methods.dccl import Dccl
 from trainer.methods.dccl_paper import DcclPaper
 from trainer.methods.erm import Erm, Swad
@@ -19,6 +40,12 @@ from trainer.methods.options import options_of
 from trainer.methods.pcl import Pcl
 from trainer.methods.probe import Probe
 from trainer.methods.self_contrast import SelfContrast
+from trainer.methods.variants.byol import Byol
+from trainer.methods.variants.hfvae import Hfvae
+from trainer.methods.variants.introvae import IntroVae
+from trainer.methods.variants.moco import Moco
+from trainer.methods.variants.swav import Swav
+from trainer.recipe import SELECTIONS
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +58,34 @@ METHODS: dict[str, type[Method]] = {
     "probe": Probe,
     "self-contrast": SelfContrast,
     "swad": Swad,
+    # Baselines
+    "irm": Irm,
+    "vrex": Vrex,
+    "groupdro": GroupDro,
+    "mixup": Mixup,
+    "mldg": Mldg,
+    "fish": Fish,
+    "mmd": Mmd,
+    "coral": Coral,
+    "dann": Dann,
+    "cdann": Cdann,
+    "mtl": Mtl,
+    "sagnet": SagNet,
+    "arm": Arm,
+    "rsc": Rsc,
+    "selfreg": SelfReg,
+    "mixstyle": MixStyle,
+    "er": EntropyRegularization,
+    "padain": PermutedAdaIn,
+    "eisnet": EisNet,
+    "dmg": Dmg,
+    "erm++": ErmPlusPlus,
+    # The appendix's variants
+    "moco": Moco,
+    "byol": Byol,
+    "swav": Swav,
+    "hfvae": Hfvae,
+    "introvae": IntroVae,
 }
 
 
@@ -79,7 +134,7 @@ def _from_file(path: Path) -> Found:
     (method,) = methods
     if not (overrides(method, "forward") or overrides(method, "train_step")):
         raise SettingsError(f"{path}: {method.__name__} must define forward(self, encode, batch).")
-    for attribute, choices in (("augment", AUGMENTS), ("selection", ("swad", "best-validation"))):
+    for attribute, choices in (("augment", AUGMENTS), ("selection", SELECTIONS)):
         if getattr(method, attribute) not in choices:
             raise SettingsError(f"{path}: {attribute} must be {' or '.join(map(repr, choices))}.")
     if unknown := [name for name in method.benchmark_defaults if name not in CATALOGUE]:
