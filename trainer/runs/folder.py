@@ -1,9 +1,11 @@
 """A run's folder. Reading one needs no torch."""
 
 import json
+import logging
 import os
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,8 @@ from typing import Any
 from featcache.durable import discard_partials, write_whole
 from featcache.errors import DcclError
 from featcache.locks import locked
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 
@@ -72,24 +76,31 @@ class RunFolder:
         write_record(self.path / "soup.json", soup)
 
     def read_settings(self) -> Record:
-        return self._read("settings.json")
+        settings = self._read("settings.json")
+        self._warn_if_changed("settings.json", settings, settings.pop("checksums", None))
+        return settings
 
     def read_result(self) -> Record:
-        return self._read("result.json")
+        result = self._read("result.json")
+        self._warn_if_changed("result.json", result, self._checksums())
+        return result
 
     def read_metrics(self) -> list[Record]:
-        path = self.path / "metrics.jsonl"
-        try:
-            return [json.loads(line) for line in path.read_bytes().splitlines()]
-        except FileNotFoundError:
-            return []
-        except ValueError as error:
-            raise RunError(f"{path} is damaged: {error}") from error
+        lines = self._metrics()
+        if self.is_finished:
+            self._warn_if_changed("metrics.jsonl", lines, self._checksums())
+        return lines
 
-    def write_settings(self, settings: Record) -> None:
-        write_record(self.path / "settings.json", settings)
+    def write_settings(self, settings: Record, others: Record | None = None) -> None:
+        """With the checksums of the run's records: its own, and those of `others` by name."""
+        records = {"settings.json": _versioned(settings)} | (others or {})
+        checksums = {name: _checksum(record) for name, record in records.items()}
+        write_record(self.path / "settings.json", settings | {"checksums": checksums})
 
     def write_result(self, result: Record) -> None:
+        with suppress(RunError):  # a result is worth keeping without them
+            others = {"result.json": _versioned(result), "metrics.jsonl": self._metrics()}
+            self.write_settings(self.read_settings(), others)
         write_record(self.path / "result.json", result)
 
     def write_metrics(self, lines: list[Record]) -> None:
@@ -101,6 +112,8 @@ class RunFolder:
         busy = f"Another process is training in {self.path}. Wait for it, or stop it first."
         with locked(self.path, RunBusyError(busy)):
             discard_partials(self.path)
+            for leftover in self.path.glob(".tmp??????"):  # safetensors', under an older dccl
+                leftover.unlink()
             yield
 
     def _read(self, name: str) -> Record:
@@ -108,9 +121,34 @@ class RunFolder:
             raise RunError(f"{path} is missing. Copy the run's whole folder again.")
         return read_record(path, "Remove it to train that run again.")
 
+    def _metrics(self) -> list[Record]:
+        path = self.path / "metrics.jsonl"
+        try:
+            return [{**json.loads(line)} for line in path.read_bytes().splitlines()]
+        except FileNotFoundError:
+            return []
+        except (ValueError, TypeError) as error:
+            raise RunError(f"{path} is damaged: {error}. Copy it again, or remove it.") from error
 
-def write_record(path: Path, record: Record) -> None:
-    text = json.dumps({"format_version": FORMAT_VERSION, **record}, indent=2)
+    def _checksums(self) -> object:
+        with suppress(RunError):
+            return self._read("settings.json").get("checksums")
+        return None
+
+    def _warn_if_changed(self, name: str, content: object, checksums: object) -> None:
+        """No refusal, since its owner may have edited it. Older runs have no checksums."""
+        recorded = checksums.get(name) if isinstance(checksums, dict) else None
+        if recorded is not None and recorded != _checksum(content):
+            log.warning(
+                f"{self.path / name} does not match the checksum that its run recorded. Unless "
+                "you edited it, it is damaged: copy it again, or remove the run and train it again."
+            )
+
+
+def write_record(path: Path, record: Record, *, sealed: bool = False) -> None:
+    """A sealed record holds its checksum, and is refused if it changes."""
+    record = _versioned(record)
+    text = json.dumps(record | {"seal": _checksum(record)} if sealed else record, indent=2)
     write_whole(path, f"{text}\n".encode())
 
 
@@ -118,6 +156,8 @@ def read_record(path: Path, remedy: str = "Submit its job again, or remove it.")
     try:
         record: Record = json.loads(path.read_bytes())
         refuse_newer(record["format_version"], path)
+        if "seal" in record and record.pop("seal") != _checksum(record):
+            raise ValueError("it does not match its checksum")
     except (PermissionError, IsADirectoryError, ValueError, KeyError, TypeError) as error:
         raise RunError(f"{path} is damaged, or cannot be read ({error}). {remedy}") from error
     return record
@@ -129,3 +169,13 @@ def refuse_newer(version: int, path: Path) -> None:
             f"{path} has format version {version}, newer than the {FORMAT_VERSION} that this dccl "
             "reads. Upgrade dccl."
         )
+
+
+def _versioned(record: Record) -> Record:
+    return {"format_version": FORMAT_VERSION, **record}
+
+
+def _checksum(content: object) -> str:
+    """Of the values as they read back, so that neither spacing nor the order of keys counts."""
+    text = json.dumps(json.loads(json.dumps(content)), sort_keys=True)
+    return f"{zlib.crc32(text.encode()):08x}"
