@@ -10,6 +10,7 @@ import typer
 from cli.options import Answer, with_json
 from cli.terminal import JsonFlag, print_json, print_table, say
 from featcache.credentials import SERVICE_FOLDER, SERVICE_VARIABLE
+from featcache.errors import one_line
 
 if TYPE_CHECKING:
     from trainer.jobs.service import Service
@@ -84,7 +85,7 @@ def status(folder: RunsFolder = Path("runs")) -> Answer:
     print_table(["job", "state", "step", "val %", "test %"], map(_row, standings), text_columns=2)
     for one in standings:
         if one.state == "failed":
-            say(f"{one.name} failed: {one.detail}", "red")
+            say(f"{one_line(one.name)} failed: {one.detail}", "red")
             if one.log:
                 say(f"  Its log: {one.log}")
     for detail in dict.fromkeys(one.detail for one in standings if one.state != "failed"):
@@ -109,7 +110,8 @@ def cancel(
 
     cancelled = cancellation.cancel(folder, names or [])
     yield {"cancelled": cancelled}
-    say("\n".join(f"Cancelled {name}" for name in cancelled) or "There was no job to cancel.")
+    lines = [f"Cancelled {one_line(name)}" for name in cancelled]
+    say("\n".join(lines) or "There was no job to cancel.")
 
 
 def show_submitted(summary: dict[str, Any]) -> None:

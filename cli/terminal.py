@@ -3,7 +3,7 @@
 import json
 import logging
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Annotated
 
 import typer
@@ -74,11 +74,12 @@ class MessageHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         message = record.getMessage()
-        if record.levelno < logging.WARNING:
-            tell(message)
-        elif message not in self._warned:
-            self._warned.add(message)
-            tell(f"Warning: {message}", "yellow")
+        with suppress(OSError):  # a log on a full disk is no reason to stop the work
+            if record.levelno < logging.WARNING:
+                tell(message)
+            elif message not in self._warned:
+                self._warned.add(message)
+                tell(f"Warning: {message}", "yellow")
 
 
 @contextmanager

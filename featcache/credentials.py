@@ -46,6 +46,24 @@ class Credentials(NamedTuple):
         )
         return cls(certificate.public_bytes(pem).decode(), secret.decode())
 
+    def are_intact(self) -> bool:
+        from cryptography import exceptions, x509
+        from cryptography.hazmat.primitives.serialization import load_pem_private_key
+
+        try:
+            certificate = x509.load_pem_x509_certificate(str(self.certificate).encode())
+            certificate.verify_directly_issued_by(certificate)
+            key = load_pem_private_key(str(self.key).encode(), None)
+        except (
+            ValueError,
+            TypeError,
+            x509.InvalidVersion,
+            exceptions.InvalidSignature,
+            exceptions.UnsupportedAlgorithm,
+        ):
+            return False
+        return key.public_key() == certificate.public_key()
+
 
 class Contact(NamedTuple):
     """A scheduler file: Dask's own has an address, and the service's adds its credentials."""

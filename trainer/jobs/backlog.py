@@ -6,6 +6,7 @@ import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
+from featcache.locks import LOCK
 from trainer.jobs.job import Job
 from trainer.runs.folder import RunError, read_record, write_record
 
@@ -22,11 +23,11 @@ class Backlog:
     @property
     def lock(self) -> Path:
         """Held while the service runs."""
-        return self.folder / ".lock"
+        return self.folder / LOCK
 
     def add(self, jobs: list[Job]) -> None:
         path = self.folder / "backlog" / f"{time.time_ns()}-{uuid.uuid4().hex}.json"
-        write_record(path, {"jobs": [str(job.path) for job in jobs]})
+        write_record(path, {"jobs": [str(job.path) for job in jobs]}, sealed=True)
 
     def jobs(self) -> list[Job]:
         """Oldest first."""
@@ -47,15 +48,28 @@ class Backlog:
         return list(left)
 
     def _submissions(self) -> dict[Path, list[Job]]:
-        paths = sorted(self.folder.glob("backlog/*.json"))
-        return {path: [Job(Path(job)) for job in read_record(path)["jobs"]] for path in paths}
+        found = {}
+        for path in sorted(self.folder.glob("backlog/*.json")):
+            try:
+                found[path] = [Job(Path(job)) for job in read_record(path)["jobs"]]
+            except FileNotFoundError:  # the service has just forgotten it
+                continue
+            except (RunError, KeyError, TypeError):
+                log.warning(
+                    f"{path} is damaged, so the service does not know its jobs. Remove it, and "
+                    "submit again those that `dccl status` shows as interrupted."
+                )
+        return found
 
     def _is_waiting(self, job: Job) -> bool:
         try:
-            if not job.is_recorded or job.outcome():
+            if not job.path.is_dir() or job.outcome():
                 return False
             job.read_order()  # a damaged one must not keep the service from starting
         except RunError as error:
             log.warning(error)
+            return False
+        except FileNotFoundError as error:
+            log.warning(f"{error.filename} is missing. Submit its job again.")
             return False
         return True

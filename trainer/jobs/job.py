@@ -9,7 +9,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from featcache.locks import is_held
+from featcache.locks import LOCK, is_held
 from trainer.runs.folder import Record, RunError, RunFolder, read_record, write_record
 
 _RUNS = ".jobs"
@@ -71,12 +71,17 @@ class Job:
 
     @property
     def lock(self) -> Path:
-        return self.path / ".lock"
+        return self.path / LOCK
+
+    @property
+    def no_room(self) -> Path:
+        """An empty file, which a full disk still takes: it is there while the job waits."""
+        return self.path / "no-room"
 
     @property
     def is_running(self) -> bool:
         """Here or anywhere: `dccl train` may be at work in the run's folder too."""
-        return is_held(self.lock) or (self.run is not None and is_held(self.run.path / ".lock"))
+        return is_held(self.lock) or (self.run is not None and is_held(self.run.path / LOCK))
 
     @property
     def is_recorded(self) -> bool:
@@ -87,8 +92,9 @@ class Job:
 
     def write_order(self, order: Record) -> None:
         """Ask for the job, anew if it has failed or was stopped."""
-        write_record(self.path / "job.json", order)
+        write_record(self.path / "job.json", order, sealed=True)
         (self.path / "outcome.json").unlink(missing_ok=True)
+        self.no_room.unlink(missing_ok=True)
 
     def needed_build(self) -> "Job | None":
         build = self.read_order().get("needs")
@@ -99,17 +105,22 @@ class Job:
         if self.run and self.run.is_finished:
             return Outcome(State.FINISHED)
         try:
-            record = read_record(self.path / "outcome.json")
+            record = read_record(path := self.path / "outcome.json")
+            outcome = Outcome(State(record["state"]), str(record["cause"]))
         except FileNotFoundError:
             return None
-        if record["state"] == State.FINISHED and self.run and not self.run.is_finished:
+        except RunError as error:
+            return Outcome(State.FAILED, str(error))
+        except (KeyError, ValueError):
+            return Outcome(State.FAILED, f"{path} is damaged. Submit its job again.")
+        if outcome.state == State.FINISHED and self.run and not self.run.is_finished:
             return _RESULT_GONE
-        return Outcome(State(record["state"]), record["cause"])
+        return outcome
 
     def end(self, state: State, cause: str = "") -> None:
         """The first outcome stands, unless the job finishes. A running job stops at any."""
         if state == State.FINISHED or self.outcome() is None:
-            write_record(self.path / "outcome.json", {"state": state, "cause": cause})
+            write_record(self.path / "outcome.json", {"state": state, "cause": cause}, sealed=True)
 
     def last_words(self) -> str:
         """The last line of the log."""

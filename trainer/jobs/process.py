@@ -8,12 +8,13 @@ import threading
 from pathlib import Path
 
 from featcache.device.allocator import keep_freed_memory
-from featcache.errors import DcclError
+from featcache.errors import DcclError, explained, lack_of_room
 from featcache.progress import logged, shown_by
 from featcache.settings import BuildSettings
 from trainer.config.settings import TrainSettings
 from trainer.engine.signals import StoppedError
 from trainer.jobs.job import DROPPED, Job, Outcome, State
+from trainer.jobs.room import NO_ROOM_CODE
 from trainer.runs.folder import Record, RunBusyError, RunError
 
 log = logging.getLogger("trainer.job")
@@ -26,15 +27,26 @@ def main(job: Job) -> int:
     for package in ("featcache", "trainer"):
         logging.getLogger(package).setLevel(logging.INFO)
     try:
+        return _work_and_record(job)
+    except Exception as error:
+        log.error(explained(error))
+        return NO_ROOM_CODE if lack_of_room(error) else 1
+
+
+def _work_and_record(job: Job) -> int:
+    try:
         with shown_by(logged):
             made = _work(job)
     except (RunBusyError, StoppedError) as error:
         log.info(error)
         return os.EX_TEMPFAIL if isinstance(error, RunBusyError) else error.exit_code
     except Exception as error:
+        if lack_of_room(error):
+            raise
         is_expected = isinstance(error, DcclError | OSError)
-        log.error(error, exc_info=not is_expected)
-        job.end(State.FAILED, str(error) if is_expected else f"{type(error).__name__}: {error}")
+        cause = explained(error) if is_expected else f"{type(error).__name__}: {error}"
+        log.error(cause, exc_info=not is_expected)
+        job.end(State.FAILED, cause)
         return 1
     log.info(f"Finished {made}" if made else DROPPED.cause)
     job.end(*Outcome(State.FINISHED) if made else DROPPED)

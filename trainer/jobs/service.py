@@ -5,6 +5,7 @@ import os
 import socket
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,10 +13,11 @@ from distributed import Client, fire_and_forget
 
 from featcache.cluster import ClusterError, confinements, local_cluster
 from featcache.credentials import Contact, Credentials, service_file
+from featcache.errors import SettingsError
 from featcache.locks import locked
 from trainer.engine.signals import deferred_signals
 from trainer.jobs.backlog import METADATA_KEY, Backlog
-from trainer.jobs.submission import enqueue
+from trainer.jobs.submission import enqueue, warn_of_trouble
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +53,7 @@ def serve(
         "folder of its own with --dir."
     )
     with locked(backlog.folder, second), deferred_signals() as stop:
-        before = Contact.read(file) if file.exists() else None
+        before = _last_contact(file)
         credentials = (before and before.credentials) or Credentials.new()
         port = _port(host, port, before)
         with (
@@ -61,15 +63,29 @@ def serve(
             Client(cluster, set_as_default=False) as client,
         ):
             client.set_metadata(METADATA_KEY, str(backlog.folder))
+            warn_of_trouble(client)
+            address = cluster.scheduler_address
+            if (contact := Contact(address, credentials)) != before:  # the disk may be full
+                contact.write(file)
             resumed = enqueue(client, backlog.unfinished())
             fire_and_forget(list(resumed.values()))
-            address = cluster.scheduler_address
-            Contact(address, credentials).write(file)
             announce(Service(address, file, len(cluster.workers), len(resumed), os.getpid()))
             while not stop.signal_number:
                 time.sleep(_POLL_SECONDS)
             log.info("Stopping. Running jobs save their state, and resume at the next start.")
         _wait_for_checkpoints(backlog)
+
+
+def _last_contact(file: Path) -> Contact | None:
+    if not file.exists():
+        return None
+    with suppress(SettingsError):
+        before = Contact.read(file)
+        port, credentials = before.address.rpartition(":")[2], before.credentials
+        if port.isdecimal() and int(port) < 2**16 and credentials and credentials.are_intact():
+            return before
+    log.warning(f"{file} is damaged, so there are new credentials. Replace any copies of it.")
+    return None
 
 
 def _port(host: str, asked: int | None, before: Contact | None) -> int:

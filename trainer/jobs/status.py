@@ -1,19 +1,25 @@
 """Where each job and run in a folder stands, from its files alone."""
 
 import dataclasses
+import functools
+import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from featcache.errors import DcclError
 from featcache.locks import is_held
+from trainer.jobs.backlog import Backlog
 from trainer.jobs.job import Job, Outcome, State
+from trainer.jobs.room import lack
 from trainer.runs.folder import Record, RunError, RunFolder
 from trainer.runs.run import Run
 from trainer.runs.search import grouped, searches
 
 _RESUMES = "The same command resumes."
+
+Queues = Callable[[Path], set[Path] | None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +48,8 @@ def survey(folder: Path) -> list[Standing]:
 
 
 def standings(jobs: Iterable[Job]) -> list[Standing]:
-    found = [_standing(job) for job in jobs]
+    queues = functools.cache(_queue_of)
+    found = [_standing(job, queues) for job in jobs]
     pools = grouped((run for _, run in found if run), Run.setup_key)
     rivals = {str(run.path) for search in searches(pools) for pool in search for run in pool}
     return [
@@ -63,7 +70,7 @@ def jobs_at(folder: Path) -> list[Job]:
     return list(dict.fromkeys([*Job.all_in(folder), *map(Job.training, runs)]))
 
 
-def _standing(job: Job) -> tuple[Standing, Run | None]:
+def _standing(job: Job, queues: Queues) -> tuple[Standing, Run | None]:
     known: Record = {
         "name": job.name,
         "kind": "run" if job.run else "cache",
@@ -71,9 +78,9 @@ def _standing(job: Job) -> tuple[Standing, Run | None]:
     }
     try:
         order = job.read_order() if job.is_recorded else {}
-        state, detail = _state(job, order)
+        state, detail = _state(job, order, queues)
         run = Run.read(job.run, order.get("heading")) if job.run else None
-        facts = _run_facts(run) if run else {"path": order["makes"]}
+        facts = _run_facts(run) if run else {"path": order.get("makes")}
     except RunError as error:
         return Standing(**known, state=State.FAILED, detail=str(error)), None
     return Standing(**known, **facts, state=state, detail=detail, label=order.get("label")), run
@@ -84,7 +91,7 @@ def tally(states: Iterable[State]) -> dict[str, int]:
     return {state.value: counts[state] for state in State}
 
 
-def _state(job: Job, order: Record) -> Outcome:
+def _state(job: Job, order: Record, queues: Queues) -> Outcome:
     # In this order, a job that ends just now is never taken for one that was interrupted.
     is_running, outcome = job.is_running, job.outcome()
     if outcome and outcome.state == State.FINISHED:
@@ -95,15 +102,25 @@ def _state(job: Job, order: Record) -> Outcome:
         return Outcome(outcome.state, outcome.cause or _RESUMES)
     if "keeper" not in order:
         return Outcome(State.INTERRUPTED, _RESUMES)
-    if order["keeper"] is None or is_held(Path(order["keeper"])):
+    keeper = Path(order["keeper"]) if order["keeper"] else None
+    queue = queues(keeper.parent) if keeper and order.get("is_durable") else None
+    if queue is not None and job.path.resolve() not in queue:
+        return Outcome(State.INTERRUPTED, "The service does not have it. Submit it again.")
+    if keeper is None or is_held(keeper):
         build = job.needed_build()
-        return Outcome(
-            State.QUEUED, "Waits for its cache." if build and not build.outcome() else ""
-        )
-    if order["is_durable"]:
+        awaited = "Waits for its cache." if build and not build.outcome() else ""
+        return Outcome(State.QUEUED, lack(job) or awaited)
+    if order.get("is_durable"):
         state = State.INTERRUPTED if job.log.is_file() else State.QUEUED
         return Outcome(state, "Resumes when `dccl serve` starts again.")
     return Outcome(State.INTERRUPTED, _RESUMES)
+
+
+def _queue_of(service: Path) -> set[Path] | None:
+    """A submission may have failed halfway. None for a service that cannot be seen from here."""
+    if not os.access(service, os.R_OK):
+        return None
+    return {job.path.resolve() for job in Backlog(service).jobs()}
 
 
 def _run_facts(run: Run) -> Record:

@@ -4,19 +4,21 @@ import logging
 import time
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from distributed import Client, Future, fire_and_forget
-from filelock import FileLock
 
+from featcache.errors import explained
+from featcache.locks import holding, is_held
 from featcache.progress import track
 from trainer.engine.signals import StoppedError, StopRequest, deferred_signals
 from trainer.jobs.backlog import METADATA_KEY, Backlog
 from trainer.jobs.cancellation import stop, wait_until_stopped
 from trainer.jobs.job import Job, State
-from trainer.jobs.supervisor import run_job
+from trainer.jobs.supervisor import TROUBLE, run_job
 from trainer.runs.folder import Record, RunError
 
 log = logging.getLogger(__name__)
@@ -24,6 +26,7 @@ log = logging.getLogger(__name__)
 Futures = dict[Job, "Future[Any]"]
 
 _POLL_SECONDS = 0.5
+_SECONDS_TO_LOCK = 60
 
 
 def submit(client: Client, orders: Mapping[Job, Record], out: Path, *, detach: bool) -> None:
@@ -35,6 +38,8 @@ def submit(client: Client, orders: Mapping[Job, Record], out: Path, *, detach: b
             job.write_order(order | keeper)
         if backlog:
             client.run_on_scheduler(backlog.add, list(orders))
+        if backlog and not detach:
+            warn_of_trouble(client, orders)
         futures = enqueue(client, orders)
         if backlog or detach:
             fire_and_forget(list(futures.values()))
@@ -52,6 +57,18 @@ def submit(client: Client, orders: Mapping[Job, Record], out: Path, *, detach: b
             if backlog
             else "The scheduler has gone. The same command resumes where the jobs stopped."
         )
+
+
+def warn_of_trouble(client: Client, jobs: Iterable[Job] | None = None) -> None:
+    """Log what the workers report of these jobs, or of any, for as long as the client lasts."""
+    paths = None if jobs is None else {str(job.path) for job in jobs}
+
+    def warn(event: tuple[float, dict[str, str]]) -> None:
+        seconds, trouble = event
+        if paths is None or trouble["job"] in paths:
+            log.warning(f"{datetime.fromtimestamp(seconds):%Y-%m-%d %H:%M:%S} {trouble['text']}")
+
+    client.subscribe_topic(TROUBLE, warn)
 
 
 def enqueue(client: Client, jobs: Iterable[Job]) -> Futures:
@@ -76,12 +93,20 @@ def _keeper(backlog: Backlog | None, out: Path, detach: bool) -> Iterator[Record
     elif detach:
         yield {"keeper": None, "is_durable": False}
     else:
+        _discard_killed_keepers(out)
         lock = out / f".sweep-{uuid.uuid4().hex}.lock"
         try:
-            with FileLock(lock):
+            with holding(lock):
                 yield {"keeper": str(lock), "is_durable": False}
         finally:
             lock.unlink(missing_ok=True)
+
+
+def _discard_killed_keepers(out: Path) -> None:
+    for lock in out.glob(".sweep-*.lock"):
+        with suppress(OSError):
+            if time.time() - lock.stat().st_mtime > _SECONDS_TO_LOCK and not is_held(lock):
+                lock.unlink()
 
 
 def _wait_until_received(client: Client) -> None:
@@ -102,7 +127,7 @@ def _follow(futures: Futures, request: StopRequest) -> None:
             time.sleep(_POLL_SECONDS)
             for job, future in list(waiting.items()):
                 if future.status == "error":
-                    job.end(State.FAILED, f"The cluster could not run it: {future.exception()!r}")
+                    job.end(State.FAILED, _why_not_run(future.exception()))
                 outcome = job.outcome()
                 if outcome and not job.is_running:
                     log.info(f"{outcome.state.capitalize()}: {job.name}")
@@ -110,3 +135,8 @@ def _follow(futures: Futures, request: StopRequest) -> None:
                     del waiting[job]
                 elif future.cancelled():  # the scheduler is gone
                     return
+
+
+def _why_not_run(error: BaseException) -> str:
+    cause = explained(error) if isinstance(error, OSError) else repr(error)
+    return f"The cluster could not run it: {cause}"

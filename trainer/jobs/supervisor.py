@@ -1,19 +1,27 @@
 """A job's Dask task. A task cannot be stopped or given a signal, so the work is a subprocess."""
 
+import errno
+import itertools
 import os
 import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
-from typing import NoReturn
+from typing import IO, NoReturn
 
 from distributed import Reschedule, Status, get_worker, secede
-from filelock import FileLock, Timeout
 
-from featcache.errors import DcclError
+from featcache.errors import DcclError, explained, lack_of_room
+from featcache.locks import holding
 from trainer.jobs.job import Job, State
+from trainer.jobs.room import NO_ROOM_CODE, no_room, wait_for_room
+from trainer.runs.folder import RunBusyError
+
+# Events under this topic reach the service and waiting commands, though no file can be written.
+TROUBLE = "dccl-trouble"
 
 _POLL_SECONDS = 0.5
 _ATTEMPTS = 3
@@ -22,13 +30,46 @@ _ATTEMPTS = 3
 def run_job(path: str, _build: None = None) -> None:
     """Safe to repeat. The second argument makes Dask wait for the build of the job's cache."""
     job = Job(Path(path))
+    for failures in itertools.count():
+        try:
+            _run_to_an_outcome(job)
+            break
+        except OSError as error:
+            if not (lack_of_room(error) and _can_wait(job)):
+                _announce(job, f"is given up. {explained(error)}")
+                raise
+        _announce(job, f"waits for room, and then goes on by itself. {no_room(job)}")
+        wait_for_room(job, failures, lambda: bool(job.outcome()) or _is_closing())
+        _leave_if_closing()
+
+
+def _run_to_an_outcome(job: Job) -> None:
+    """Raises where the outcome cannot be recorded, and where the job is to wait for room."""
+    with suppress(OSError):
+        job.no_room.unlink()
+    if job.outcome():
+        return
     try:
-        if job.outcome() is None and _has_its_cache(job):
+        if _has_its_cache(job):
             _run_alone(job)
     except (DcclError, OSError) as error:
-        if not job.path.is_dir():
+        if not job.path.is_dir() or (lack_of_room(error) and _can_wait(job)):
             raise
-        job.end(State.FAILED, str(error))
+        job.end(State.FAILED, no_room(job) if lack_of_room(error) else explained(error))
+    if (outcome := job.outcome()) and outcome.state == State.FAILED:
+        _announce(job, f"failed. {outcome.cause}")
+
+
+def _can_wait(job: Job) -> bool:
+    """A command that keeps its own queue ends with the error, and can be run again."""
+    with suppress(DcclError, OSError):
+        order = job.read_order()
+        return bool(order.get("is_durable") or not order.get("keeper"))
+    return False
+
+
+def _announce(job: Job, trouble: str) -> None:
+    get_worker().log_event(TROUBLE, {"job": str(job.path), "text": f"{job.name} {trouble}"})
 
 
 def _has_its_cache(job: Job) -> bool:
@@ -47,9 +88,9 @@ def _run_alone(job: Job) -> None:
     if job.is_running:
         _come_back_later(job)
     try:
-        with FileLock(job.lock, timeout=1):
+        with holding(job.lock, RunBusyError()):
             is_locked_out = _attempts(job) == os.EX_TEMPFAIL
-    except Timeout:
+    except RunBusyError:
         is_locked_out = True
     if is_locked_out:
         _come_back_later(job)
@@ -65,6 +106,8 @@ def _attempts(job: Job) -> int | None:
         code = _attempt(job)
         if code == os.EX_TEMPFAIL:
             return code
+        if code == NO_ROOM_CODE and not job.outcome():
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(job.path.parents[1]))
         if code == 0 and job.run is None:  # another sweep may have cleared its outcome just now
             job.end(State.FINISHED)
         elif 0 <= code < 128:
@@ -80,19 +123,24 @@ def _attempts(job: Job) -> int | None:
 
 
 def _attempt(job: Job) -> int:
-    # -P keeps the working folder off the path, where a user's own trainer.py would shadow ours.
-    command = [sys.executable, "-P", "-u", "-m", "trainer.jobs.process", str(job.path)]
     with job.log.open("a") as log:
         now = datetime.now().astimezone().isoformat(timespec="seconds")
         print(f"{now} Started by the worker {get_worker().name}", file=log, flush=True)
-        # The process saves and stops when its standard input closes: below, or as this worker
-        # dies. A session of its own keeps a terminal's Ctrl-C from it.
-        with subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True
-        ) as process:
+        with start_process(job, log) as process:
             while process.poll() is None and not (job.outcome() or _is_closing()):
-                time.sleep(_POLL_SECONDS)
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(_POLL_SECONDS)
     return process.returncode
+
+
+def start_process(job: Job, log: IO[str]) -> subprocess.Popen[bytes]:
+    """It saves and stops when its standard input closes: at the end of a `with` block, or as this
+    worker dies. A session of its own keeps a terminal's Ctrl-C from it."""
+    # -P keeps the working folder off the path, where a user's own trainer.py would shadow ours.
+    command = [sys.executable, "-P", "-u", "-m", "trainer.jobs.process", str(job.path)]
+    return subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True
+    )
 
 
 def _come_back_later(job: Job) -> NoReturn:
