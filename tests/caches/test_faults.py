@@ -1,8 +1,8 @@
-"""The first seed of the fault benchmark."""
+"""The first seed of each of the benchmark's faults in a cache."""
 
 import pytest
 
-from benchmarks.faults import FAULTS, prepare, try_fault
+from benchmarks.faults.caches import FAULTS, prepare, try_fault
 from featcache.stores import STORES
 from tests.caches.processes import warm_forkserver
 
@@ -16,7 +16,4 @@ def subject(request, tmp_path_factory):
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_is_never_read_silently_and_is_repaired_without_loss(subject, fault):
     outcome = try_fault(subject, fault, seed=0)
-    assert outcome.read != "WRONG"
-    assert outcome.is_noticed_by_checksums or fault == "kill"  # which may come after the end
-    assert outcome.shards_lost == 0
-    assert outcome.is_repaired
+    assert outcome.is_good, outcome

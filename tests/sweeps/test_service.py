@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 import threading
+import time
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -15,8 +16,10 @@ from cryptography import x509
 from distributed import Client, Security
 from distributed.comm import CommClosedError
 
+from benchmarks.faults.warm_service import WarmService
 from featcache.cluster import connect
 from featcache.credentials import Contact, Credentials, service_file
+from tests.caches.processes import warm_forkserver
 from tests.sweeps.waiting import family, has_ended, job_processes, until
 from trainer.jobs.backlog import Backlog
 from trainer.jobs.job import Job, State
@@ -26,31 +29,27 @@ from trainer.runs.folder import RunError, RunFolder
 
 
 @contextmanager
-def running_service(command, folder):
-    announcement = folder.with_suffix(".json")
-    with (
-        announcement.open("w") as out,
-        subprocess.Popen([*command, "--dir", folder], stdout=out) as process,
-    ):
-        try:
-            until(lambda: announcement.read_text().endswith("}\n") or process.poll())
-            yield json.loads(announcement.read_text())
-        finally:
-            process.terminate()
-    assert process.returncode == 0
-
-
-@pytest.fixture(scope="module")
-def serve(command_line):
-    return command_line("serve", "--json", device="cpu")
+def warm_service():
+    """This user's service, with workers and jobs that start at once."""
+    with WarmService(warm_forkserver(), service_file().parent, Path("logs").absolute()) as service:
+        yield service
+    assert service.process.exitcode == 0
 
 
 class TestAnIdleService:
     @pytest.fixture(scope="class")
     @staticmethod
-    def service(serve, tmp_path_factory):
-        with running_service(serve, tmp_path_factory.mktemp("idle") / "service") as service:
-            yield service
+    def service(command_line, tmp_path_factory):
+        folder = tmp_path_factory.mktemp("idle") / "service"
+        command = command_line("serve", "--json", device="cpu", dir=folder)
+        announcement = folder.with_suffix(".json")
+        with announcement.open("w") as out, subprocess.Popen(command, stdout=out) as process:
+            try:
+                until(lambda: announcement.read_text().endswith("}\n") or process.poll())
+                yield json.loads(announcement.read_text())
+            finally:
+                process.terminate()
+        assert process.returncode == 0
 
     def test_listens_on_loopback_alone_and_holds_no_torch(self, service):
         processes = family(service["pid"])
@@ -93,17 +92,6 @@ class TestAnIdleService:
         assert "already running" in dccl("serve", dir=folder, fails=True).err
         assert "Change --host or --port" in dccl("serve", port=port, fails=True).err
 
-    def test_does_a_build_that_another_sweep_has_asked_for_anew(self, service, tmp_path):
-        build, job = Job.building(tmp_path, Path("cache")), Job.training(RunFolder(tmp_path / "a"))
-        build.write_order({"settings": {"dataset": "any", "views": 0}})
-        job.write_order({"needs": build.name})
-        with connect(service["scheduler_file"]) as client:
-            enqueue(client, [job])[job].result()
-        assert job.outcome() == (
-            State.FAILED,
-            "Its cache was not built. --views must be at least 1, not 0.",
-        )
-
     def test_gives_up_a_job_that_is_killed_three_times(self, service, tmp_path):
         job = Job.training(RunFolder(tmp_path / "a"))
         job.write_order({"settings": {"dataset": "any"}})
@@ -118,52 +106,64 @@ class TestAnIdleService:
         assert "3 times (Killed)" in job.outcome().cause
 
 
-def test_jobs_outlive_their_worker_and_the_service_until_cancelled(
-    dccl, serve, endless, sweep_file, monkeypatch
-):
-    # By this measure, any worker is as slow to start again as one on a busy machine.
-    monkeypatch.setenv("DASK_DISTRIBUTED__DEPLOY__LOST_WORKER_TIMEOUT", "1ms")
+def test_a_job_does_a_build_that_another_sweep_has_asked_for_anew(tmp_path):
+    build, job = Job.building(tmp_path, Path("cache")), Job.training(RunFolder(tmp_path / "a"))
+    build.write_order({"settings": {"dataset": "any", "view_seed": -1}})
+    job.write_order({"needs": build.name})
+    cause = "Its cache was not built. --view-seed must be at least 0, not -1."
+    with warm_service() as service, connect(str(service_file())) as client:
+        enqueue(client, [job])[job].result()
+        until(lambda: f"a failed. {cause}" in service.messages)
+    assert job.outcome() == (State.FAILED, cause)
 
+
+def test_jobs_outlive_their_worker_and_the_service_until_cancelled(dccl, endless, sweep_file):
     def states():
         return [one.state for one in survey(Path("runs"))]
 
-    with running_service(serve, service_file().parent) as service:
-        path = sweep_file("[grid]\nseed = [0, 1]")
-        dccl("sweep", path, "--detach", **endless)
+    with warm_service() as service:
+        address = service.announcement["address"]
+        dccl("sweep", sweep_file("[grid]\nseed = [0, 1]"), "--detach", **endless)
         until(lambda: survey(Path("runs"))[0].step)
         assert states() == ["running", "queued"]
         first = survey(Path("runs"))[0]
         log = Path(first.log)
         assert len(dccl("cancel", "runs", "seed1", "--json").json["cancelled"]) == 1
 
-        (process,) = job_processes(service["pid"])
+        (process,) = service.jobs()
         process.parent().kill()
         until(lambda: has_ended(process))
         assert "and saved" in log.read_text()
-        until(lambda: job_processes(service["pid"]))
+        until(lambda: goes_on(first.path))
     assert states() == ["interrupted", "cancelled"]
 
-    with running_service(serve, service_file().parent) as again:
-        assert (again["address"], again["resumed_jobs"]) == (service["address"], 1)
-        until(lambda: log.read_text().count("Holding out") == 2)
+    with warm_service() as again:
+        assert (again.announcement["address"], again.announcement["resumed_jobs"]) == (address, 1)
+        until(lambda: goes_on(first.path))
         assert dccl("cancel", first.path).out == f"Cancelled {first.name}\n"
-        assert not job_processes(again["pid"])
-    assert [log.read_text().count(it) for it in ("Started", "Resuming", "and saved")] == [3, 1, 2]
+        assert not again.jobs()
+    assert [log.read_text().count(it) for it in ("Started", "Resuming", "and saved")] == [3, 2, 3]
     assert states() == ["cancelled", "cancelled"]
 
 
-def test_a_waiting_command_is_told_that_the_service_has_stopped(serve, tmp_path):
+def goes_on(run):
+    before = survey(Path(run))[0].step
+    time.sleep(0.2)
+    return survey(Path(run))[0].step > before
+
+
+def test_a_waiting_command_is_told_that_the_service_has_stopped(tmp_path):
     run = RunFolder(tmp_path / "runs" / "busy")
     job = Job.training(run)
     with (
-        running_service(serve, service_file().parent) as service,
+        warm_service() as service,
         run.locked(),  # so that the job waits, and starts no process
-        connect(service["address"]) as client,
+        connect(service.announcement["address"]) as client,
     ):
 
         def stop_the_service():
             until(lambda: job.is_recorded and any(client.processing().values()))
-            psutil.Process(service["pid"]).terminate()
+            service.process.terminate()
 
         threading.Thread(target=stop_the_service).start()
         with pytest.raises(RunError, match="resume when it starts again"):

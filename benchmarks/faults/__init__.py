@@ -1,0 +1,1 @@
+"""Seeded faults in real caches, runs, reports, exports and the service."""
