@@ -1,5 +1,6 @@
 """What is refused, or warned of, before any run starts: a job's own log is read too late."""
 
+import copy
 import json
 
 import numpy as np
@@ -11,6 +12,7 @@ from featcache.cache.reader import Cache
 from featcache.errors import SettingsError
 from trainer.config.memo import Memo
 from trainer.config.spec import RunSpec
+from trainer.config.tuned import tune_only
 from trainer.config.warnings import warnings_of
 from trainer.data.splits import Splits
 from trainer.methods.base import built, optimizers_of
@@ -74,6 +76,8 @@ def _check_method(spec: RunSpec) -> None:
         raise SettingsError(f"{name} needs a --batch-size of {needs.batch_size} or more.")
     with torch.random.fork_rng(devices=[]):
         method, backbone = built(spec.objective.method, recipe, spec.sizes(backbone), backbone)
+        if recipe.train_only:
+            tune_only(copy.deepcopy(backbone), recipe.train_only)
         optimizers = optimizers_of(method, backbone).values()
     tuned = {
         one

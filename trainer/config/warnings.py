@@ -14,8 +14,8 @@ from trainer.config.memo import Memo
 from trainer.config.spec import RunSpec
 from trainer.data.splits import Splits
 
-_USUAL_SOURCES = 8
-_HEAVY_STEP = 1000  # images; the paper's largest has 160
+USUAL_SOURCES = 8
+HEAVY_STEP = 1000  # images; the paper's largest has 160
 
 
 def warnings_of(specs: list[RunSpec], splits: Splits, memo: Memo) -> Iterator[str]:
@@ -94,7 +94,7 @@ def _of_heavy_reuse(spec: RunSpec) -> Iterator[str]:
 
 def _of_heavy_step(spec: RunSpec) -> Iterator[str]:
     batch_size = spec.objective.recipe.batch_size
-    if spec.images_a_step > max(_HEAVY_STEP, _USUAL_SOURCES * batch_size):
+    if spec.images_a_step > max(HEAVY_STEP, USUAL_SOURCES * batch_size):
         yield (
             f"A step is {spec.images_a_step:,} images, {batch_size} from each of "
             f"{spec.images_a_step // batch_size} domains, and may not fit in memory. "

@@ -13,11 +13,13 @@ from featcache.device.transfer import Placement, ReadOnDevice
 from featcache.text import counted
 from featcache.views.renderer import render_table
 from trainer.config.spec import RunSpec
+from trainer.config.tuned import tune_only
 from trainer.data.batches import Batches
 from trainer.engine.compiler import Compiler, compiling_pays
 from trainer.engine.encoder import Encoder, needs_checkpointing
 from trainer.engine.learner import Learner
 from trainer.engine.loop import seed_generators
+from trainer.engine.memory import refuse_unless_it_fits
 from trainer.engine.teacher import TaughtLearner, Teaching
 from trainer.methods.base import built
 
@@ -48,6 +50,8 @@ def assemble(spec: RunSpec, inputs: Inputs | None = None, runs: int = 1) -> tupl
     backbone = copy.deepcopy(spec.networks.pretrained)
     seed_generators(objective.recipe.seed, 0, runtime.device)
     method, backbone = built(objective.method, objective.recipe, spec.sizes(backbone), backbone)
+    if objective.recipe.train_only:
+        tune_only(backbone, objective.recipe.train_only)
     backbone.to(runtime.device)
     compiler = _compiler(spec, runs)
     batches = Batches(
@@ -69,6 +73,7 @@ def assemble(spec: RunSpec, inputs: Inputs | None = None, runs: int = 1) -> tupl
     )
     if checkpointed is None:
         checkpointed = needs_checkpointing(backbone, runtime, views * spec.images_a_step)
+    refuse_unless_it_fits(spec, backbone, views, checkpointed=checkpointed)
     log.info(
         f"Training on {runtime}{', compiled' * compiler.is_on}: "
         f"{counted(spec.images_a_step, 'image')} a step, in {counted(views, 'view')}."

@@ -1,6 +1,7 @@
 """Logistic regression on cached embeddings: for probes, --probe-init and a teacher's labels."""
 
 import copy
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -19,7 +20,9 @@ from trainer.engine.validation import Scores, mean_scores, scores_of
 
 # Of the squared weights, for embeddings of unit variance. A tie goes to the stronger.
 PENALTIES = (1.0, 0.1, 0.01, 0.001, 0.0001)
+FAIR_SAMPLE = 60_000
 _ITERATIONS = 100
+_TOLERANCE = 1e-6
 _ROWS_AT_ONCE = 8192
 
 
@@ -40,36 +43,42 @@ class Examples:
 
 
 class Regression:
-    """Embeddings stay in 16 bits and are widened a piece at a time, so that DomainNet fits."""
-
     def __init__(self, examples: Examples, rows: Rows, *, centred: bool = True) -> None:
         rows = np.sort(rows)
-        self._count = len(rows)
-        self._embeddings = [examples.read(piece) for piece in pieces(rows)]
+        # Standardised, so that one penalty suits every backbone's scale.
+        sample = examples.read(rows[:: math.ceil(len(rows) / FAIR_SAMPLE)]).float()
+        self._centre = sample.mean(dim=0) * centred
+        self._spread = sample.sub_(self._centre).std().clamp(min=1e-6)
+        del sample
+        # More than a sample stays in 16 bits, and is widened a piece at a time: DomainNet fits.
+        dtype = torch.float32 if len(rows) <= FAIR_SAMPLE else torch.float16
+        self._embeddings = [
+            ((examples.read(piece) - self._centre) / self._spread).to(dtype)
+            for piece in pieces(rows)
+        ]
         labels = torch.from_numpy(examples.index.labels[rows].astype(np.int64))
         self._labels = labels.to(examples.device).split(_ROWS_AT_ONCE)
-        # Standardised, so that one penalty suits every backbone's scale.
-        sums = torch.stack([piece.float().sum(dim=0) for piece in self._embeddings])
-        self._centre = sums.sum(dim=0) / len(rows) * centred
-        squares = torch.stack([(piece - self._centre).square().sum() for piece in self._embeddings])
-        self._spread = (squares.sum() / (len(rows) * len(self._centre))).sqrt().clamp(min=1e-6)
+        self._count = len(rows)
 
-    def fit(self, classifier: nn.Linear, penalty: float) -> None:
+    def fit(self, classifier: nn.Linear, penalty: float, tolerance: float = 1e-9) -> None:
         """From where it stands. It then takes standardised embeddings, until `unstandardise`."""
         optimizer = torch.optim.LBFGS(
-            classifier.parameters(), max_iter=_ITERATIONS, line_search_fn="strong_wolfe"
+            classifier.parameters(),
+            max_iter=_ITERATIONS,
+            tolerance_change=tolerance,
+            line_search_fn="strong_wolfe",
         )
 
         def loss() -> Tensor:
             optimizer.zero_grad()
-            total = penalty * classifier.weight.square().sum()
-            total.backward()
+            parts = []
             for piece, labels in zip(self._embeddings, self._labels, strict=True):
-                logits = classifier(piece.float().sub_(self._centre).div_(self._spread))
-                part = F.cross_entropy(logits, labels, reduction="sum") / self._count
+                part = F.cross_entropy(classifier(piece.float()), labels)
+                part = part + penalty * classifier.weight.square().sum()
+                part = part * (len(labels) / self._count)
                 part.backward()
-                total = total.detach() + part.detach()
-            return total
+                parts.append(part.detach())
+            return torch.stack(parts).sum()
 
         optimizer.step(loss)
         optimizer.zero_grad()
@@ -98,7 +107,7 @@ def best_probe(examples: Examples, split: Split, merit: Callable[[Scores], float
     fitted, validation = {}, {}
     with track("Fitting a probe", len(PENALTIES), "penalties") as advance:
         for penalty in PENALTIES:
-            regression.fit(running, penalty)
+            regression.fit(running, penalty, _TOLERANCE)
             fitted[penalty] = classifier = regression.unstandardise(copy.deepcopy(running))
             validation[penalty] = mean_scores(
                 [examples.score(classifier, group) for group in split.validation]

@@ -10,11 +10,10 @@ from featcache.cache.reader import Cache
 from featcache.datasets.index import Index
 from featcache.stores.table import Rows
 from trainer.config.spec import RunSpec
-from trainer.engine.linear import Examples, Regression, best_probe
+from trainer.engine.linear import FAIR_SAMPLE, Examples, Regression, best_probe
 from trainer.engine.outcome import conclude
 from trainer.runs.model_file import SavedProbe
 
-_START_FROM_AT_MOST = 60_000
 _START_PENALTY = 1e-3
 
 
@@ -47,7 +46,7 @@ def start_from_probe(
     classifier: nn.Linear, cache: Cache, groups: list[Rows], index: Index | None = None
 ) -> None:
     # Groups are shuffled, so their first rows are a fair sample.
-    rows = np.concatenate([group[: _START_FROM_AT_MOST // len(groups)] for group in groups])
+    rows = np.concatenate([group[: FAIR_SAMPLE // len(groups)] for group in groups])
     examples = Examples(cache.embeddings, index or cache.index, classifier.weight.device)
     regression = Regression(examples, rows, centred=classifier.bias is not None)
     regression.fit(classifier, _START_PENALTY)

@@ -2,11 +2,8 @@
 
 import copy
 import logging
-import re
 import statistics
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import cast
 
 import numpy as np
@@ -21,20 +18,19 @@ from trainer.data.batches import Batches
 from trainer.engine.assembly import Inputs, assemble
 from trainer.engine.learner import Learner
 from trainer.engine.loop import Loop
+from trainer.engine.memory import explaining_memory
 from trainer.engine.norms import refresh_norms
 from trainer.engine.outcome import conclude, oracle_line, validation_line
 from trainer.engine.probe import run_probe, start_from_probe
 from trainer.engine.selection import selector_for
 from trainer.engine.validation import Evaluator
-from trainer.runs.folder import Record, RunError
+from trainer.runs.folder import Record
 from trainer.runs.model_file import trained_model
 from trainer.runs.run import Run
 
 log = logging.getLogger(__name__)
 
 _ANCHORS_RECOMPUTED = 4
-# Only torch's own CUDA allocator raises a class of its own; the CPU's and the libraries' do not.
-_OUT_OF_MEMORY = re.compile("allocate memory|out of memory|ALLOC_FAILED")
 
 
 def train(settings: TrainSettings) -> list[Record]:
@@ -50,7 +46,7 @@ def carry_out(specs: list[RunSpec]) -> list[Record]:
             log.info(f"Already finished: {spec.folder.path}")
             continue
         generators = torch.random.fork_rng(devices=[runtime.device] if runtime.is_cuda else [])
-        with runtime.selected(), generators, _explaining_memory(spec):
+        with runtime.selected(), generators, explaining_memory(spec):
             if spec.objective.is_probe:
                 run_probe(spec)
                 continue
@@ -120,18 +116,3 @@ def _run(spec: RunSpec, learner: Learner, batches: Batches) -> None:
         model = trained_model(learner.backbone, method, spec.sizes(learner.backbone), index)
         conclude(spec, model, score, facts, started)
         folder.checkpoint.unlink(missing_ok=True)
-
-
-@contextmanager
-def _explaining_memory(spec: RunSpec) -> Iterator[None]:
-    try:
-        yield
-    except (MemoryError, RuntimeError) as error:
-        if not (isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error))):
-            raise
-        raise RunError(
-            f"The run ran out of memory on {spec.runtime.hardware}. Use --grad-checkpointing, "
-            "--no-resident and fewer --loader-threads, which keep the protocol. If that is not "
-            f"enough, lower --batch-size from {spec.objective.recipe.batch_size}, or --image-size, "
-            "or take a smaller --backbone or another --device."
-        ) from error
