@@ -102,9 +102,9 @@ def test_a_step_too_large_is_refused_with_a_remedy_that_works(train, tiny, tmp_p
 def test_views_can_keep_their_sides_and_colours(specs):
     (spec,) = specs(test_domain="red", algorithm="erm", flip=False, augment="none")
     batches = assemble(spec)[1]
-    ramp = torch.zeros(8, 36, 36, 3, dtype=torch.uint8)
-    ramp[..., 0] = torch.arange(36) * 7
     for read in batches.read_ahead(range(1, 6)):
+        ramp = torch.zeros_like(read.canvases)
+        ramp[..., 0] = torch.arange(ramp.shape[2]) * 5
         (view,) = batches.render(read._replace(canvases=ramp)).fresh
         assert (view[:, 0, :, 0] < view[:, 0, :, -1]).all()
         assert view[:, 1:].max() < 1e-3
