@@ -1,5 +1,6 @@
 """`dccl cache`: stage one."""
 
+import shlex
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -31,7 +32,7 @@ def build(
     ] = False,
     **flags: Any,
 ) -> Answer:
-    """Run the frozen network over a dataset once. Run again, it finishes or repairs the cache."""
+    """Run the frozen network over a dataset once. Run again, it finishes, repairs or grows."""
     settings = BuildSettings(**given(flags))
     if dry_run:
         from featcache.cache.build.estimate import estimate_build
@@ -42,12 +43,21 @@ def build(
     from featcache.cache.build.builder import build_cache
 
     result = build_cache(settings)
-    counts = {"shards_built": result.shards_built, "shards_reused": result.shards_reused}
-    yield result.manifest.summary(result.path) | counts
+    yield result.manifest.summary(result.path) | {
+        "shards_built": result.shards_built,
+        "shards_reused": result.shards_reused,
+        "images_computed": result.images_computed,
+        "stale_caches": [str(path) for path in result.stale],
+    }
     say(
         f"{result.path}: {decimal(result.manifest.size)}, "
         f"{result.shards_built:,} shards built and {result.shards_reused:,} reused."
     )
+    if result.shards_built and result.images_computed < result.manifest.images:
+        say(f"The network ran on {result.images_computed:,} of {result.manifest.images:,} images.")
+    for path in result.stale:
+        command = shlex.join(["dccl", "cache", "remove", str(path)])
+        say(f"{path} is now stale, and the new cache does not need it. To remove it:\n  {command}")
 
 
 @app.command("list")

@@ -1,5 +1,6 @@
 """A pre-trained network that gives its embedding and the maps at its layers."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -9,10 +10,12 @@ from torch import Tensor, nn
 
 from featcache.backbones.batch_norm import Folded, alike_convolutions, fold, fold_batch_norms
 from featcache.backbones.description import Shapes, full_name
-from featcache.backbones.layers import layer_names
+from featcache.backbones.layers import layer_names, patch_size
 from featcache.backbones.weights import network_with, pretrained_network, weights_hash
 from featcache.device.runtime import Runtime
 from featcache.errors import SettingsError
+
+log = logging.getLogger(__name__)
 
 
 class Features(NamedTuple):
@@ -87,6 +90,8 @@ class Backbone(nn.Module):
         finally:
             for convolution in convolutions:
                 convolution.folded = None
+        if embedding.ndim > 2:  # an encoder without pooling gives tokens, or a map
+            embedding = embedding.mean(dim=1 if embedding.ndim == 3 else (2, 3))
         return Features(embedding, [layer.take() for layer in self._layers.values()])
 
     def folded(self, dtype: torch.dtype) -> Folded:
@@ -104,6 +109,15 @@ class Backbone(nn.Module):
                 f"{self.name} gives an embedding but no feature maps: timm names no stages of it "
                 "that do. `dccl cache build --views 0` takes it, for a probe or as a teacher. For "
                 "anchors, use a ResNet, RegNet, ViT, Swin or nearly any convolutional network."
+            )
+
+    def warn_unless_patches_fit(self) -> None:
+        patch, size = patch_size(self.network), self.image_size
+        if left := size % patch:
+            log.warning(
+                f"{self.name} cuts an image into patches of {patch} px, so of --image-size {size} "
+                f"it never sees the last {left} px, right and below. Use {size - left} or "
+                f"{size - left + patch}."
             )
 
     def train(self, mode: bool = True) -> Self:
@@ -127,10 +141,18 @@ class Backbone(nn.Module):
 
 
 def load_backbone(
-    name: str, image_size: int, weights: Path | None = None, *, folded: bool = True
+    name: str,
+    image_size: int,
+    weights: Path | None = None,
+    *,
+    folded: bool = True,
+    quiet: bool = False,
 ) -> Backbone:
     """A timm model with its pre-trained weights, or those of a file, on the CPU."""
-    return _prepared(name, pretrained_network(name, weights, image_size), image_size, folded)
+    backbone = _prepared(name, pretrained_network(name, weights, image_size), image_size, folded)
+    if not quiet:
+        backbone.warn_unless_patches_fit()
+    return backbone
 
 
 def backbone_with(name: str, image_size: int, state: dict[str, Tensor]) -> Backbone:

@@ -2,13 +2,27 @@
 
 import re
 from dataclasses import dataclass
+from pathlib import Path
+
+HUB, LOCAL = "hf-hub", "local-dir"
 
 # The papers use torchvision's first ImageNet weights, which timm's bare name does not mean.
 _PAPER_NAMES = {"resnet50": "resnet50.tv_in1k"}
 
 
+def split_source(backbone: str) -> tuple[str | None, str]:
+    """None for a name of timm's own."""
+    prefix, _, place = backbone.partition(":")
+    source = prefix.lower().replace("_", "-")
+    return (source, place) if source in (HUB, LOCAL) and place else (None, backbone)
+
+
 def full_name(backbone: str) -> str:
-    return _PAPER_NAMES.get(backbone, backbone)
+    """One spelling for each network, which means the same in any working folder."""
+    source, place = split_source(backbone)
+    if source is None:
+        return _PAPER_NAMES.get(backbone, backbone)
+    return f"{source}:{Path(place).expanduser().resolve() if source == LOCAL else place}"
 
 
 def short_name(backbone: str) -> str:

@@ -21,3 +21,12 @@ def layer_names(network: nn.Module) -> tuple[str, ...]:
     stages = tuple(stage["module"] for stage in getattr(network, "feature_info", ()))
     modules = dict(network.named_modules())
     return stages if all(stage in modules for stage in stages) else ()
+
+
+def patch_size(network: nn.Module) -> int:
+    """The side of the patches that a network's first convolution tiles its input with, or 1."""
+    first = next((one for one in network.modules() if isinstance(one, nn.Conv2d)), None)
+    is_padded = any(getattr(one, "dynamic_img_pad", False) for one in network.modules())
+    if first is None or is_padded or first.kernel_size != first.stride or first.padding != (0, 0):
+        return 1
+    return first.stride[0]

@@ -3,22 +3,22 @@
 import hashlib
 import logging
 import re
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-import safetensors.torch
 import timm
 import torch
-from timm.models.vision_transformer import VisionTransformer, checkpoint_filter_fn
 from torch import Tensor, nn
 
 from featcache.backbones.description import full_name
+from featcache.backbones.sources import blueprint, first_line
 from featcache.errors import DcclError, SettingsError
-from featcache.settings import nearest
+from featcache.settings import several
 
 # The papers' ResNet-18, which is torchvision's, under the names that `transformers` uses.
 _RESNET18_REPOSITORY = "microsoft/resnet-18"
@@ -32,6 +32,7 @@ _TRANSFORMERS_TO_TIMM = (
     (r"shortcut\.normalization", "downsample.1"),
 )
 _CLASSIFIER_PREFIXES = ("fc.", "head.", "classifier.")
+_IN_A_RUN = "backbone."  # before the network's keys, in a run's model.safetensors
 
 log = logging.getLogger(__name__)
 _stood_in: ContextVar[set[str] | None] = ContextVar("stood_in", default=None)
@@ -42,7 +43,7 @@ def pretrained_network(backbone: str, weights: Path | None, image_size: int) -> 
     name = full_name(backbone)
     options = network_options(name, image_size)
     if weights is not None:
-        return _with_weights(name, image_size, _read_file(weights), str(weights))
+        return _from_file(name, image_size, weights)
     stood_in = _stood_in.get()
     if stood_in and name in stood_in:
         return untrained_network(name, image_size)
@@ -51,14 +52,22 @@ def pretrained_network(backbone: str, weights: Path | None, image_size: int) -> 
             return _created(name, pretrained=True, **options)
         file = huggingface_hub.hf_hub_download(_RESNET18_REPOSITORY, "model.safetensors")
     except Exception as error:  # the hub's clients raise many kinds
-        problem = f"The pre-trained weights of {name} could not be had: {_first_line(error)}\n"
+        untrained = untrained_network(name, image_size)  # which may be what failed
+        if misfit := re.search(r"in loading state_dict for .*\s+(.{1,160})", str(error)):
+            learnt_at = vars(untrained)["pretrained_cfg"]["input_size"][-1]
+            raise SettingsError(
+                f"The weights of {name} do not fit the network that timm makes of that name at "
+                f"--image-size {image_size}: {misfit[1]}\nCheck its config.json, which gives the "
+                f"architecture and the size that it learnt at, {learnt_at} px."
+            ) from error
+        problem = f"The pre-trained weights of {name} could not be had: {first_line(error)}\n"
         if stood_in is None:
             remedy = "Get them on a machine that can, and name the file with --weights FILE."
             raise DcclError(problem + remedy) from error
         log.warning(f"{problem}The plan holds, but the hashes in its folders' names will differ.")
         stood_in.add(name)
-        return untrained_network(name, image_size)
-    return _with_weights(name, image_size, _read_file(Path(file)), _RESNET18_REPOSITORY)
+        return untrained
+    return _from_file(name, image_size, Path(file))
 
 
 @contextmanager
@@ -72,11 +81,17 @@ def only_planning() -> Iterator[None]:
 
 
 def untrained_network(name: str, image_size: int) -> nn.Module:
-    return _created(name, **network_options(name, image_size))
+    options = network_options(name, image_size)
+    try:
+        return _created(full_name(name), **options)
+    except (AssertionError, RuntimeError, ValueError, TypeError, ZeroDivisionError) as error:
+        raise SettingsError(
+            f"timm cannot make {name} for --image-size {image_size}: {first_line(error)}"
+        ) from error
 
 
 def network_with(name: str, state: dict[str, Tensor], image_size: int) -> nn.Module:
-    return _with_weights(name, image_size, state, "of the saved model")
+    return _filled(untrained_network(name, image_size), name, state, "of the saved model")
 
 
 def _created(name: str, **options: Any) -> nn.Module:
@@ -95,54 +110,70 @@ def weights_hash(network: nn.Module) -> str:
 
 
 def network_options(name: str, image_size: int) -> dict[str, Any]:
-    if not timm.is_model(name):
-        raise SettingsError(f"timm has no model {name!r}.{nearest(name, timm.list_models())}")
-    try:
-        config = timm.get_pretrained_cfg(name)
-    except RuntimeError as error:
-        raise SettingsError(f"--backbone {name}: {error}") from error
-    sized = config is not None and config.fixed_input_size
-    return {"num_classes": 0} | ({"img_size": image_size} if sized else {})
+    """The arguments that make the network from timm's architecture."""
+    _, arguments, has_fixed_size = blueprint(full_name(name))
+    return arguments | {"num_classes": 0} | ({"img_size": image_size} if has_fixed_size else {})
 
 
-def _read_file(path: Path) -> dict[str, Tensor]:
+def _from_file(name: str, image_size: int, path: Path) -> nn.Module:
+    network = untrained_network(name, image_size)
+    if not path.is_file():
+        raise SettingsError(f"--weights {path}: there is no such file.")
     try:
-        if path.suffix == ".safetensors":
-            state: Any = safetensors.torch.load_file(path)
-        else:
-            state = torch.load(path, map_location="cpu", weights_only=True)
-        return {_timm_key(key): value for key, value in state.get("state_dict", state).items()}
+        if path.suffix == ".npz":  # from JAX, which each family reads in its own way
+            timm.models.load_checkpoint(network, str(path))
+            return network
+        state = _read_state(path)
     except Exception as error:  # an unpickler raises many kinds
-        cause = _first_line(error) if path.is_file() else "there is no such file"
         raise SettingsError(
-            f"--weights {path} is no readable state dict (.safetensors or .pth): {cause}"
+            f"--weights {path} is no readable state dict (.safetensors, .pth or .npz) of {name}: "
+            + first_line(error).partition(" No automatic")[0]
         ) from error
+    return _filled(network, name, state, str(path))
+
+
+def _read_state(path: Path) -> dict[str, Tensor]:
+    """Averaged weights are taken from a checkpoint that has no others."""
+    state = timm.models.load_state_dict(str(path), use_ema=False, weights_only=True)
+    if state.keys() & {"state_dict_ema", "model_ema"}:
+        state = timm.models.load_state_dict(str(path), use_ema=True, weights_only=True)
+    of_a_run = {key: value for key, value in state.items() if key.startswith(_IN_A_RUN)}
+    return {_timm_key(key): value for key, value in (of_a_run or state).items()}
 
 
 def _timm_key(key: str) -> str:
-    key = key.removeprefix("module.")
+    key = key.removeprefix(_IN_A_RUN)
     for pattern, replacement in _TRANSFORMERS_TO_TIMM:
         key = re.sub(pattern, replacement, key)
     return key
 
 
-def _with_weights(name: str, image_size: int, state: dict[str, Tensor], origin: str) -> nn.Module:
-    network = untrained_network(name, image_size)
-    own = network.state_dict()
-    if isinstance(network, VisionTransformer) and "pos_embed" in state:
-        # Positions were learnt at one input size; timm resamples them to this one.
-        state = checkpoint_filter_fn(state, network)
-    needed = [key for key, value in own.items() if value.is_floating_point()]
-    wrong = [key for key in needed if getattr(state.get(key), "shape", None) != own[key].shape]
-    wrong += [key for key in state if key not in own and not key.startswith(_CLASSIFIER_PREFIXES)]
+def _filled(network: nn.Module, name: str, state: dict[str, Tensor], origin: str) -> nn.Module:
+    if wrong := _misfits(network, state):
+        # timm renames the tensors of a family's authors, and resamples positions to this size.
+        with suppress(Exception):  # a family may have no such function, and its failures vary
+            state = sys.modules[type(network).__module__].checkpoint_filter_fn(state, network)
+            wrong = _misfits(network, state)
     if wrong:
         raise SettingsError(
             f"--weights {origin} does not fit {name}: {len(wrong)} tensors are missing, extra or "
             f"of another shape, such as {wrong[0]}. Name its architecture with --backbone."
         )
-    network.load_state_dict({key: state[key] for key in needed}, strict=False)
+    network.load_state_dict({key: state[key] for key in _learnt(network)}, strict=False)
     return network
 
 
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+def _learnt(network: nn.Module) -> dict[str, Tensor]:
+    return {key: value for key, value in network.state_dict().items() if value.is_floating_point()}
+
+
+def _misfits(network: Any, state: dict[str, Tensor]) -> list[str]:
+    """timm would leave a missing tensor random, since the classifier is missing anyway."""
+    own = network.state_dict().keys() | dict(network.named_buffers()).keys()
+    heads = several(network.pretrained_cfg.get("classifier"))
+    classifiers = (*_CLASSIFIER_PREFIXES, *(f"{head}." for head in heads))
+    return [
+        key
+        for key, value in _learnt(network).items()
+        if getattr(state.get(key), "shape", None) != value.shape
+    ] + [key for key in state if key not in own and not key.startswith(classifiers)]

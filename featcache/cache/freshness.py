@@ -79,7 +79,9 @@ def network_of(cache: Cache, weights: Path | None = None) -> Backbone:
                 "Name that file's new place with --weights."
             )
         log.info(f"Using the cache's weights, {weights}")
-    backbone = load_backbone(cache.identity.backbone, cache.identity.image_size, weights)
+    backbone = load_backbone(
+        cache.identity.backbone, cache.identity.image_size, weights, quiet=True
+    )
     check_weights(cache, backbone)
     return backbone
 

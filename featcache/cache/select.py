@@ -203,7 +203,7 @@ def _unlike(manifest: Manifest, stored: Mapping[str, Any]) -> list[str]:
 def _has_weights(manifest: Manifest, weights: Path) -> bool:
     identity = manifest.identity
     try:
-        backbone = load_backbone(identity.backbone, identity.image_size, weights)
+        backbone = load_backbone(identity.backbone, identity.image_size, weights, quiet=True)
     except SettingsError:
         if not weights.is_file():
             raise

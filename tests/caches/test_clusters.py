@@ -11,7 +11,8 @@ import pytest
 from distributed import Client, LocalCluster
 
 from featcache.cache.build.dispatcher import on_cluster
-from featcache.cache.build.tasks import ShardTask, frozen_network
+from featcache.cache.build.passes import frozen_network
+from featcache.cache.build.tasks import ShardTask
 from featcache.cache.format.manifest import read_manifest
 from featcache.errors import CacheError
 from featcache.settings import BuildSettings
@@ -66,6 +67,7 @@ def idle_task(shared_cache):
         shard=0,
         missing={},
         stored_pixels=None,
+        sources={},
         root=shared_cache,
         decoding="viewer",
         paths=[],
@@ -92,6 +94,16 @@ def test_a_scheduler_without_workers_says_so_and_waits(cluster, large, large_val
     with Client(cluster, set_as_default=False) as client:
         (loads,) = client.run(lambda: frozen_network.cache_info().misses).values()
     assert loads == 1
+
+
+@pytest.mark.usefixtures("client")
+def test_a_worker_copies_the_rows_that_another_cache_has(build, dccl, cluster, shapes, tiny):
+    build()
+    (shapes / "blue/bar/000.png").rename(shapes / "red/bar/moved.png")
+    flags = tiny | {"dataset": shapes, "views": 2, "scheduler": cluster.scheduler_address}
+    result = dccl("cache", "build", "--json", **flags).json
+    assert result["images_computed"] == 1
+    assert values(result["path"]) == values(build(cache_dir="afresh"))
 
 
 def test_a_build_outlives_a_killed_worker(dccl, cluster, client, large, large_values):

@@ -1,4 +1,4 @@
-"""The released format: caches written by version 1, and the page that describes them."""
+"""The released format: caches of each version, and the page that describes them."""
 
 import dataclasses
 import hashlib
@@ -43,6 +43,25 @@ def test_a_version_1_cache_opens_whole(format_name):
     assert (cache.index.paths[8], cache.index.labels[8]) == ("red/post/000.png", 2)
     assert cache.index.fingerprint == cache.identity.images
     assert cache.views[1, 8]["box"].tolist() == [2, 2, 15, 15]
+
+
+@pytest.mark.parametrize(
+    ("sample", "identity", "tables"),
+    [
+        ("v2-embeddings", "4f0470078850fb79", "d8bf63f7e979d7de"),
+        ("v2-no-flip", "4b0cf4bb14718301", "63d276e58f7e8b18"),
+    ],
+)
+def test_a_version_2_cache_opens_whole_and_is_planned_alike_today(sample, identity, tables):
+    cache = open_cache(SAMPLES / sample)
+    assert not list(cache.wrong_checksums())
+    assert (cache.identity.format_version, cache.identity.hash[:16]) == (2, identity)
+    assert hashlib.sha256(b"".join(values(cache.path).values())).hexdigest()[:16] == tables
+    assert cache.embeddings([0, 8]).shape == (2, 96)
+    views = stored_views(cache.index, cache.identity)
+    assert not cache.views["flip"].any()
+    planned = plan_tables(cache.identity, cache.manifest.shapes, views, pixels=False)
+    assert planned == cache.manifest.tables
 
 
 def test_a_build_today_draws_version_1s_views_and_keys():

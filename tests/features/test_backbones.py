@@ -1,3 +1,4 @@
+import argparse
 import copy
 from pathlib import Path
 
@@ -65,9 +66,54 @@ def test_the_hash_is_of_the_values_whatever_the_file(random_weights):
 
 
 @pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda state, other: {f"_orig_mod.{key}": value for key, value in state.items()},
+        lambda state, other: {f"module._orig_mod.{key}": value for key, value in state.items()},
+        lambda state, other: {"model": state, "epoch": 3, "args": argparse.Namespace(lr=0.1)},
+        lambda state, other: {"model_ema": state},
+        lambda state, other: {"state_dict": state, "state_dict_ema": other},
+    ],
+)
+def test_checkpoints_as_people_save_them_give_the_same_weights(random_weights, wrap):
+    files = [random_weights("test_resnet", seed) for seed in (0, 1)]
+    torch.save(wrap(*map(safetensors.torch.load_file, files)), "saved.pt")
+    saved, clean = (load_backbone("test_resnet", 32, file) for file in (Path("saved.pt"), files[0]))
+    assert saved.pretrained_hash == clean.pretrained_hash
+
+
+def test_a_pickled_module_and_a_file_that_lacks_a_tensor_are_refused(random_weights):
+    torch.save(torch.nn.Linear(1, 1), "module.pth")
+    with pytest.raises(DcclError, match="no readable state dict"):
+        load_backbone("test_resnet", 32, Path("module.pth"))
+    state = safetensors.torch.load_file(random_weights("test_vit"))
+    del state["norm.bias"]
+    torch.save(state, "short.pth")
+    with pytest.raises(DcclError, match=r"1 tensors are missing.*norm\.bias"):
+        load_backbone("test_vit", 32, Path("short.pth"))
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ("{", "config.json of local-dir:"),
+        ('{"model_type": "dinov2"}', "is no timm model"),
+        ('{"architecture": "later_net"}', "Upgrade timm"),
+        ('{"architecture": "test_resnet", "input_size": [1, 32, 32]}', "1-channel"),
+        ('{"architecture": "test_resnet"}', "weights of local-dir:.* could not be had"),
+    ],
+)
+def test_a_folder_that_is_no_usable_model_is_refused(config, message):
+    Path("config.json").write_text(config)
+    with pytest.raises(DcclError, match=message):
+        load_backbone("local-dir:.", 32)
+
+
+@pytest.mark.parametrize(
     ("name", "weights", "message"),
     [
         ("resnet81", None, "Did you mean resnet"),
+        ("timm/resnet18.a1_in1k", None, "give hf-hub:timm/resnet18.a1_in1k"),
         ("resnet50.nonsense", None, "Invalid pretrained tag"),
         ("regnetx_002", "test_resnet", "does not fit regnetx_002"),
         ("resnet10t", "absent.pth", "no such file"),
@@ -97,6 +143,16 @@ def test_a_network_without_feature_maps_gives_its_embedding_and_refuses_more(sta
     assert (embedding.shape, maps, backbone.shapes.taps) == ((2, backbone.shapes.width), [], {})
     with pytest.raises(DcclError, match="odd gives an embedding but no feature maps"):
         backbone.require_layers()
+
+
+@pytest.mark.parametrize("name", ["test_vit", "test_resnet"])
+def test_an_encoder_without_pooling_gives_the_mean_of_its_positions(name):
+    size = {"img_size": 32} if name == "test_vit" else {}
+    network = timm.create_model(name, num_classes=0, global_pool="", **size)
+    backbone = Backbone(name, network, 32)
+    embedding, maps = backbone(torch.rand(2, 3, 32, 32))
+    last = network.norm(maps[-1]) if name == "test_vit" else maps[-1]
+    torch.testing.assert_close(embedding, last.mean(dim=1))
 
 
 def test_passes_that_share_a_folding_give_the_same_gradients(random_weights):

@@ -5,12 +5,13 @@ import errno
 import logging
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from rich.filesize import decimal
 
+from featcache.cache.build.growth import row_sources, superseded
 from featcache.cache.build.plan import BuildPlan, plan_build, plan_cache
 from featcache.cache.build.reuse import ShardId, candidates, gather_intact_shards
 from featcache.cache.build.scheduler import run_tasks
@@ -37,6 +38,8 @@ class BuildResult:
     manifest: Manifest
     shards_built: int
     shards_reused: int
+    images_computed: int = 0  # that went through the network
+    stale: Sequence[Path] = ()  # the caches that this one takes the place of
 
 
 def build_cache(settings: BuildSettings) -> BuildResult:
@@ -81,7 +84,12 @@ def _build(plan: BuildPlan) -> BuildResult:
         _write_files(plan)
 
     reused = gather_intact_shards(plan)
-    built = run_tasks(list(_tasks(plan, reused)), plan.settings)
+    finished = run_tasks(list(_tasks(plan, reused)), plan.settings)
+    built = {
+        (name, task.shard): record
+        for task, written in finished
+        for name, record in written.records.items()
+    }
     records = reused | built
     shards = {
         name: [records[name, shard] for shard in range(table.shard_count)]
@@ -94,7 +102,8 @@ def _build(plan: BuildPlan) -> BuildResult:
     cache.refuse_if_any(cache.wrong_sizes())
     if manifest != before:
         write_manifest(plan.folder, manifest)
-    return BuildResult(plan.folder, manifest, len(built), len(reused))
+    computed = sum(written.images_computed for _, written in finished)
+    return BuildResult(plan.folder, manifest, len(built), len(reused), computed, superseded(plan))
 
 
 def _as_it_is(plan: BuildPlan) -> BuildResult:
@@ -135,6 +144,8 @@ def _write_files(plan: BuildPlan) -> None:
 def _tasks(plan: BuildPlan, intact: dict[ShardId, ShardRecord]) -> Iterator[ShardTask]:
     tables, index, weights = plan.manifest.tables, plan.index, plan.manifest.origin.weights_file
     any_table = next(iter(tables.values()))  # all have the same rows
+    is_whole = len(intact) == len(tables) * any_table.shard_count
+    sources = {} if is_whole else row_sources(plan)
     for shard in range(any_table.shard_count):
         missing = {name: table for name, table in tables.items() if (name, shard) not in intact}
         if not missing:
@@ -151,6 +162,7 @@ def _tasks(plan: BuildPlan, intact: dict[ShardId, ShardRecord]) -> Iterator[Shar
             shard=shard,
             missing=missing,
             stored_pixels=(tables[PIXELS], pixels) if pixels else None,
+            sources={name: sources[name, shard] for name in missing if (name, shard) in sources},
             root=index.root,
             decoding=index.decoding,
             paths=index.paths[rows],

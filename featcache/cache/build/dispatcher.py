@@ -12,14 +12,13 @@ from distributed import Client, Future, KilledWorker
 from distributed.comm.core import CommClosedError
 from distributed.utils import silence_logging_cmgr
 
-from featcache.cache.build.tasks import Finished, ShardTask, run_task
+from featcache.cache.build.tasks import Finished, ShardTask, Written, run_task
 from featcache.cluster import cluster_client
 from featcache.errors import CacheError, DcclError
 from featcache.progress import Advance
 from featcache.settings import BuildSettings
-from featcache.stores.shards import ShardRecord
 
-Outcome = dict[str, ShardRecord] | DcclError | OSError
+Outcome = Written | DcclError | OSError
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +38,7 @@ def on_cluster(
     ):
         try:
             for task, future in _as_they_end(client, deque(tasks), settings.scheduler):
-                yield task, _records(task, future)
+                yield task, _written(task, future)
                 advance(task.work)
         except (CancelledError, ConnectionError, CommClosedError) as error:
             raise CacheError(f"The Dask scheduler went away. {_RESUMES}") from error
@@ -84,7 +83,7 @@ def _attempt(task: ShardTask) -> Outcome:
         return error
 
 
-def _records(task: ShardTask, future: "Future[Outcome]") -> dict[str, ShardRecord]:
+def _written(task: ShardTask, future: "Future[Outcome]") -> Written:
     try:
         outcome = future.result()
     except CancelledError:

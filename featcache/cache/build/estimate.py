@@ -38,6 +38,7 @@ def estimate_build(settings: BuildSettings) -> dict[str, object]:
     name = full_name(settings.backbone or DEFAULT_BACKBONE)
     size = settings.image_size or DEFAULT_IMAGE_SIZE
     backbone, side = Backbone(name, untrained_network(name, size), size), canvas_size(size)
+    backbone.warn_unless_patches_fit()
     views, probes = views_and_probes(settings, benchmark)
     shapes = stored_shapes(backbone, views)
     pixels = pixels_by_default(images, side, views) if settings.pixels is None else settings.pixels

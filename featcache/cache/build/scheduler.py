@@ -3,13 +3,12 @@
 import logging
 from collections.abc import Iterator
 
-from featcache.cache.build.reuse import ShardId
-from featcache.cache.build.tasks import Finished, ShardTask, frozen_network, run_task
+from featcache.cache.build.passes import frozen_network
+from featcache.cache.build.tasks import Finished, ShardTask, run_task
 from featcache.device.prefetch import prefetched
 from featcache.device.runtime import Runtime
 from featcache.progress import Advance, track
 from featcache.settings import BuildSettings
-from featcache.stores.shards import ShardRecord
 
 log = logging.getLogger(__name__)
 
@@ -17,9 +16,9 @@ log = logging.getLogger(__name__)
 _TASKS_A_GPU = 4
 
 
-def run_tasks(tasks: list[ShardTask], settings: BuildSettings) -> dict[ShardId, ShardRecord]:
+def run_tasks(tasks: list[ShardTask], settings: BuildSettings) -> list[Finished]:
     if not tasks:
-        return {}
+        return []
     identity, at_once = tasks[0].identity, 1
     if settings.scheduler:
         log.info(f"Building on the cluster's workers, in {identity.precision}.")
@@ -38,11 +37,7 @@ def run_tasks(tasks: list[ShardTask], settings: BuildSettings) -> dict[ShardId, 
             finished = on_cluster(tasks, settings, advance, at_once)
         else:
             finished = _in_process(tasks, at_once, advance)
-        return {
-            (name, task.shard): record
-            for task, records in finished
-            for name, record in records.items()
-        }
+        return list(finished)
 
 
 def _in_process(tasks: list[ShardTask], at_once: int, advance: Advance) -> Iterator[Finished]:

@@ -2,21 +2,20 @@
 
 import dataclasses
 import functools
-import threading
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from featcache.backbones.backbone import Frozen, load_backbone
+from featcache.cache.build.growth import RowSource
+from featcache.cache.build.passes import Passes
 from featcache.cache.format import identity as names
 from featcache.cache.format.identity import Identity
 from featcache.cache.format.layout import MANIFEST
-from featcache.cache.outputs import Outputs, downloaded, frozen_outputs
 from featcache.cache.pixels import is_reachable
 from featcache.datasets.images import read_if_unchanged
 from featcache.datasets.index import Decoding
@@ -27,13 +26,19 @@ from featcache.progress import Advance
 from featcache.stores import STORES
 from featcache.stores.reader import TableReader
 from featcache.stores.shards import ShardRecord, inspect_shard, write_shard
-from featcache.stores.table import Table
+from featcache.stores.table import Rows, Table
 from featcache.views.parameters import Views, plain_views
 
-# A worker may run several tasks at once: they decode and write side by side, but share a network.
-_network_lock = threading.Lock()
-# cuDNN chooses its algorithms, and so its rounding, anew in each thread.
-_gpu_thread = ThreadPoolExecutor(1, thread_name_prefix="gpu")
+# Where most rows are copied, the few others of so many views share their batches.
+_VIEWS_TOGETHER = 4
+
+
+class Pass(NamedTuple):
+    """A view of each image, and the names of its two tables."""
+
+    views: Views
+    sketches: str
+    embeddings: str
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,7 @@ class ShardTask:
     shard: int
     missing: dict[str, Table]
     stored_pixels: tuple[Table, ShardRecord] | None
+    sources: dict[str, list[RowSource]]  # by table, where other caches hold some of its rows
     root: Path
     decoding: Decoding
     paths: list[str]
@@ -53,12 +59,12 @@ class ShardTask:
     views: Views  # (K, images)
 
     @property
-    def passes(self) -> list[tuple[Views, str, str]]:
-        """The views still to compute, each with the names of its two tables."""
+    def passes(self) -> list[Pass]:
+        """Those still to make."""
         plain = plain_views(len(self.paths), self.identity.canvas_size)
-        every = [(plain, names.POOLED, names.PLAIN_EMBEDDINGS)]
+        every = [Pass(plain, names.POOLED, names.PLAIN_EMBEDDINGS)]
         every += [
-            (views, names.sketches_name(number), names.embeddings_name(number))
+            Pass(views, names.sketches_name(number), names.embeddings_name(number))
             for number, views in enumerate(self.views)
         ]
         return [one for one in every if self.missing.keys() & one[1:]]
@@ -69,10 +75,16 @@ class ShardTask:
         return len(self.paths) * max(1, len(self.passes))
 
 
-Finished = tuple[ShardTask, dict[str, ShardRecord]]
+@dataclass(frozen=True)
+class Written:
+    records: dict[str, ShardRecord]
+    images_computed: int  # that went through the network
 
 
-def run_task(task: ShardTask, advance: Advance = lambda _: None) -> dict[str, ShardRecord]:
+Finished = tuple[ShardTask, Written]
+
+
+def run_task(task: ShardTask, advance: Advance = lambda _: None) -> Written:
     """Write the task's shards. Only their records travel back, never features."""
     if not (task.folder / MANIFEST).is_file():
         raise CacheError(
@@ -81,7 +93,8 @@ def run_task(task: ShardTask, advance: Advance = lambda _: None) -> dict[str, Sh
         )
     records = _written_earlier(task)
     left = {name: table for name, table in task.missing.items() if name not in records}
-    return records | (_write(dataclasses.replace(task, missing=left), advance) if left else {})
+    written = _Writer(dataclasses.replace(task, missing=left), advance).run()
+    return Written(records | written.records, written.images_computed)
 
 
 def _written_earlier(task: ShardTask) -> dict[str, ShardRecord]:
@@ -94,38 +107,97 @@ def _written_earlier(task: ShardTask) -> dict[str, ShardRecord]:
     return {name: record for name, record in found.items() if record}
 
 
-def _write(task: ShardTask, advance: Advance) -> dict[str, ShardRecord]:
-    records = {}
+class _Draft:
+    """A shard's values, beginning with the rows that can be copied."""
 
-    def write(name: str, values: NDArray[np.generic]) -> None:
-        if table := task.missing.get(name):
-            records[name] = write_shard(task.folder, STORES[task.format], table, task.shard, values)
-
-    canvases = _canvases(task)
-    write(names.PIXELS, canvases)
-    if not task.passes:
-        advance(task.work)
-        return records
-    runtime = Runtime.choose(task.device, task.identity.precision)
-    on_device = upload(canvases, runtime.device)
-    for views, sketches_name, embeddings_name in task.passes:
-        is_plain = sketches_name == names.POOLED
-        probes = (0 if is_plain else task.identity.probes) if task.identity.taps else None
-        sketches, embeddings = _outputs(task, runtime, on_device, views, probes, advance)
-        write(sketches_name, (sketches[:, :, 0] if is_plain else sketches).numpy())
-        write(embeddings_name, embeddings.numpy())
-    return records
+    def __init__(self, task: ShardTask, name: str) -> None:
+        table = task.missing[name]
+        self.values: NDArray[Any] = np.empty((len(task.paths), *table.row_shape), table.dtype)
+        self.lacks = np.ones(len(task.paths), bool)
+        for source in task.sources.get(name, []):
+            with suppress(CacheError):  # what fails its check is computed
+                self.values[source.places] = source.read()
+                self.lacks[source.places] = False
 
 
-def _canvases(task: ShardTask) -> NDArray[np.uint8]:
-    if task.stored_pixels:
+class _Writer:
+    def __init__(self, task: ShardTask, advance: Advance) -> None:
+        self._task = task
+        self._advance = advance
+        self._records: dict[str, ShardRecord] = {}
+        self._computed: set[int] = set()
+        self._pixels: NDArray[np.uint8] | None = None
+        self._uploaded: tuple[Rows, Tensor] | None = None
+
+    def run(self) -> Written:
+        task, passes = self._task, self._task.passes
+        if names.PIXELS in task.missing:
+            draft = _Draft(task, names.PIXELS)
+            for place, canvas in _decoded(task, np.flatnonzero(draft.lacks)):
+                draft.values[place] = canvas
+            self._write(names.PIXELS, draft.values)
+            self._pixels = draft.values
+        if not passes:
+            self._advance(task.work)
+        elif passes[0].sketches == names.POOLED:
+            self._make([passes.pop(0)], probes=0)
+        together = _VIEWS_TOGETHER if task.sources else 1
+        for start in range(0, len(passes), together):
+            self._make(passes[start : start + together], task.identity.probes)
+        return Written(self._records, len(self._computed))
+
+    @functools.cached_property
+    def _network(self) -> Passes:
+        task = self._task
+        runtime = Runtime.choose(task.device, task.identity.precision)
+        return Passes(task.identity, task.weights_file, runtime, self._advance)
+
+    def _make(self, passes: list[Pass], probes: int) -> None:
+        task = self._task
+        tables = [[name for name in one[1:] if name in task.missing] for one in passes]
+        drafts = {name: _Draft(task, name) for of_pass in tables for name in of_pass}
+        lacks = np.array([np.any([drafts[name].lacks for name in one], axis=0) for one in tables])
+        self._advance(int((~lacks).sum()))
+        if lacks.any():
+            numbers, places = lacks.nonzero()
+            needed, among_needed = np.unique(places, return_inverse=True)
+            views = np.stack([one.views for one in passes])[numbers, places]
+            outputs = self._network.outputs(self._canvases(needed), among_needed, views, probes)
+            self._computed.update(needed.tolist())
+            for number, one in enumerate(passes):
+                for name, values in zip(one[1:], outputs, strict=True):
+                    if draft := drafts.get(name):
+                        rows = values.numpy()[numbers == number]
+                        draft.values[lacks[number]] = rows.reshape(-1, *draft.values.shape[1:])
+        for name, draft in drafts.items():
+            self._write(name, draft.values)
+
+    def _canvases(self, places: Rows) -> Tensor:
+        """On the device. Passes mostly want the same ones, which then travel once."""
+        if self._uploaded is None or not np.array_equal(self._uploaded[0], places):
+            self._uploaded = places, upload(self._read(places), self._network.runtime.device)
+        return self._uploaded[1]
+
+    def _read(self, places: Rows) -> NDArray[np.uint8]:
+        task = self._task
+        if self._pixels is not None:
+            return self._pixels if len(places) == len(task.paths) else self._pixels[places]
+        if task.stored_pixels is None:
+            return np.stack([canvas for _, canvas in _decoded(task, places)])
         table, record = task.stored_pixels
         reader = TableReader(
             task.folder, STORES[task.format], table, {task.shard: record}, "dccl cache build"
         )
-        return reader.read(table.span(task.shard))
+        return reader.read(table.span(task.shard).start + places)
 
-    def decode(place: int) -> NDArray[np.uint8]:
+    def _write(self, name: str, values: NDArray[Any]) -> None:
+        task = self._task
+        store, table = STORES[task.format], task.missing[name]
+        self._records[name] = write_shard(task.folder, store, table, task.shard, values)
+
+
+def _decoded(task: ShardTask, places: Rows) -> list[tuple[int, NDArray[np.uint8]]]:
+    def decode(place: int) -> tuple[int, NDArray[np.uint8]]:
         path = task.root / task.paths[place]
         if not is_reachable(path):
             raise DatasetError(
@@ -137,52 +209,6 @@ def _canvases(task: ShardTask) -> NDArray[np.uint8]:
             raise DatasetError(
                 f"{path} changed after it was indexed. Touch it, and run the same command again."
             )
-        return canvas
+        return place, canvas
 
-    return np.stack(list(prefetched(decode, range(len(task.paths)), loader_threads())))
-
-
-def _outputs(
-    task: ShardTask,
-    runtime: Runtime,
-    canvases: Tensor,
-    views: Views,
-    probes: int | None,
-    advance: Advance,
-) -> Outputs:
-    identity = task.identity
-    size = runtime.inference_batch(identity.image_size)
-
-    def compute() -> list[list[Tensor]]:
-        pieces = []
-        with _network_lock, runtime.tuned():
-            frozen = frozen_network(
-                identity.backbone, identity.image_size, task.weights_file, identity.weights, runtime
-            )
-            for start in range(0, len(views), size):
-                count = min(size, len(views) - start)
-                # Kernels round differently at other batch sizes. A short batch is filled up, so
-                # that an image's anchors do not depend on how many others there are.
-                rows = start + np.arange(size) % count
-                batch = canvases[upload(rows, runtime.device)]
-                outputs = frozen_outputs(frozen, batch, views[rows], probes)
-                pieces.append([values[:count] for values in outputs])
-                advance(count)
-        return pieces
-
-    pieces = _gpu_thread.submit(compute).result() if runtime.is_cuda else compute()
-    return downloaded(Outputs(*map(torch.cat, zip(*pieces, strict=True))), identity.backbone)
-
-
-@functools.lru_cache(maxsize=1)
-def frozen_network(
-    name: str, image_size: int, weights_file: Path | None, weights_hash: str, runtime: Runtime
-) -> Frozen:
-    """Loaded once in each worker."""
-    backbone = load_backbone(name, image_size, weights_file)
-    if backbone.pretrained_hash != weights_hash:
-        raise CacheError(
-            f"A worker found other weights for {name} than the build began with. "
-            "Name one file that every machine sees with --weights."
-        )
-    return Frozen(backbone.to(runtime.device), runtime)
+    return list(prefetched(decode, places.tolist(), loader_threads()))

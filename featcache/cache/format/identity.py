@@ -67,6 +67,12 @@ class Identity:
     def hash(self) -> str:
         return digest([self.format_version, self.as_json()])
 
+    @property
+    def forward_pass(self) -> list[object]:
+        """All that decides the outputs for a view of a canvas."""
+        network = [self.backbone, self.weights, self.normalization, self.taps]
+        return [network, self.image_size, self.precision]
+
     def as_json(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "flip" or not value}
 
@@ -102,8 +108,7 @@ def plan_tables(
     """
     side = identity.canvas_size
     canvases = [_TABLE_VERSION, SHARD_ROWS, identity.images, identity.decoding, side]
-    network = [identity.backbone, identity.weights, identity.normalization, identity.taps]
-    outputs = [canvases, network, identity.image_size, identity.precision]
+    outputs = [canvases, *identity.forward_pass]
     by_view = [[outputs, xxhash.xxh3_128_hexdigest(view.tobytes())] for view in views]
     kinds = table_kinds(shapes, side, len(views), identity.probes, pixels=pixels)
     tables = {}
