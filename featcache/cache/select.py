@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from featcache.backbones.backbone import load_backbone
 from featcache.backbones.description import full_name
@@ -24,6 +24,11 @@ from featcache.settings import flag
 log = logging.getLogger(__name__)
 
 _NO_VIEWS = "it was made with --views 0"
+
+if TYPE_CHECKING:
+    _Unlisted = int | None
+else:
+    _Unlisted = dataclasses.InitVar[int | None]
 
 
 class SeveralCachesError(CacheError):
@@ -44,9 +49,9 @@ class CacheRequest:
     flip: bool | None = None
     # At least so many; 0 asks for the plain images' embeddings, which every cache has. It is no
     # field, and so not in `asdict`: sweeps hash that, and give a build its views themselves.
-    views: dataclasses.InitVar[int | None] = None
+    views: _Unlisted = None
 
-    def __post_init__(self, views: int | None) -> None:
+    def __post_init__(self, views: int | None = None) -> None:
         object.__setattr__(self, "views", views)
 
     @functools.cached_property
