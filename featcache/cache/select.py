@@ -51,7 +51,7 @@ class CacheRequest:
     # field, and so not in `asdict`: sweeps hash that, and give a build its views themselves.
     views: _Unlisted = None
 
-    def __post_init__(self, views: int | None = None) -> None:
+    def __post_init__(self, views: int | None = None) -> None:  # noqa: RUF033
         object.__setattr__(self, "views", views)
 
     @functools.cached_property
@@ -141,7 +141,7 @@ def _sort_out(
     fitting, refusals, misfits = [], [], []
     for folder, manifest in survey(request.cache_dir).items():
         if isinstance(manifest, CacheError):
-            misfits.append(str(manifest))
+            misfits += (line.strip() for line in str(manifest).splitlines())
             continue
         is_meant = _is_of_dataset(manifest, request)
         # A dataset that moved under another name is known by its content alone.
