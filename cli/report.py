@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from cli.terminal import JsonFlag, tell
+from featcache.durable import write_whole
 from featcache.errors import SettingsError
 
 
@@ -17,7 +18,7 @@ def report(
         str | None,
         typer.Option(
             "--format",
-            help="table, markdown, csv, latex, html or json.",
+            help="table, markdown, csv, latex, html, json, or pdf for the curves.",
             show_default="by the suffix of --out, else table",
         ),
     ] = None,
@@ -27,20 +28,22 @@ def report(
     oracle: Annotated[
         bool, typer.Option("--oracle", help="Add the held-out scores of a search's candidates.")
     ] = False,
+    published: Annotated[
+        bool, typer.Option("--published", help="Add the paper's rows for the benchmark, marked so.")
+    ] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Tabulate runs: methods by held-out domain, over seeds. As HTML, with their curves."""
-    from trainer.reports.formats.registry import FORMATS, choose_format
+    """Tabulate runs: methods by held-out domain, over seeds. As HTML or PDF, with their curves."""
+    from trainer.reports.formats.registry import choose_format, rendered
     from trainer.reports.inventory import runs_under
     from trainer.reports.report import build_report
 
     name = choose_format(asked_format, out)
     if as_json and asked_format and name != "json" and not out:
         raise SettingsError("--json and --format both want standard output. Add --out FILE.")
-    built = build_report(runs_under(directory), oracle=oracle)
+    built = build_report(runs_under(directory), oracle=oracle, published=published)
     if out:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        out.write_text(FORMATS[name](built), encoding="utf-8")
+        write_whole(out, rendered(built, name))
         tell(f"Wrote {out}")
     if as_json or not out:
-        typer.echo(FORMATS["json" if as_json else name](built).encode(), nl=False)
+        typer.echo(rendered(built, "json" if as_json else name), nl=False)

@@ -18,6 +18,7 @@ from trainer.runs.search import grouped
 log = logging.getLogger(__name__)
 
 _LIKENESS = {True: "a copy of", False: "other scores, same settings as"}
+_OF_ONE_RUN = ("teacher_hash", "model_labelled")
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Inventory:
     def distinct(self) -> tuple[list[Run], list[LeftOut]]:
         """Of a run's copies, the furthest along counts, then the first by path: never a score."""
         runs = sorted(self._completed(), key=lambda run: (list(State).index(run.state), run.path))
-        copies = grouped(runs, lambda run: (run.setup_key(), run.test_domain, run.seed))
+        copies = grouped(runs, lambda run: (run.setup_key(), run.split, run.seed))
         repeats = [
             LeftOut(run.path, f"{_LIKENESS[run.scores == first.scores]} {first.path}")
             for first, *others in copies
@@ -59,7 +60,8 @@ class Inventory:
         defaults: dict[str, Record] = defaultdict(dict)
         for run in self.runs:
             for name, value in run.setup.items():
-                if name not in run.departures and not hasattr(TrainSettings, name):
+                is_option = name not in _OF_ONE_RUN and not hasattr(TrainSettings, name)
+                if is_option and name not in run.departures:
                     defaults[run.setup["algorithm"]].setdefault(name, value)
         for run in self.runs:
             yield dataclasses.replace(run, setup=defaults[run.setup["algorithm"]] | run.setup)

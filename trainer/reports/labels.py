@@ -1,14 +1,18 @@
 """Words for rows: what all share goes to the caption, and what sets one apart to its label."""
 
+import dataclasses
 import itertools
-from collections.abc import Collection, Iterable, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
-from pathlib import Path
+from dataclasses import dataclass
 
 from featcache.text import counted
-from trainer.reports.methods import TERMS, method_name
+from trainer.reports.methods import OUR_DEFINITIONS, PROBE, TERMS, backbone_name, method_name
 from trainer.runs.run import Run
 from trainer.runs.search import PAPER_GRID, Pool, grouped
+
+SEARCH = "how chosen"  # the trait that says how a row was chosen
 
 _PHRASES = {
     "steps": "{:,} steps",
@@ -23,93 +27,170 @@ _PHRASES = {
     "pcl_alignment": "positive alignment",
     "paper_lambda": "lambda {:g}",
     "paper_beta": "beta {:g}",
+    "weight_decay": "weight decay {:g}",
+    "schedule": "{} schedule",
+    "warmup": "warm-up of {:,} steps",
+    "train_only": "only {} tuned",
+    "domains_per_step": "{} domains a step",
+    "epochs": "{:g} epochs",
+    "teacher": "taught by {}",
+    "w_teacher": "teacher's weight {:g}",
+    "unlabelled": "class {} unlabelled",
+    "model_labelled": "with unlabelled, model-labelled images",
+    "init": "started from the model {:.6}",
 }
+_OF_VALUES: dict[tuple[str, object], str] = {
+    ("selection", "swad"): "with SWAD",
+    ("selection", "best-validation"): "best checkpoint",
+    ("selection", "best-average"): "best running average",
+    ("selection", "last"): "last checkpoint",
+    ("optimizer", "adamw"): "AdamW",
+    ("optimizer", "sgd"): "SGD",
+    ("augment", "none"): "no jitter",
+    ("probes", 0): "GT from a cache without probes",
+}
+_OF_ANCHORS = ("anchors", "cache")
+_OURS = "whose definition"
+_MARKS = (_OURS, "teacher", "model_labelled")  # always in the row's own label
+_BESIDE_A_NAME = ("backbone", *_MARKS, SEARCH)
 _SHORT_HASH = 6
 
 
+@dataclass(frozen=True)
+class Description:
+    """All that there is to say of a row, before any is moved to a caption."""
+
+    method: str
+    traits: dict[str, str]  # phrases, by setting
+    example: Run
+    name: str | None = None  # a sweep's own, which takes the label's place
+
+    def label(self, without: Collection[str] = ()) -> str:
+        own = {name: words for name, words in self.traits.items() if name not in without}
+        if self.name is None:
+            words = [self.method, *own.values()]
+        else:
+            said = self.name.replace(f"={self.example.setup['backbone']}", own.get("backbone", ""))
+            words = [self.name, *(own[it] for it in _BESIDE_A_NAME if own.get(it, "") not in said)]
+        label = ", ".join(filter(None, words))
+        return label if self.method or self.name else label[:1].upper() + label[1:]
+
+    def could_have(self, trait: str) -> bool:
+        """Anchors say nothing of a method that takes none, nor steps of a probe."""
+        setup = self.example.setup
+        is_idle = trait in _OF_ANCHORS or (setup["algorithm"] == PROBE and trait not in setup)
+        return trait in self.traits or not is_idle
+
+
 class Labels:
-    """For the rows of one table. A sweep's own `names`, by run folder, take the labels' place."""
+    """For the rows of one table."""
 
-    def __init__(
-        self,
-        pools: list[Pool],
-        searches: list[list[Pool]],
-        published_weights: Collection[str],
-        names: Mapping[Path, str] | None,
-    ) -> None:
-        rows = [pool[0] for pool in pools]
-        # What a search varies is spelt out even at its default.
-        spelt = {row.path: list(PAPER_GRID) for row in rows}
-        for search in searches:
-            varied = dict.fromkeys(name for pool in search for name in pool[0].departures)
-            for pool in search:
-                spelt[pool[0].path] += varied
-        traits = {row.setup_key(): _traits(row, spelt[row.path], published_weights) for row in rows}
-        first, *others = traits.values()
-        shared = {
-            name: phrase
-            for name, phrase in first.items()
-            if all(other.get(name) == phrase for other in others)
+    def __init__(self, rows: Sequence[Description]) -> None:
+        phrases = {name: words for row in rows for name, words in row.traits.items()}
+        self._shared = {
+            name: words
+            for name, words in phrases.items()
+            if name not in (*_MARKS, SEARCH)
+            and all(row.traits.get(name) == words for row in rows if row.could_have(name))
         }
-        # A method that takes no anchors is no exception to where they came from.
-        for name in ("anchors", "cache"):
-            phrases = {its[name] for its in traits.values() if name in its}
-            if len(phrases) == 1:
-                shared[name] = phrases.pop()
-        self.shared = list(shared.values())
-        self._own = {
-            key: {name: phrase for name, phrase in its.items() if name not in shared}
-            for key, its in traits.items()
-        }
-        self._names = {
-            pool[0].setup_key(): " / ".join(dict.fromkeys(names[run.path] for run in pool))
-            for pool in pools
-            if names
-        }
-        self._tell_apart(rows, ignoring=PAPER_GRID)  # whole grids, for their chosen rows
-        self._tell_apart(rows)
+        uses: Counter[str] = Counter()
+        self.labels = []
+        for label in map(self.of, rows):
+            uses[label] += 1
+            self.labels.append(f"{label} ({uses[label]})" if uses[label] > 1 else label)
+        holders = {name: tuple(name in row.traits for row in rows) for name in self._shared}
+        self.shared = [words for name, words in self._shared.items() if all(holders[name])]
+        for has in dict.fromkeys(has for has in holders.values() if not all(has)):
+            words = " and ".join(self._shared[name] for name in holders if holders[name] == has)
+            self.shared.append(f"{words} ({self._only(has)})")
 
-    def of(self, row: Run) -> str:
-        return self._names.get(row.setup_key()) or ", ".join(self._words(row))
+    def of(self, row: Description) -> str:
+        return row.label(without=self._shared)
 
-    def of_search(self, search: list[Pool]) -> str:
-        first, *others = (self._words(pool[0]) for pool in search)
-        common = [word for word in first if all(word in other for other in others)]
-        return ", ".join([*common, "chosen on validation"]) if common else "Chosen on validation"
+    def _only(self, has: Sequence[bool]) -> str:
+        is_few = 2 * sum(has) <= len(has)
+        named = (label for label, it in zip(self.labels, has, strict=True) if it == is_few)
+        return f"{'only for' if is_few else 'not for'} {'; '.join(named)}"
 
-    def choices(self, search: list[Pool]) -> dict[str, str]:
-        """What to call each candidate where it wins, by its setup."""
-        rows = [pool[0] for pool in search]
-        is_paper_grid = len({row.setup_key(*PAPER_GRID) for row in rows}) == 1 and not self._names
-        return {
-            row.setup_key(): ", ".join(phrase(name, row.setup.get(name)) for name in PAPER_GRID)
-            if is_paper_grid
-            else self.of(row)
-            for row in rows
-        }
 
-    def _words(self, row: Run, without: Collection[str] = ()) -> tuple[str, ...]:
-        own = self._own[row.setup_key()]
-        return method_name(row.setup), *(own[name] for name in own if name not in without)
+def describe(
+    pools: list[Pool], searches: list[list[Pool]], published_weights: Collection[str]
+) -> dict[str, Description]:
+    """By setup."""
+    rows = [pool[0] for pool in pools]
+    # What a search varies is spelt out even at its default.
+    spelt = {row.path: list(PAPER_GRID) for row in rows}
+    for search in searches:
+        varied = dict.fromkeys(name for pool in search for name in pool[0].departures)
+        for pool in search:
+            spelt[pool[0].path] += varied
+    described = [description_of(row, published_weights, spelt[row.path]) for row in rows]
+    _tell_apart(described, ignoring=PAPER_GRID)  # whole grids, for their chosen rows
+    _tell_apart(described)
+    return {row.example.setup_key(): row for row in described}
 
-    def _tell_apart(self, rows: list[Run], ignoring: Collection[str] = ()) -> None:
-        """Spell out what the phrases miss, such as two caches of one size."""
-        for group in grouped(rows, lambda row: self._words(row, without=ignoring)):
-            for name in sorted({name for row in group for name in row.setup} - set(ignoring)):
-                values = [str(row.setup.get(name, "unset")) for row in group]
-                if len(set(values)) == 1:
-                    continue
-                length = hash_length(values) if name.endswith(("_hash", "_identity")) else None
-                for row, value in zip(group, values, strict=True):
-                    self._own[row.setup_key()][name] = f"{name.replace('_', ' ')} {value[:length]}"
+
+def description_of(
+    run: Run, published_weights: Collection[str], spelt: Collection[str] = ()
+) -> Description:
+    setup = run.setup
+    traits = {_OURS: "our definition"} if setup["algorithm"] in OUR_DEFINITIONS else {}
+    traits["backbone"] = backbone_name(setup["backbone"])
+    if setup["weights_hash"] not in published_weights:
+        traits["weights_hash"] = f"weights {setup['weights_hash'][:_SHORT_HASH]}"
+    traits |= {"image_size": f"{setup['image_size']} px", "precision": setup["precision"]}
+    switches = TERMS if setup["algorithm"] == "dccl" else ()  # these are in the method's name
+    named = {name: setup[name] for name in (*spelt, *_MARKS[1:]) if name in setup}
+    for name, value in (named | run.departures).items():
+        if name not in (*switches, "teacher_hash"):
+            traits[name] = phrase(name, value)
+    if setup["anchors"] != "none":
+        traits["anchors"] = "cached anchors" if setup["anchors"] == "cache" else "live anchors"
+    if run.cache_size and run.cache_size[0] and setup["algorithm"] != PROBE:
+        views, probes = run.cache_size
+        traits["cache"] = f"a cache of {counted(views, 'view')} and {counted(probes, 'probe')}"
+    return Description(method_name(setup), traits, run)
+
+
+def in_common(candidates: Sequence[Description], how: str) -> Description:
+    """A search's row."""
+    first = candidates[0]
+    traits = {
+        name: words
+        for name, words in first.traits.items()
+        if all(other.traits.get(name) == words for other in candidates)
+    }
+    method = first.method if all(other.method == first.method for other in candidates) else ""
+    # Whichever wins, a mark on one candidate may be true of the row.
+    for name in _MARKS:
+        if marks := [it.traits[name] for it in candidates if name in it.traits]:
+            traits.setdefault(name, f"some candidates {' or '.join(dict.fromkeys(marks))}")
+    return dataclasses.replace(first, method=method, traits=traits | {SEARCH: how}, name=None)
+
+
+def _tell_apart(rows: list[Description], ignoring: Collection[str] = ()) -> None:
+    """Spell out what the phrases miss, such as two caches of one size."""
+    for group in grouped(rows, lambda row: row.label(without=ignoring)):
+        setups = [row.example.setup for row in group]
+        for name in sorted({name for setup in setups for name in setup} - set(ignoring)):
+            values = [str(setup.get(name, "unset")) for setup in setups]
+            if len(set(values)) == 1:
+                continue
+            length = hash_length(values) if name.endswith(("_hash", "_identity")) else None
+            for row, value in zip(group, values, strict=True):
+                row.traits[name] = f"{name.replace('_', ' ')} {value[:length]}"
 
 
 def phrase(name: str, value: object) -> str:
+    if isinstance(value, int | str) and (name, value) in _OF_VALUES:
+        return _OF_VALUES[name, value]
     if value is None or isinstance(value, bool):
         switch = name if "{" in _PHRASES.get(name, "") else _PHRASES.get(name, name)
         return switch if value else f"no {switch}"
     if name == "label_ratio" and isinstance(value, float):
         return f"{100 * value:g}% of labels"
+    if name in ("anchor_backbone", "teacher") and isinstance(value, str):
+        value = backbone_name(value)
     with suppress(KeyError, ValueError):  # a method's own option may be of any name and type
         return _PHRASES[name].format(value)
     return f"{name} {value:g}" if isinstance(value, float) else f"{name} {value}"
@@ -123,22 +204,3 @@ def hash_length(hashes: Iterable[str]) -> int:
         for length in itertools.count(_SHORT_HASH)
         if len({its[:length] for its in distinct}) == len(distinct)
     )
-
-
-def _traits(run: Run, spelt: list[str], published_weights: Collection[str]) -> dict[str, str]:
-    setup = run.setup
-    traits = {"backbone": setup["backbone"]}
-    if setup["weights_hash"] not in published_weights:
-        traits["weights_hash"] = f"weights {setup['weights_hash'][:_SHORT_HASH]}"
-    traits |= {"image_size": f"{setup['image_size']} px", "precision": setup["precision"]}
-    switches = TERMS if setup["algorithm"] == "dccl" else ()  # these are in the method's name
-    named = {name: setup[name] for name in spelt if name in setup} | run.departures
-    for name, value in named.items():
-        if name not in switches:
-            traits[name] = phrase(name, value)
-    if setup["anchors"] != "none":
-        traits["anchors"] = "cached anchors" if setup["anchors"] == "cache" else "live anchors"
-    if run.cache_size:
-        views, probes = run.cache_size
-        traits["cache"] = f"a cache of {counted(views, 'view')} and {counted(probes, 'probe')}"
-    return traits

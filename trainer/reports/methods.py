@@ -1,21 +1,34 @@
 """What the paper's tables call each method, and the order that they come in."""
 
+from featcache.backbones.description import full_name
 from trainer.runs.folder import Record
 from trainer.runs.run import Run
 from trainer.runs.search import PAPER_GRID
 
 TERMS = ("cdc", "pma", "gt")
 
+# The paper's appendix names these and gives no formula.
+OUR_DEFINITIONS = ("moco", "byol", "swav", "hfvae", "introvae")
+PROBE = "probe"
+
 _YOUR_OWN = None
-_NAMES = {
-    "erm": "ERM",
-    "swad": "SWAD",
-    "pcl": "PCL",
-    "miro": "MIRO",
-    "self-contrast": "Self-contrast",
+_BEFORE_YOURS = (
+    *("ERM", "IRM", "VREx", "GroupDRO", "Mixup", "MLDG", "Fish", "MMD", "CORAL", "DANN", "CDANN"),
+    *("MTL", "SagNet", "ARM", "RSC", "SelfReg", "MixStyle", "ER", "pAdaIN", "EISNet", "DMG"),
+    *("MetaReg", "DSON", "COMEN", "ERM++", "SWAD", "PCL", "MIRO"),
+    *("Self-contrast", "MoCo", "BYOL", "SwAV", "HFVAE", "IntroVAE"),
+)
+_NAMES: dict[str | None, str] = {
+    PROBE: "Linear probe",
+    **{name.lower(): name for name in _BEFORE_YOURS},
     _YOUR_OWN: "",
     "dccl": "DCCL",
     "dccl-paper": "DCCL as printed",
+}
+_BACKBONES = {
+    "resnet18": "ResNet-18",
+    "resnet50.tv_in1k": "ResNet-50",
+    "regnety_160.swag_lc_in1k": "RegNetY-16GF",
 }
 _ABLATION = {
     (): "DCCL with no term",
@@ -34,17 +47,21 @@ def method_name(setup: Record) -> str:
     return _ABLATION[_terms(setup)] if algorithm == "dccl" else _NAMES.get(algorithm, algorithm)
 
 
+def backbone_name(backbone: str) -> str:
+    """The papers' networks go by the papers' names, and any other by timm's."""
+    return _BACKBONES.get(full_name(backbone), backbone)
+
+
 def place(run: Run) -> tuple[object, ...]:
     """Rows that compare come together; among them baselines lead, and variants their method."""
     setup = run.setup
     algorithm = setup["algorithm"]
     return (
-        setup["backbone"],
-        setup["image_size"],
-        _sortable(setup.get("label_ratio", 1.0)),
+        *block(run),
         list(_NAMES).index(algorithm if algorithm in _NAMES else _YOUR_OWN),
         algorithm,
         list(_ABLATION).index(_terms(setup)),
+        "teacher" in setup,
         not any(name in run.departures for name in ("augment", "positives")),
         [
             (name, _sortable(value))
@@ -55,6 +72,12 @@ def place(run: Run) -> tuple[object, ...]:
         run.setup_key(*PAPER_GRID),
         [_sortable(setup.get(name)) for name in PAPER_GRID],
     )
+
+
+def block(run: Run) -> tuple[object, ...]:
+    """The same for rows that compete on equal terms."""
+    setup = run.setup
+    return setup["backbone"], setup["image_size"], _sortable(setup.get("label_ratio", 1.0))
 
 
 def _sortable(value: object) -> tuple[float, str]:

@@ -1,41 +1,86 @@
-"""The paper's figures, for a row that ran with the paper's settings and for no other."""
+"""The paper's figures, beside a row that ran with the paper's settings, or as rows of their own."""
 
 import functools
 import tomllib
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from importlib import resources
 
 from featcache.backbones.description import full_name
 from featcache.datasets.catalogue import CATALOGUE
-from trainer.reports.table import MACRO_F1, MEAN, WORST, Column
+from trainer.reports.labels import phrase
+from trainer.reports.methods import OUR_DEFINITIONS, TERMS, backbone_name, method_name
+from trainer.reports.table import MACRO_F1, MEAN, WORST, Column, Quoted, Row
 from trainer.runs.folder import Record
 from trainer.runs.run import Run
 
 SOURCE = "Wei et al., KDD 2025"
 
 _IMAGE_SIZE = 224
+_VARIANTS = ("self-contrast", *OUR_DEFINITIONS)
 _SUMMARIES = {"mean": MEAN, "worst": WORST, "macro_f1": MACRO_F1}
 
 
-def published_for(run: Run, published_weights: Collection[str]) -> dict[Column, float]:
+def published_for(
+    run: Run, published_weights: Collection[str]
+) -> tuple[dict[Column, float], tuple[str, ...]]:
+    """Its figures, and what must be said of them."""
     weights = filter(None, (run.setup["weights_hash"], run.setup["anchor_weights_hash"]))
     if not (
         _has_whole_benchmark(run)
         and run.setup["image_size"] == _IMAGE_SIZE
         and all(its in published_weights for its in weights)
+        and not {"teacher", "model_labelled"} & run.setup.keys()
     ):
-        return {}
-    ours = {name: run.setup[name] for name in ("algorithm", "backbone", "protocol")}
-    ours["departures"] = _departures(run)
-    found = {}
+        return {}, ()
     for figure in _figures():
-        if all(figure[name] == value for name, value in ours.items()):
-            for domain, percent in figure.get("domains", {}).get(run.benchmark, {}).items():
-                found[Column(domain, is_domain=True)] = percent
-            for name, summary in _SUMMARIES.items():
-                if run.benchmark in figure.get(name, {}):
-                    found[summary] = figure[name][run.benchmark]
-    return found
+        if _is_of(figure, run) and figure["departures"] == _departures(run):
+            if found := _columns(figure, run):
+                return found, tuple(figure["caveats"])
+    return {}, ()
+
+
+def quoted_beside(rows: list[Row]) -> list[Quoted]:
+    """The paper's methods on this benchmark, and those of its variants that the table has."""
+    runs = [row.description.example for row in rows]
+    shown = [row.description.example for row in rows if row.published]
+    ratios = {1.0, *(run.setup.get("label_ratio") for run in runs)}
+    backbones = {_data()["defaults"]["backbone"], *(run.setup["backbone"] for run in runs)}
+    quoted = []
+    for figure in _figures():
+        algorithm, departures = figure["algorithm"], figure["departures"]
+        is_variant = departures.keys() - {"label_ratio"} or algorithm in _VARIANTS
+        is_wanted = not is_variant or any(
+            run.setup["algorithm"] == algorithm and departures.items() <= _departures(run).items()
+            for run in runs
+        )
+        if (
+            is_wanted
+            and figure["backbone"] in backbones
+            and departures.get("label_ratio", 1.0) in ratios
+            and not any(_is_of(figure, it) and _departures(it) == departures for it in shown)
+            and (found := _columns(figure, runs[0]))
+        ):
+            name = method_name(dict.fromkeys(TERMS, True) | departures | {"algorithm": algorithm})
+            others = (phrase(*pair) for pair in departures.items() if pair[0] not in TERMS)
+            label = ", ".join([name, backbone_name(figure["backbone"]), *others])
+            quoted.append(Quoted(label, found, tuple(figure["caveats"])))
+    return quoted
+
+
+def _is_of(figure: Record, run: Run) -> bool:
+    return all(figure[name] == run.setup[name] for name in ("algorithm", "backbone"))
+
+
+def _columns(figure: Record, run: Run) -> dict[Column, float]:
+    if figure["protocol"] != run.setup["protocol"]:
+        return {}
+    domains = figure.get("domains", {}).get(run.benchmark, {})
+    found = {Column(domain, is_domain=True): percent for domain, percent in domains.items()}
+    return found | {
+        summary: figure[name][run.benchmark]
+        for name, summary in _SUMMARIES.items()
+        if run.benchmark in figure.get(name, {})
+    }
 
 
 def _has_whole_benchmark(run: Run) -> bool:
@@ -53,7 +98,12 @@ def _departures(run: Run) -> Record:
 
 
 @functools.cache
-def _figures() -> list[Record]:
+def _data() -> Record:
     file = resources.files("trainer.reports") / "published.toml"
-    data = tomllib.loads(file.read_text(encoding="utf-8"))
-    return [data["defaults"] | figure for figure in data["figure"]]
+    return tomllib.loads(file.read_text(encoding="utf-8"))
+
+
+def _figures() -> Iterator[Record]:
+    for figure in _data()["figure"]:
+        caveats = [it["text"] for it in _data()["caveat"] if figure["algorithm"] in it["of"]]
+        yield _data()["defaults"] | figure | {"caveats": caveats}

@@ -1,19 +1,35 @@
 """From runs to a report: a table for each set of images and protocol."""
 
+import dataclasses
 import os
-from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from featcache.text import counted
 from trainer.reports.inventory import Inventory, LeftOut
-from trainer.reports.labels import Labels, hash_length
+from trainer.reports.labels import (
+    Description,
+    Labels,
+    describe,
+    description_of,
+    hash_length,
+    in_common,
+    phrase,
+)
 from trainer.reports.methods import place
-from trainer.reports.published import published_for
-from trainer.reports.table import Row, Source, Table, cells_of, columns_of, gaps, held_out_by
-from trainer.runs.run import Run
-from trainer.runs.search import Pool, grouped, rankings, searches
+from trainer.reports.overview import overviews
+from trainer.reports.published import published_for, quoted_beside
+from trainer.reports.table import Layout, Row, Source, Table
+from trainer.runs.rules import Search, searches_under_rules
+from trainer.runs.run import CHOSEN_DOMAINS, Run, State
+from trainer.runs.search import PAPER_GRID, Pool, Rule, entries, grids, grouped, rankings, searches
+
+_BY_RULE = {
+    Rule.TRAINING_DOMAIN: "by training-domain validation",
+    Rule.LEAVE_ONE_OUT: "by leave-one-domain-out",
+    Rule.ORACLE: "on the test domain",
+}
 
 
 @dataclass(frozen=True)
@@ -21,80 +37,188 @@ class Report:
     tables: list[Table]
     unreadable: list[LeftOut]
     repeats: list[LeftOut]
+    overviews: list[Table] = dataclasses.field(default_factory=list)
 
 
 def build_report(
-    found: Inventory, *, oracle: bool = False, names: Mapping[Path, str] | None = None
+    found: Inventory,
+    *,
+    oracle: bool = False,
+    published: bool = False,
+    names: Mapping[Path, str] | None = None,
 ) -> Report:
-    """`oracle` adds the held-out scores of a search's candidates. `names` are a sweep's own for
-    the rows, by their runs' folders."""
+    """`oracle` adds the held-out scores of a search's candidates, and `published` the papers' other
+    rows. `names` are a sweep's own for the rows, by their runs' folders."""
     runs, repeats = found.distinct()
     # Equal hashes are equal weights, so one run can vouch for another that read them from a file.
-    published_weights = {weights for run in runs for weights in run.published_weights}
-    groups = grouped(runs, lambda run: (run.setup["images_hash"], run.setup["protocol"]))
+    weights = {weights for run in runs for weights in run.published_weights}
+    maker = _TableMaker(searches_under_rules(runs), weights, oracle, published, names or {})
+    groups = grouped(filter(_has_a_row, runs), lambda run: run.table_key)
     examples = [group[0] for group in groups]
     tables = [
-        _table(_dataset_name(group[0], examples), group, published_weights, oracle, names)
+        table
         for group in groups
+        for table in maker.tables(_dataset_name(group[0], examples), group)
     ]
-    tables.sort(key=lambda table: (table.dataset.casefold(), table.protocol))
-    return Report(tables, found.unreadable, repeats)
+    tables.sort(key=lambda table: (table.dataset.casefold(), table.protocol, table.sources))
+    return Report(tables, found.unreadable, repeats, overviews(tables))
 
 
-def _table(
-    dataset: str,
-    runs: list[Run],
-    published_weights: Collection[str],
-    oracle: bool,
-    names: Mapping[Path, str] | None,
-) -> Table:
-    first = runs[0]
-    pools = sorted(grouped(runs, Run.setup_key), key=lambda pool: place(pool[0]))
-    contests = searches(pools)
-    candidates = {pool[0].path for search in contests for pool in search}
-    labels = Labels(pools, contests, published_weights, names)
-    seeds = sorted({run.seed for run in runs})
-    rows = []
-    uses: Counter[str] = Counter()
-    for pool in pools:
-        figures = {Source.MEASURED: cells_of(pool, first)}
-        published = published_for(pool[0], published_weights)
-        if pool[0].path in candidates:
-            held_out = {Source.ORACLE: figures[Source.MEASURED]} if oracle else {}
-            figures = {Source.VALIDATION: cells_of(pool, first, "val")} | held_out
-            published = {}
-        label, missing = labels.of(pool[0]), gaps(pool, seeds)
-        rows.append(Row(label=label, runs=pool, figures=figures, gaps=missing, published=published))
-        for search in (search for search in contests if search[-1] is pool):
-            uses[label := labels.of_search(search)] += 1
-            number = f" ({uses[label]})" if uses[label] > 1 else ""
-            rows.append(_chosen_row(label + number, search, labels))
-    return Table(
-        dataset=dataset,
-        protocol=first.setup["protocol"],
-        metric=first.setup["metric"],
-        test_domains=held_out_by(first),
-        shared=[counted(first.images, "image"), *labels.shared],
-        columns=columns_of(first),
-        rows=rows,
-    )
+def _has_a_row(run: Run) -> bool:
+    return bool(grids(run)) or not all([it.only_validates for it in entries(run)] or [False])
 
 
-def _chosen_row(label: str, search: list[Pool], labels: Labels) -> Row:
-    runs, chosen = [], {}
-    choices = labels.choices(search)
-    for domain, (best, *rest) in rankings(search).items():
-        runs += best
-        partial = f" (of {1 + len(rest)} finished)" if 1 + len(rest) < len(search) else ""
-        chosen[domain] = choices[best[0].setup_key()] + partial
-    figures = {Source.MEASURED: cells_of(runs, search[0][0])}
-    return Row(label=label, runs=runs, figures=figures, chosen=chosen)
+@dataclass(frozen=True)
+class _TableMaker:
+    under_rules: list[Search]
+    published_weights: Collection[str]
+    oracle: bool
+    published: bool
+    names: Mapping[Path, str]
+
+    def tables(self, dataset: str, runs: list[Run]) -> Iterator[Table]:
+        """A column that is a mean over test domains is followed by a table of those."""
+        yield self._table(dataset, runs)
+        parts = grouped(sorted(runs, key=lambda run: run.split), lambda run: run.split)
+        if runs[0].setup["protocol"] == CHOSEN_DOMAINS and len(parts) > 1:
+            for part in (part for part in parts if len(part[0].test_domains) > 1):
+                yield dataclasses.replace(self._table(dataset, part), is_detail=True)
+
+    def _table(self, dataset: str, runs: list[Run]) -> Table:
+        first, layout = runs[0], Layout(runs)
+        seeds = sorted({run.seed for run in runs})
+        # A search under a rule has scores of candidates, so they get rows only on request.
+        listed = [run for run in runs if self.oracle or grids(run) or not entries(run)]
+        pools = sorted(grouped(listed, Run.setup_key), key=lambda pool: place(pool[0]))
+        plain = [pool for pool in pools if any(grids(run) or not entries(run) for run in pool)]
+        contests = searches(plain, under_rules=False)
+        candidates = {pool[0].path for search in contests for pool in search}
+        described = describe(pools, contests, self.published_weights)
+        rows, closing = [], []
+        for pool in pools:
+            about = dataclasses.replace(described[pool[0].setup_key()], name=self._name(pool))
+            is_candidate = pool[0].path in candidates or any(map(entries, pool))
+            rows.append(self._row(about, pool, layout, seeds, is_candidate=is_candidate))
+            for search in (search for search in contests if search[-1] is pool):
+                rivals = [described[its[0].setup_key()] for its in search]
+                closing.append((len(rows), search))
+                about = in_common(rivals, "chosen on validation")
+                rows.append(Row(description=about, runs=[], figures={}))
+        paths = {run.path for run in runs}
+        ruled = [
+            self._ruled_row(dataclasses.replace(search, candidates=here), layout, seeds)
+            for search in self.under_rules
+            if (here := [pair for pair in search.candidates if pair[1].path in paths])
+        ]
+        labels = Labels([row.description for row in rows + ruled])
+        rows = [
+            dataclasses.replace(row, label=label)
+            for row, label in zip(rows + ruled, labels.labels, strict=True)
+        ]
+        called = {row.runs[0].path: row.label for row in rows[: len(rows) - len(ruled)] if row.runs}
+        for number, search in closing:
+            rows[number] = self._chosen_row(rows[number], search, called, layout)
+        if ruled and not closing:
+            rows.sort(key=lambda row: place(row.description.example))
+        return Table(
+            dataset=dataset,
+            protocol=first.setup["protocol"],
+            metric=first.setup["metric"],
+            sources=len(first.train_domains),
+            test_domains=layout.splits,
+            shared=[counted(first.images, "image"), *labels.shared],
+            columns=layout.columns,
+            rows=rows,
+            quoted=quoted_beside(rows) if self.published else [],
+        )
+
+    def _name(self, runs: list[Run]) -> str | None:
+        names = dict.fromkeys(self.names[run.path] for run in runs if run.path in self.names)
+        return " / ".join(names) or None
+
+    def _row(
+        self, about: Description, pool: Pool, layout: Layout, seeds: list[int], is_candidate: bool
+    ) -> Row:
+        measured = layout.cells(pool)
+        if is_candidate:
+            figures = {Source.VALIDATION: layout.cells(pool, "val")}
+            figures |= {Source.ORACLE: measured} if self.oracle else {}
+            gaps = [] if all(map(entries, pool)) else layout.gaps(pool, seeds)
+            return Row(description=about, runs=pool, figures=figures, gaps=gaps)
+        published, caveats = published_for(pool[0], self.published_weights)
+        return Row(
+            description=about,
+            runs=pool,
+            figures={Source.MEASURED: measured},
+            gaps=layout.gaps(pool, seeds),
+            published=published,
+            caveats=caveats,
+        )
+
+    def _chosen_row(
+        self, row: Row, search: list[Pool], labels: Mapping[Path, str], layout: Layout
+    ) -> Row:
+        calls = {pool[0].setup_key(): labels[pool[0].path] for pool in search}
+        is_paper_grid = len({pool[0].setup_key(*PAPER_GRID) for pool in search}) == 1
+        runs, chosen = [], {}
+        for split, (best, *rest) in rankings(search).items():
+            runs += best
+            point = ", ".join(phrase(name, best[0].setup.get(name)) for name in PAPER_GRID)
+            chosen[split] = (
+                point if is_paper_grid and not self.names else calls[best[0].setup_key()]
+            ) + (f" (of {1 + len(rest)} finished)" if 1 + len(rest) < len(search) else "")
+        figures = {Source.MEASURED: layout.cells(runs)}
+        return dataclasses.replace(row, runs=runs, figures=figures, chosen=chosen)
+
+    def _ruled_row(self, search: Search, layout: Layout, seeds: list[int]) -> Row:
+        candidates, picks = [run for _, run in search.candidates], search.picks()
+        rivals = [description_of(run, self.published_weights) for run in candidates]
+        size = counted(search.size, "draw" if search.is_drawn else "row")
+        about = in_common(rivals, f"best of {size} {_BY_RULE[search.rule]}")
+        about.traits.pop("track_test", None)  # the rule's own doing
+        if search.is_drawn:
+            about = dataclasses.replace(about, name=self._name(candidates[:1]))
+
+        def call(number: int, run: Run) -> str:
+            own = description_of(run, self.published_weights).label([*about.traits, "track_test"])
+            return f"draw {number}" if search.is_drawn else self._name([run]) or own
+
+        chosen = {
+            of_split[0].run.split: ", ".join(
+                call(pick.number, pick.run) + (f" at step {pick.step:,}" if pick.step else "")
+                for pick in of_split
+            )
+            for of_split in grouped(picks, lambda pick: pick.run.split)
+        }
+        runs = [pick.run for pick in picks]
+        cells = {
+            column: dataclasses.replace(cell, as_domainbed=True)
+            for column, cell in layout.cells(runs).items()
+        }
+        # A finished run that nothing could pick waits for those that score it.
+        waiting = [
+            dataclasses.replace(run, state=State.UNFINISHED) if run.scores else run
+            for run in candidates
+        ]
+        is_papers = search.rule is Rule.TRAINING_DOMAIN and search.is_drawn
+        published, caveats = published_for(candidates[0], self.published_weights)
+        return Row(
+            description=about,
+            runs=runs,
+            figures={Source.ORACLE if search.rule is Rule.ORACLE else Source.MEASURED: cells},
+            gaps=layout.gaps(runs + waiting, seeds),
+            published=published if is_papers else {},
+            caveats=caveats,
+            chosen=chosen,
+            search=search,
+            picks=picks,
+        )
 
 
 def _dataset_name(run: Run, tables: list[Run]) -> str:
     """Different images under one name are told apart by their folders, or else by their hash."""
-    title = (run.dataset, run.setup["protocol"])
-    namesakes = [other for other in tables if (other.dataset, other.setup["protocol"]) == title]
+    title = (run.dataset, run.table_key[1:])
+    namesakes = [other for other in tables if (other.dataset, other.table_key[1:]) == title]
     if len(namesakes) == 1:
         return run.dataset
     folders = {Path(other.source).absolute() for other in namesakes}

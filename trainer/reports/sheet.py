@@ -1,24 +1,28 @@
 """A table in words and rounded figures, which the formats for people only have to set."""
 
-import re
 from collections import defaultdict
 from dataclasses import dataclass
 
+from featcache.errors import one_line
+from featcache.text import counted
+from trainer.reports.methods import block
 from trainer.reports.published import SOURCE
 from trainer.reports.report import Report
-from trainer.reports.table import Cells, Column, Estimate, Row, Source, Table
-from trainer.runs.run import State
+from trainer.reports.table import Cells, Column, Estimate, Quoted, Row, Source, Table
+from trainer.runs.run import CHOSEN_DOMAINS, State
+from trainer.runs.search import grouped
 
 NOTHING = "-"
 
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+visible = one_line
+
 _PROTOCOLS = {"leave-one-out": "leave one domain out", "official": "official split"}
 _GAPS = {State.UNFINISHED: "unfinished", State.PLANNED: "not started", State.ABSENT: "no run"}
 _MARKED = {
     Source.VALIDATION: "(validation) marks a search's candidates, which show their score on the "
     "source domains. `dccl report --oracle` adds their held-out scores.",
-    Source.ORACLE: "(oracle) marks a candidate's held-out scores. To choose by them is to select "
-    "on the test set.",
+    Source.ORACLE: "(oracle) marks a candidate's held-out scores, or a row that was chosen by "
+    "them. To choose by them is to select on the test set.",
 }
 
 
@@ -27,6 +31,7 @@ class Line:
     label: str
     cells: list[str]
     kind: str  # a `Source`, "chosen" or "published"
+    best: frozenset[int] = frozenset()  # places in `cells`
 
 
 @dataclass(frozen=True)
@@ -37,17 +42,25 @@ class Sheet:
     lines: list[Line]
     notes: list[str]
     missing: list[str]
+    of_bold: str  # ends the caption in a format that has bold
 
     @property
     def grid(self) -> list[list[str]]:
         return [self.header, *([line.label, *line.cells] for line in self.lines)]
 
 
+def sheets_of(report: Report) -> list[Sheet]:
+    return [sheet_of(table) for table in (*report.tables, *report.overviews)]
+
+
 def sheet_of(table: Table) -> Sheet:
     # One published figure a row is a column; more need a line under ours.
-    published = {column for row in table.rows for column in row.published}
-    beside = published.pop() if len(published) == 1 else None
+    has_ours = any(row.published for row in table.rows) and not table.is_overview
+    published = {column for row in _with_quoted(table) for column in row.published}
+    beside = published.pop() if len(published) == 1 and has_ours else None
     header = ["method", "seeds", *(visible(column.title) for column in table.columns)]
+    blocks = grouped(table.rows, lambda row: block(row.description.example))
+    best = {pair for rows in blocks for pair in _best(rows, table.columns)}
     lines = []
     for row in table.rows:
         for source, cells in row.figures.items():
@@ -56,18 +69,44 @@ def sheet_of(table: Table) -> Sheet:
             if beside:
                 texts.append(_published_cell(row, beside))
             label = f"{row.label} ({source})" if source in _MARKED else row.label
-            lines.append(Line(visible(label), texts, source if row.chosen is None else "chosen"))
+            kind = "chosen" if row.chosen is not None and source is Source.MEASURED else source
+            bold = {at for at, it in enumerate(table.columns, 1) if (row.label, it) in best}
+            lines.append(Line(visible(label), texts, kind, frozenset(bold)))
         if row.published and not beside:
-            figures = ["", *(_published_cell(row, column) for column in table.columns)]
-            lines.append(Line(visible(f"{row.label} (published)"), figures, "published"))
+            lines.append(_published_line(row, table, None))
+    lines += [_published_line(row, table, beside) for row in table.quoted]
+    among = " among rows of one backbone, size and share of labels" * (len(blocks) > 1)
     return Sheet(
-        title=visible(f"{table.dataset}, {_PROTOCOLS.get(table.protocol, table.protocol)}"),
+        title=visible(_title(table)),
         caption=visible(_caption(table)),
         header=[*header, f"published {beside.title}"] if beside else header,
         lines=lines,
         notes=[visible(note) for note in _notes(table)],
         missing=[visible(f"{row.label}: {_gaps(row, table)}") for row in table.rows if row.gaps],
+        of_bold=f" Bold is the best measured figure of a column{among}." * bool(best),
     )
+
+
+def _with_quoted(table: Table) -> list[Row | Quoted]:
+    return [*table.rows, *table.quoted]
+
+
+def _best(rows: list[Row], columns: list[Column]) -> set[tuple[str, Column]]:
+    """As rounded, so figures that read alike are marked alike. An oracle does not compete."""
+    best = set()
+    for column in columns:
+        cells = {row.label: row.figures.get(Source.MEASURED, {}).get(column) for row in rows}
+        shown = {label: float(percent(cell.mean)) for label, cell in cells.items() if cell}
+        if len(shown) > 1:
+            best |= {(label, column) for label in shown if shown[label] == max(shown.values())}
+    return best
+
+
+def _published_line(row: Row | Quoted, table: Table, beside: Column | None) -> Line:
+    figures = [_published_cell(row, column) for column in table.columns]
+    if beside:
+        figures = [*[""] * len(figures), _published_cell(row, beside)]
+    return Line(visible(f"{row.label} (published)"), ["", *figures], "published")
 
 
 def left_out(report: Report) -> dict[str, list[str]]:
@@ -80,20 +119,12 @@ def left_out(report: Report) -> dict[str, list[str]]:
     }
 
 
-def published_note(row: Row) -> str:
-    """What must be said wherever the row's published figures are shown."""
-    note = f"Published figures are from {SOURCE}, and were not measured here."
-    if _is_dccl(row):
-        note += (
-            " For DCCL, the authors' program applies GT to the other view; dccl applies it to the"
-            " same view unless told otherwise."
-        )
-    return note
-
-
-def visible(text: str) -> str:
-    """With line breaks and other control characters spelt out."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+def published_note(*rows: Row | Quoted) -> str:
+    """What must be said wherever the rows' published figures are shown."""
+    caveats = dict.fromkeys(caveat for row in rows for caveat in row.caveats)
+    source = f"Published figures are from {SOURCE}, and were not measured here."
+    whole = "They are of the whole benchmark, at 224 px and the paper's recipe."
+    return " ".join([source, *[whole] * any(isinstance(row, Quoted) for row in rows), *caveats])
 
 
 def percent(share: float) -> str:
@@ -113,21 +144,32 @@ def _cell(estimate: Estimate | None, row_seeds: int) -> str:
     return text if len(estimate.by_seed) == row_seeds else f"{text} ({len(estimate.by_seed)})"
 
 
-def _published_cell(row: Row, column: Column) -> str:
+def _published_cell(row: Row | Quoted, column: Column) -> str:
     return f"{row.published[column]:.1f}" if column in row.published else ""
 
 
-def _is_dccl(row: Row) -> bool:
-    return bool(row.runs[0].setup["algorithm"] == "dccl")
+def _title(table: Table) -> str:
+    subject = "Datasets side by side" if table.is_overview else table.dataset
+    if table.protocol != CHOSEN_DOMAINS:
+        return f"{subject}, {_PROTOCOLS.get(table.protocol, table.protocol)}"
+    if table.is_one_split:
+        return f"{subject}, trained on {', '.join(table.rows[0].description.example.train_domains)}"
+    return f"{subject}, trained on {counted(table.sources, 'domain')}"
 
 
 def _caption(table: Table) -> str:
-    is_official = table.protocol == "official"
-    subject = "Scores on the test part" if is_official else "Accuracy on each held-out domain"
-    return (
-        f"{subject} in percent: mean ± standard error over seeds. "
-        f"Settings: {', '.join(table.shared)}."
-    )
+    subject = "Accuracy on each held-out domain"
+    if table.is_overview:
+        subject = "Each dataset's mean held-out accuracy"
+    elif table.protocol == "official":
+        subject = "Scores on the test part"
+    elif table.protocol == CHOSEN_DOMAINS and len(table.test_domains) > 1:
+        subject = "Accuracy from sources → on test domains, averaged over the latter,"
+    has_errors = any(_seeds(cells) > 1 for row in table.rows for cells in row.figures.values())
+    spread = ": mean ± standard error over seeds" * has_errors
+    whose = " of the measured rows" * bool(table.quoted)
+    settings = f" Settings{whose}: {', '.join(table.shared)}." * bool(table.shared)
+    return f"{subject} in percent{spread}.{settings}"
 
 
 def _notes(table: Table) -> list[str]:
@@ -144,10 +186,25 @@ def _notes(table: Table) -> list[str]:
                 f"{domain}: {row.chosen.get(domain, 'nothing to compare yet')}"
                 for domain in table.test_domains
             )
-            notes.append(f"{row.label}. {'; '.join(choices)}.")
-    if published := [row for row in table.rows if row.published]:
-        notes.append(published_note(max(published, key=_is_dccl)))
+            mark = " (oracle)" * (Source.ORACLE in row.figures)
+            notes.append(f"{row.label}{mark}. {'; '.join(choices)}.{_skipped(row)}")
+    if any(row.search for row in table.rows):
+        notes.append(
+            "In a row that is the best of several, each seed chose its own, and the deviation "
+            "behind the error divides by n, as DomainBed's does."
+        )
+    if any("our definition" in row.label for row in table.rows):
+        notes.append("The paper names the methods marked 'our definition', and gives no formula.")
+    if published := [row for row in _with_quoted(table) if row.published]:
+        mean = " Their mean over datasets is computed here." * table.is_overview
+        notes.append(published_note(*published) + mean)
     return notes
+
+
+def _skipped(row: Row) -> str:
+    offered = row.search.size * len(row.picks) if row.search else 0
+    skipped = offered - sum(pick.compared for pick in row.picks)
+    return f" Skipped for want of a run or its log: {skipped:,} of {offered:,}." * bool(skipped)
 
 
 def _gaps(row: Row, table: Table) -> str:

@@ -23,6 +23,8 @@ _DECIDING: dict[str, Any] = {
     "anchor_weights_hash": str | None,
     "cache_identity": str | None,
 }
+CHOSEN_DOMAINS = "chosen-domains"
+
 _FACTS = ("dataset", "benchmark", "images", "test_domain", "seed", "steps")
 _TEST_SCORES = ("test_accuracy", "test_macro_f1", "test_worst_domain_accuracy")
 
@@ -45,7 +47,9 @@ class Run:
     benchmark: str | None
     images: int
     domains: list[str]
-    test_domain: str
+    test_domain: str  # several are joined by "+"
+    train_domains: tuple[str, ...]  # both are empty under an official split
+    test_domains: tuple[str, ...]
     seed: int
     steps: int
     setup: Record  # all that decides the result, but the seed and the held-out domain
@@ -54,6 +58,7 @@ class Run:
     published_weights: frozenset[str]  # hashes that this run knows to come from no user's file
     searches: frozenset[str]  # those that it competes in
     scores: dict[str, float]  # 0 to 1; empty until finished
+    test_by_domain: dict[str, float]  # accuracy; empty until finished
     record: Record  # as it was read
 
     @classmethod
@@ -73,8 +78,7 @@ class Run:
     def _checked(cls, folder: RunFolder, state: State, record: Record) -> Self:
         facts = {name: _typed(record, name, cls.__annotations__[name]) for name in _FACTS}
         domains = _typed(record, "domains", list)
-        setup = {name: _typed(record, name, kind) for name, kind in _DECIDING.items()}
-        setup |= _recipe(record, "recipe") | {"algorithm": _typed(record, "algorithm", str)}
+        setup = setup_of(record)
         if not all(isinstance(domain, str) for domain in domains):
             raise ValueError("domains holds something other than names")
         if setup["protocol"] == "leave-one-out" and facts["test_domain"] not in domains:
@@ -82,8 +86,12 @@ class Run:
         cache = _typed(record, "cache", dict) if setup["cache_identity"] else None
         tested = () if setup["protocol"] == "all-domains" else _TEST_SCORES
         scored = (*tested, "val_accuracy", f"val_{setup['metric']}")
+        sources, targets = _domains(record)
+        scores = {name: _share(record, name) for name in scored if state is State.FINISHED}
         return cls(
             **facts,
+            train_domains=sources,
+            test_domains=targets,
             domains=domains,
             source=str(record.get("source", "")),
             path=folder.path,
@@ -93,7 +101,8 @@ class Run:
             cache_size=None if cache is None else _cache_size(cache),
             published_weights=_published_weights(record),
             searches=folder.searches,
-            scores={name: _share(record, name) for name in scored if state is State.FINISHED},
+            scores=scores,
+            test_by_domain={name: _accuracy_on(record, name) for name in targets if scores},
             record=record,
         )
 
@@ -101,11 +110,52 @@ class Run:
     def validation_score(self) -> float:
         return self.scores[f"val_{self.setup['metric']}"]
 
+    @property
+    def split(self) -> str:
+        """Its column in a table: the held-out domain, or such as `photo → the rest`."""
+        if self.setup["protocol"] != CHOSEN_DOMAINS:
+            return self.test_domain
+        rest = len(self.domains) - len(self.train_domains)
+        targets = "the rest" if len(self.test_domains) == rest > 1 else "+".join(self.test_domains)
+        return f"{'+'.join(self.train_domains)} → {targets}"
+
+    @property
+    def table_key(self) -> tuple[str, str, int]:
+        """Runs compare only on the same images, under one protocol, from as many sources."""
+        return self.setup["images_hash"], self.setup["protocol"], len(self.train_domains)
+
     def setup_key(self, *ignored: str) -> str:
-        kept = {name: value for name, value in self.setup.items() if name not in ignored}
-        # A rate of 1 is a rate of 1.0.
-        kept |= {name: float(value) for name, value in kept.items() if type(value) is int}
-        return json.dumps(kept, sort_keys=True)
+        return key_of({name: value for name, value in self.setup.items() if name not in ignored})
+
+
+def setup_of(record: Record) -> Record:
+    setup = {name: _typed(record, name, kind) for name, kind in _DECIDING.items()}
+    return setup | _recipe(record, "recipe") | {"algorithm": _typed(record, "algorithm", str)}
+
+
+def key_of(setup: Record) -> str:
+    # A rate of 1 is a rate of 1.0.
+    floats = {name: float(value) for name, value in setup.items() if type(value) is int}
+    return json.dumps(setup | floats, sort_keys=True)
+
+
+def _domains(record: Record) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Those trained on, and those tested on."""
+    known, held_out = record["domains"], record["test_domain"]
+    if record["protocol"] == "leave-one-out":
+        return tuple(name for name in known if name != held_out), (held_out,)
+    if record["protocol"] != CHOSEN_DOMAINS:
+        return (), ()
+    sources, targets = (_typed(record, name, list) for name in ("train_domains", "test_domains"))
+    if not (sources and targets and all(name in known for name in sources + targets)):
+        raise ValueError("train_domains and test_domains must name some of its domains")
+    return tuple(sources), tuple(targets)
+
+
+def _accuracy_on(record: Record, domain: str) -> float:
+    if record["protocol"] != CHOSEN_DOMAINS:
+        return _share(record, "test_accuracy")
+    return _share(_typed(_typed(record, "test_by_domain", dict), domain, dict), "accuracy")
 
 
 def _typed(record: Record, name: str, kind: Any) -> Any:
@@ -126,8 +176,10 @@ def _share(record: Record, name: str) -> float:
 def _recipe(record: Record, name: str) -> Record:
     """A method may name an option as it likes, such as `metric`."""
     values = _typed(record, name, dict)
+    ours = {"selection"} if values.get("selection") == record["selection"] else set()
+    taken = _DECIDING.keys() - ours
     return {
-        f"method_{key}" if key in _DECIDING else key: _typed(values, key, int | float | str | None)
+        f"method_{key}" if key in taken else key: _typed(values, key, int | float | str | None)
         for key in values
         if key != "seed"
     }

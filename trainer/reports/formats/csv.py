@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from trainer.reports.report import Report
 from trainer.reports.sheet import left_out, percent, published_note, visible
-from trainer.reports.table import Column, Estimate, Row, Table
+from trainer.reports.table import MEAN, Column, Estimate, Quoted, Row, Table
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ def render(report: Report) -> str:
     file = io.StringIO()
     writer = csv.DictWriter(file, _HEADER, lineterminator="\n")
     writer.writeheader()
-    for table in report.tables:
+    for table in (*report.tables, *report.overviews):
         for line in _lines(table):
             writer.writerow({name: inert(cell) for name, cell in line.items()})
     for heading, items in left_out(report).items():
@@ -31,17 +31,21 @@ def render(report: Report) -> str:
 
 
 def _lines(table: Table) -> Iterator[dict[str, str]]:
-    for row in table.rows:
-        for column in table.columns:
+    columns = [MEAN] if table.is_overview else table.columns  # the others have their lines
+    split = f" ({table.test_domains[0]})" if table.is_one_split else ""
+    rows: list[Row | Quoted] = [*table.rows, *table.quoted]
+    for row in rows:
+        for column in columns:
             place = {
                 "dataset": table.dataset,
-                "protocol": table.protocol,
+                "protocol": table.protocol + split,
                 "method": row.label,
                 "column": column.title,
             }
-            for source, cells in row.figures.items():
-                line = _measured(row, column, cells.get(column))
-                yield place | line | {"source": source, "settings": ", ".join(table.shared)}
+            if isinstance(row, Row):
+                for source, cells in row.figures.items():
+                    line = _measured(row, column, cells.get(column))
+                    yield place | line | {"source": source, "settings": ", ".join(table.shared)}
             if column in row.published:
                 figure = f"{row.published[column]:.1f}"
                 yield place | {

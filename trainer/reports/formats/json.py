@@ -5,13 +5,15 @@ import json
 
 from trainer.reports.report import Report
 from trainer.reports.sheet import published_note
-from trainer.reports.table import Cells, Column, Row, Source, Table
+from trainer.reports.table import Cells, Column, Quoted, Row, Source, Table
 from trainer.runs.folder import Record
+from trainer.runs.rules import Pick
 
 
 def render(report: Report) -> str:
     record = {
         "tables": [_table(table) for table in report.tables],
+        "across_datasets": [_table(table) for table in report.overviews],
         "unreadable": [dataclasses.asdict(folder) for folder in report.unreadable],
         "repeats": [dataclasses.asdict(folder) for folder in report.repeats],
     }
@@ -25,26 +27,46 @@ def _table(table: Table) -> Record:
         "test_domains": table.test_domains,
         "shared": table.shared,
         "rows": [_row(row, table) for row in table.rows],
+        "published_rows": [{"label": row.label, **(_published(row) or {})} for row in table.quoted],
     }
 
 
 def _row(row: Row, table: Table) -> Record:
     validation = row.figures.get(Source.VALIDATION)
-    shares = {column: round(percent / 100, 3) for column, percent in row.published.items()}
     return {
         "label": row.label,
-        "setup": row.runs[0].setup if row.chosen is None else None,
+        "setup": row.runs[0].setup if row.chosen is None and not table.is_overview else None,
         "chosen": row.chosen,
         **_estimates(row.held_out or {}, table),
         "oracle": Source.ORACLE in row.figures,
         "validation": None if validation is None else _estimates(validation, table),
-        "published": _by_kind(dict(shares)) | {"note": published_note(row)} if shares else None,
+        "published": _published(row),
+        "rule": row.search and row.search.rule,
+        "picks": [pick_record(pick) for pick in row.picks],
         "missing": [dataclasses.asdict(gap) for gap in row.gaps],
         "runs": [
             {"path": run.path, "test_domain": run.test_domain, "seed": run.seed, "state": run.state}
             for run in row.runs
         ],
     }
+
+
+def pick_record(pick: Pick) -> Record:
+    return {
+        "test_domain": pick.run.split,
+        "seed": pick.run.seed,
+        "draw": pick.number,
+        "step": pick.step,
+        "score": pick.score,
+        "test_accuracy": pick.run.scores["test_accuracy"],
+        "compared": pick.compared,
+        "path": str(pick.run.path),
+    }
+
+
+def _published(row: Row | Quoted) -> Record | None:
+    shares = {column: round(percent / 100, 3) for column, percent in row.published.items()}
+    return _by_kind(dict(shares)) | {"note": published_note(row)} if shares else None
 
 
 def _estimates(cells: Cells, table: Table) -> Record:

@@ -1,8 +1,8 @@
 """LaTeX tables to \\input into a document that loads booktabs and graphicx."""
 
-from trainer.reports.formats.text import aligned
+from trainer.reports.formats.text import marked_up
 from trainer.reports.report import Report
-from trainer.reports.sheet import Sheet, left_out, sheet_of
+from trainer.reports.sheet import Sheet, left_out, sheets_of
 
 _ESCAPES = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
@@ -14,6 +14,7 @@ _ESCAPES = str.maketrans(
         "<": r"\textless{}",
         ">": r"\textgreater{}",
         "|": r"\textbar{}",
+        "→": r"$\to$",
         "±": r"$\pm$",
     }
 )
@@ -21,21 +22,21 @@ _ESCAPES = str.maketrans(
 
 def render(report: Report) -> str:
     lines = [r"% Needs \usepackage{booktabs, graphicx}."]
-    for table in report.tables:
-        lines += _table(sheet_of(table))
+    for sheet in sheets_of(report):
+        lines += _table(sheet)
     for heading, items in left_out(report).items():
         lines += [f"% {heading}: {item}" for item in items]
     return "\n".join(lines) + "\n"
 
 
 def _table(sheet: Sheet) -> list[str]:
-    escaped = aligned([[_escaped(cell) for cell in row] for row in sheet.grid])
+    escaped = marked_up(sheet, _escaped, r"\textbf{{{}}}")
     header, *body = (rf"    {' & '.join(row)} \\" for row in escaped)
     notes = [*sheet.notes, *(f"Missing from {item}." for item in sheet.missing)]
     return [
         r"\begin{table}",
         r"  \centering\small",
-        rf"  \caption{{{_escaped(f'{sheet.title}. {sheet.caption}')}}}",
+        rf"  \caption{{{_escaped(f'{sheet.title}. {sheet.caption}{sheet.of_bold}')}}}",
         r"  \resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
         rf"  \begin{{tabular}}{{{'l' * len(sheet.header)}}}",
         r"    \toprule",

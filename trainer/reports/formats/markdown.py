@@ -2,9 +2,9 @@
 
 import re
 
-from trainer.reports.formats.text import aligned
+from trainer.reports.formats.text import marked_up
 from trainer.reports.report import Report
-from trainer.reports.sheet import Sheet, left_out, sheet_of
+from trainer.reports.sheet import Sheet, left_out, sheets_of
 
 # An underscore inside a word is no emphasis, and names are full of them.
 _MARKUP = re.compile(r"[\\`*\[\]<>|~&$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.")
@@ -12,18 +12,18 @@ _LIST_MARKER = re.compile(r"^ *(\d*)([-+.)])")
 
 
 def render(report: Report) -> str:
-    blocks = [block for table in report.tables for block in _blocks(sheet_of(table))]
+    blocks = [block for sheet in sheets_of(report) for block in _blocks(sheet)]
     for heading, items in left_out(report).items():
         blocks += [f"## {heading}", _listed(items)]
     return "\n\n".join(blocks) + "\n"
 
 
 def _blocks(sheet: Sheet) -> list[str]:
-    header, *body = aligned([[_escaped(cell) for cell in row] for row in sheet.grid])
+    header, *body = marked_up(sheet, _escaped, "**{}**")
     rule = ["-" * len(title) for title in header]
     return [
         f"## {_escaped(sheet.title)}",
-        _escaped(sheet.caption),
+        _escaped(sheet.caption + sheet.of_bold),
         "\n".join(f"| {' | '.join(row)} |" for row in [header, rule, *body]),
         *map(_paragraph, sheet.notes),
         *(["Missing:", _listed(sheet.missing)] if sheet.missing else []),

@@ -18,14 +18,27 @@ FORMATS: dict[str, Render] = {
     "html": html.render,
     "json": json.render,
 }
-_SUFFIXES = {".md": "markdown", ".csv": "csv", ".tex": "latex", ".html": "html", ".json": "json"}
+_NAMES = (*FORMATS, "pdf")
+_SUFFIXES = {".md": "markdown", ".tex": "latex"} | {
+    f".{name}": name for name in ("csv", "html", "json", "pdf")
+}
 
 
 def choose_format(asked: str | None, out: Path | None) -> str:
     if asked is None:
         return _SUFFIXES.get(out.suffix.lower(), "table") if out else "table"
-    if asked.lower() not in FORMATS:
+    if asked.lower() not in _NAMES:
         raise SettingsError(
-            f"--format must be one of {', '.join(FORMATS)}, not {asked!r}.{nearest(asked, FORMATS)}"
+            f"--format must be one of {', '.join(_NAMES)}, not {asked!r}.{nearest(asked, _NAMES)}"
         )
+    if asked.lower() == "pdf" and not out:
+        raise SettingsError("A PDF needs a file. Add --out curves.pdf.")
     return asked.lower()
+
+
+def rendered(report: Report, name: str) -> bytes:
+    if name != "pdf":
+        return FORMATS[name](report).encode()
+    from trainer.reports.formats import pdf  # matplotlib is slow to import
+
+    return pdf.render(report)
