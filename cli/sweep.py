@@ -9,13 +9,20 @@ from rich.filesize import decimal
 from cli.options import SetOption, given, with_options
 from cli.service import DetachFlag, SchedulerOption, WorkersOption, show_submitted
 from cli.terminal import JsonFlag, print_json, print_table, say
+from featcache.errors import one_line
 from featcache.settings import BuildSettings
 from trainer.config.settings import TrainSettings, with_assignments
 from trainer.sweeps.definition import CACHE_KEYS, PRESETS, read_sweep
 
+_AXES = ("dataset", "algorithm", "backbone", "seed")
+
+
+def _axis(what: str, metavar: str = "TEXT") -> Any:
+    return typer.Option(help=f"{what} Repeat it for each of several.", metavar=metavar)
+
 
 @with_options(BuildSettings, only=CACHE_KEYS)
-@with_options(TrainSettings)
+@with_options(TrainSettings, only=[name for name in TrainSettings.flags() if name not in _AXES])
 def sweep(
     source: Annotated[
         str,
@@ -28,6 +35,20 @@ def sweep(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="List the jobs and the caches, and start nothing.")
     ] = False,
+    dataset: Annotated[list[str] | None, _axis("A benchmark's name, or a folder.")] = None,
+    algorithm: Annotated[list[str] | None, _axis("One of `dccl methods`, or FILE.py.")] = None,
+    backbone: Annotated[list[str] | None, _axis("A timm model.")] = None,
+    seed: Annotated[list[int] | None, _axis("Of the split, batches and draws.", "N")] = None,
+    draws: Annotated[
+        int | None, typer.Option(help="DomainBed's random search; it takes 20.", metavar="N")
+    ] = None,
+    choose: Annotated[
+        str | None,
+        typer.Option(help="Its rule: training-domain, leave-one-out or oracle.", metavar="RULE"),
+    ] = None,
+    teacher_backbone: Annotated[
+        str | None, typer.Option(help="Build this network's cache, and take it as --teacher.")
+    ] = None,
     assignments: SetOption = None,
     workers: WorkersOption = None,
     scheduler: SchedulerOption = None,
@@ -39,6 +60,8 @@ def sweep(
     from trainer.jobs.placement import Placement
 
     placement = Placement(scheduler=scheduler, workers=workers, detach=detach, dry_run=dry_run)
+    flags |= {"dataset": dataset, "algorithm": algorithm, "backbone": backbone, "seed": seed}
+    flags |= {"draws": draws, "choose": choose, "teacher_backbone": teacher_backbone}
     definition = read_sweep(source, with_assignments(given(flags), assignments or []))
     from trainer.reports.formats import text
     from trainer.sweeps import results, runner
@@ -66,9 +89,10 @@ def _show_listing(listing: dict[str, Any]) -> None:
     ]
     print_table(["row", "held out", "run", "", "seed"], rows, text_columns=4)
     for cache in listing["caches"]:
+        kind = f"{cache['augment']} jitter" if cache["views"] else "no views"
         say(
-            f"{'Cache to use' if cache['existed'] else 'Cache to build'}: {cache['path']} "
-            f"({cache['augment']} jitter, {decimal(cache['bytes'])})"
+            f"Cache to {'use' if cache['existed'] else 'build'}: {one_line(cache['path'])} "
+            f"({kind}, {decimal(cache['bytes'])})"
         )
     finished = sum(job["finished"] for job in jobs)
     say(f"Runs in {listing['out']}: {len(jobs) - finished:,} to do, {finished:,} finished.")

@@ -17,6 +17,7 @@ MISMATCH = {"backbone": "resnet18", "anchor_backbone": "resnet50", "anchor_weigh
         ({"algorithm": "miro"}, 0.724),
         ({"algorithm": "self-contrast"}, 0.689),
         ({"pma": False, "gt": False}, 0.718),
+        ({"pma": False, "gt": False, "positives": "same-domain"}, 0.704),
         ({"cdc": False}, 0.731),
         ({"augment": "standard"}, 0.730),
         ({"label_ratio": 0.05}, 0.575),

@@ -1,5 +1,8 @@
-"""Results for a sweep's runs, without training."""
+"""Results for a sweep's runs, without training or without a cluster."""
 
+from featcache.cache.build.builder import build_cache
+from featcache.settings import BuildSettings
+from trainer import TrainSettings, train
 from trainer.sweeps.definition import read_sweep
 from trainer.sweeps.plan import plan_sweep
 
@@ -11,6 +14,20 @@ def pretend_finished(source, scores=lambda heading: (0.5, 0.5), **flags):
         validation, test = scores(order["heading"])
         tested = ("test_accuracy", "test_macro_f1", "test_worst_domain_accuracy")
         outcome = {"val_accuracy": validation} | dict.fromkeys(tested, test)
+        targets = order["heading"].get("test_domains", ())
+        outcome["test_by_domain"] = {name: {"accuracy": test} for name in targets}
         job.run.write_settings(order["heading"])
         job.run.write_result(order["heading"] | outcome)
     return [job.run.path for job in plan.runs]
+
+
+def carry_out_here(source, **flags):
+    """A sweep's builds and runs, from their orders, without a process for each."""
+    plan = plan_sweep(read_sweep(str(source), flags), lambda: "fp32")
+    for order in plan.builds().values():
+        made = build_cache(BuildSettings.from_mapping(order["settings"]))
+        assert str(made.path) == order["makes"]
+    for order in plan.runs.values():
+        (result,) = train(TrainSettings.from_mapping(order["settings"]))
+        assert result["path"] == order["makes"]
+    return plan

@@ -56,7 +56,12 @@ def test_keys_may_be_spelt_as_their_flags(sweep_file):
         ("[grid]\nseed = [[0]]", "takes one value"),
         ("[grid]\nout = ['a', 'b']", "same for every job"),
         ("[grid]\nchoose = true", "above the first table"),
-        ("views = 0", "--views must be at least 1"),
+        ("views = -1", "--views must be at least"),
+        ("draws = 0", "1 or more"),
+        ("draws = 3\nchoose = false", "draws compete"),
+        ("choose = 'orakle'", "Did you mean oracle"),
+        ("draws = 2001", "2,000 at most"),
+        ("teacher_image_size = 'big'", "teacher_image_size"),
         ("workers = 2", "Give --workers to the command"),
         ("# to do", "it is empty"),
         ("gt = true\nno_gt = true", "set twice"),
@@ -77,7 +82,9 @@ def test_a_huge_grid_is_refused_before_it_is_multiplied_out(sweep_file):
 
 def test_an_unknown_preset_lists_the_known(dccl):
     error = dccl("sweep", "ablations", fails=True).err
-    assert "backbones, label-ratio, main, positives, search. Did you mean ablation?" in error
+    assert (
+        "main, positives, search, single-source, variants, wilds. Did you mean ablation?" in error
+    )
 
 
 @pytest.mark.parametrize(

@@ -32,8 +32,10 @@ def by_label(plan):
     [
         ("main", 5, 3, [("aggressive", 4)]),
         ("ablation", 10, 3, [("aggressive", 4), ("standard", 4)]),
-        ("label-ratio", 6, 3, [("aggressive", 64)]),
+        ("label-ratio", 10, 3, [("aggressive", 64)]),
         ("positives", 3, 3, [("aggressive", 4)]),
+        ("alignment", 4, 3, [("standard", 4)]),
+        ("single-source", 5, 3, [("aggressive", 4)]),
         ("search", 12, 1, [("aggressive", 4)]),
     ],
 )
@@ -58,7 +60,7 @@ def test_the_mismatch_row_reads_the_other_networks_cache(dry_run, random_weights
     backbones = {cache["path"]: cache["backbone"] for cache in plan["caches"]}
     assert sorted(backbones.values()) == ["resnet50.tv_in1k", "test_resnet"]
     assert backbones[mismatch["cache"]] == "resnet50.tv_in1k"
-    assert len(plan["jobs"]) == 3 * 3  # --backbone has made the other rows alike
+    assert len(plan["jobs"]) == 6 * 3  # --backbone has made the other rows alike
 
 
 def test_the_backbones_preset_names_the_papers_networks():
@@ -66,6 +68,38 @@ def test_the_backbones_preset_names_the_papers_networks():
     assert {row.settings.backbone for row in rows} == {
         *("resnet18", "resnet50", "regnety_160.swag_lc_in1k")
     }
+
+
+def test_the_positives_preset_is_cdc_alone(dry_run):
+    rows = by_label(dry_run("positives", seed=0)).values()
+    assert {(row["pma"], row["gt"]) for row in rows} == {(False, False)}
+
+
+def test_repeated_flags_are_each_in_turn_but_domains_are_one_set(dccl, shapes, tiny):
+    words = "--algorithm erm --algorithm pcl --seed 3 --seed 4 --test-domain red --test-domain blue"
+    plan = dccl("sweep", "main", *words.split(), "--dry-run", "--json", dataset=shapes, **tiny).json
+    assert sorted((job["algorithm"], job["seed"], job["test_domain"]) for job in plan["jobs"]) == [
+        (algorithm, seed, "blue+red") for algorithm in ("erm", "pcl") for seed in (3, 4)
+    ]
+
+
+@pytest.mark.parametrize("place", ["", "[grid]\n", "[[variant]]\n"])
+def test_a_list_of_domains_is_each_in_turn_and_a_nested_one_a_set(dry_run, sweep_file, place):
+    path = sweep_file(f"algorithm = 'erm'\n{place}train_domain = ['red', ['red', 'blue']]")
+    jobs = dry_run(path)["jobs"]
+    assert [job["test_domain"] for job in jobs] == ["blue+green", "green"]
+    for job in jobs:
+        (spec,) = resolve(TrainSettings.from_mapping(job["settings"]))
+        assert spec.folder.path.name == job["name"]
+
+
+def test_later_flags_are_left_out_of_a_probes_row(dry_run, sweep_file):
+    path = sweep_file("dropout = 0.1\nepochs = 2\n[grid]\nalgorithm = ['probe', 'erm']")
+    plan = dry_run(path)
+    probe, erm = by_label(plan).values()
+    assert (erm["dropout"], erm["epochs"]) == (0.1, 2)
+    assert not {"dropout", "epochs"} & probe.keys()
+    assert [cache["views"] for cache in plan["caches"]] == [0]
 
 
 def test_a_flag_reaches_the_rows_that_can_use_it(dry_run):

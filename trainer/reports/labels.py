@@ -8,7 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from featcache.text import counted
-from trainer.reports.methods import OUR_DEFINITIONS, PROBE, TERMS, backbone_name, method_name
+from trainer.config.settings import PROBE
+from trainer.reports.methods import OUR_DEFINITIONS, TERMS, backbone_name, method_name
 from trainer.runs.run import Run
 from trainer.runs.search import PAPER_GRID, Pool, grouped
 

@@ -1,6 +1,7 @@
 """What the paper's tables call each method, and the order that they come in."""
 
 from featcache.backbones.description import full_name
+from trainer.config.settings import PROBE
 from trainer.runs.folder import Record
 from trainer.runs.run import Run
 from trainer.runs.search import PAPER_GRID
@@ -9,7 +10,6 @@ TERMS = ("cdc", "pma", "gt")
 
 # The paper's appendix names these and gives no formula.
 OUR_DEFINITIONS = ("moco", "byol", "swav", "hfvae", "introvae")
-PROBE = "probe"
 
 _YOUR_OWN = None
 _BEFORE_YOURS = (

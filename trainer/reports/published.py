@@ -33,9 +33,9 @@ def published_for(
     ):
         return {}, ()
     for figure in _figures():
-        if _is_of(figure, run) and figure["departures"] == _departures(run):
-            if found := _columns(figure, run):
-                return found, tuple(figure["caveats"])
+        is_its = _is_of(figure, run) and figure["departures"] == _departures(run)
+        if is_its and (found := _columns(figure, run)):
+            return found, tuple(figure["caveats"])
     return {}, ()
 
 

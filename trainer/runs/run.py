@@ -23,7 +23,7 @@ _DECIDING: dict[str, Any] = {
     "anchor_weights_hash": str | None,
     "cache_identity": str | None,
 }
-CHOSEN_DOMAINS = "chosen-domains"
+CHOSEN_DOMAINS = "chosen-domains"  # as in trainer.data.splits, which is slow to import
 
 _FACTS = ("dataset", "benchmark", "images", "test_domain", "seed", "steps")
 _TEST_SCORES = ("test_accuracy", "test_macro_f1", "test_worst_domain_accuracy")

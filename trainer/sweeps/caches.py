@@ -29,6 +29,7 @@ def wish(row: Row) -> str:
         for name, value in dataclasses.asdict(_request(row)).items()
         if name != "flip" or value is False
     }
+    request |= {"views": "0"} if row.settings.is_probe else {}
     return digest([request, row.cache_settings, str(row.settings.cache)])[:16]
 
 
@@ -37,8 +38,8 @@ def choose_caches(rows: list[Row], earlier: dict[str, Path]) -> dict[str, Needed
     chosen: dict[str, NeededCache] = {}
     by_images: dict[CacheRequest, NeededCache] = {}
     plans: dict[BuildSettings, BuildPlan] = {}
-    # A row without anchors reads only pixels, so it comes last and shares another's cache.
-    for row in sorted(rows, key=lambda row: cache_request(row.settings).augment is None):
+    # A row that reads only pixels, or only embeddings, comes later and shares another's cache.
+    for row in sorted(rows, key=lambda row: (row.settings.is_probe, not _request(row).augment)):
         key = wish(row)
         if key in chosen:
             continue
@@ -77,9 +78,12 @@ def _to_build(
     row: Row, request: CacheRequest, plans: dict[BuildSettings, BuildPlan]
 ) -> NeededCache:
     """`plans` spares reading every image again for a cache that differs only in its jitter."""
+    stored = row.cache_settings
+    if row.settings.is_probe and not stored.keys() & {"views", "probes", "view_seed"}:
+        stored = stored | {"views": 0}
     settings = BuildSettings(
         **dataclasses.asdict(request),
-        **row.cache_settings,
+        **stored,
         skip_unreadable=row.settings.skip_unreadable,
         device=row.settings.device,
         precision=row.settings.precision,

@@ -12,7 +12,9 @@ from featcache.cache.library import readable_manifests
 from featcache.datasets.sources import find_dataset
 from featcache.errors import SettingsError
 from featcache.settings import DEFAULT_BACKBONE, DEFAULT_IMAGE_SIZE, flag
-from trainer.config.settings import TrainSettings
+from trainer.config.settings import PROBE, TrainSettings
+from trainer.methods.registry import find_method
+from trainer.recipe import Recipe
 from trainer.sweeps.definition import Combination, Values
 
 _DEFAULTS = {"backbone": full_name(DEFAULT_BACKBONE), "image_size": DEFAULT_IMAGE_SIZE}
@@ -21,7 +23,8 @@ _PLACES = ("dataset", "data_dir", "cache_dir", "cache")
 
 def completed(combinations: list[Combination]) -> list[Combination]:
     every = [combination.values for combination in combinations]
-    if not any(values.get("use_cache") or "cache" in values for values in every):
+    is_probe = [values.get("algorithm", "").lower() == PROBE for values in every]
+    if not (any(is_probe) or any(it.get("use_cache") or "cache" in it for it in every)):
         return combinations
     agreed = {
         name: every[0][name]
@@ -33,8 +36,14 @@ def completed(combinations: list[Combination]) -> list[Combination]:
     for combination, values in zip(combinations, every, strict=True):
         place = tuple(values.get(name) for name in _PLACES)
         if place not in caches:
-            caches[place] = _caches_of(values)
-        unsaid = _unsaid(values, agreed, caches[place])
+            # A cache without views is often a teacher's, and says nothing of what to tune.
+            found, takes_any = _caches_of(values), all(is_probe) or "cache" in values
+            caches[place] = [cache for cache in found if takes_any or cache.identity.views]
+        if not (caches[place] or "dataset" in values):
+            raise SettingsError("Name the images with --dataset: no cache has views to tune from.")
+        method = find_method(values.get("algorithm", Recipe.algorithm)).method
+        own = {"backbone": method.default_backbone} if method.default_backbone else {}
+        unsaid = _unsaid(own | values, agreed, caches[place]) | own
         result.append(dataclasses.replace(combination, shared=unsaid | combination.shared))
     return result
 

@@ -2,28 +2,35 @@
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from featcache.errors import SettingsError
-from featcache.settings import BuildSettings, flag, nearest, no_such_setting, value_type
+from featcache.settings import BuildSettings, flag, nearest, no_such_setting, several, value_type
 from trainer.config.settings import TrainSettings, read_toml
+from trainer.runs.search import Rule
 
 Values = dict[str, Any]
 
 MAX_COMBINATIONS = 2000
 PRESETS = {path.stem: path for path in sorted(Path(__file__).with_name("presets").glob("*.toml"))}
 CACHE_KEYS = ("views", "probes", "view_seed", "format", "pixels")
+TEACHER_KEYS = {f"teacher_{name}": name for name in ("backbone", "image_size", "weights")}
+EACH_DOMAIN = "*"  # as a train_domain
 
 _TRAIN_KEYS = {name: value_type(field) for name, field in TrainSettings.flags().items()}
 _NEGATIONS = {f"no_{name}": name for name, kind in _TRAIN_KEYS.items() if kind is bool}
 _NEGATIONS |= {"no_pixels": "pixels"}
-_SECTIONS = ("grid", "variant", "choose")
+_SECTIONS = ("grid", "variant", "choose", "draws")
 _OF_THE_WHOLE_SWEEP = ("out", "device")
 _OF_THE_COMMAND = ("workers", "scheduler", "detach", "dry_run", "json")
-_REPEATS = ("seed", "test_domain", "dataset")  # these repeat a row of the table and make no new one
+_DOMAINS = ("test_domain", "train_domain")
+_REPEATS = ("seed", "dataset", *_DOMAINS)  # these repeat a row of the table and make no new one
+_PLACES = (*_DOMAINS, "dataset", "protocol")  # the title and columns of a table say these
+# The least that lets each of these settings stand alone.
+_COMPANIONS = {"anchor_weights": {"anchor_backbone": "any"}, "w_teacher": {"teacher": "any"}}
 
 
 @dataclass(frozen=True)
@@ -50,15 +57,31 @@ class Sweep:
     choose: bool  # whether the rows compete, on source validation
     out: Path
     device: str
+    rule: Rule | None = None  # one of DomainBed's, in place of `choose`
+    draws: int | None = None  # of each combination; without any, the rows compete under the rule
 
 
 def read_sweep(file_or_preset: str, flags: Mapping[str, Any]) -> Sweep:
-    """`flags` override the file, and replace the grid's axes of their names."""
+    """`flags` override the file, and replace the grid's axes of their names. Several values
+    of a flag are an axis, but several domains are those of one run."""
     path = _locate(file_or_preset)
-    overrides = _checked(flags)
+    settings = {key: value for key, value in flags.items() if key not in ("choose", "draws")}
+    lists = {
+        key: value
+        for key, value in settings.items()
+        if isinstance(value, list) and key not in _DOMAINS
+    }
+    axes, overrides = (
+        _grid(lists, {}),
+        _checked({k: settings[k] for k in settings if k not in lists}),
+    )
     document = read_toml(path)
     try:
-        return _sweep(document, overrides)
+        if not document:
+            raise SettingsError(
+                "it is empty. A sweep has settings, a [grid] or [[variant]] tables."
+            )
+        return _sweep(document | {k: flags[k] for k in flags if k not in settings}, overrides, axes)
     except SettingsError as error:
         raise SettingsError(f"{file_or_preset}: {error}") from error
 
@@ -75,18 +98,16 @@ def _locate(file_or_preset: str) -> Path:
     )
 
 
-def _sweep(document: Values, overrides: Values) -> Sweep:
-    if not document:
-        raise SettingsError("it is empty. A sweep has settings, a [grid] or [[variant]] tables.")
-    choose = document.get("choose", False)
-    if not isinstance(choose, bool):
-        raise SettingsError(f"choose must be true or false, not {choose!r}.")
-    common = _checked({key: value for key, value in document.items() if key not in _SECTIONS})
+def _sweep(document: Values, overrides: Values, axes: dict[str, list[Any]]) -> Sweep:
+    choose, rule, draws = _search(document)
+    top, in_turn = _lists_apart({key: document[key] for key in document if key not in _SECTIONS})
+    common = _checked(top)
     if overrides.get("use_cache") is False or "cache" in overrides:
         common = {key: value for key, value in common.items() if key not in CACHE_KEYS}
-    grid = _grid(document.get("grid", {}), overrides)
+    flagged = overrides | axes
+    grid = _grid(in_turn, flagged) | _grid(document.get("grid", {}), flagged) | axes
     variants = _variants(document.get("variant", [{}]))
-    count = len(variants) * math.prod(map(len, grid.values()))
+    count = len(variants) * math.prod(map(len, grid.values())) * (draws or 1)
     if count > MAX_COMBINATIONS:
         raise SettingsError(
             f"it has {count:,} combinations of settings, and a sweep takes {MAX_COMBINATIONS:,} at "
@@ -94,20 +115,49 @@ def _sweep(document: Values, overrides: Values) -> Sweep:
         )
 
     combinations = []
+    varying = [key for key in grid if key not in axes or len(axes[key]) > 1]
     for point in itertools.product(*grid.values()):
         shared = common | dict(zip(grid, point, strict=True)) | overrides
         for name, values in variants:
-            own = {key: value for key, value in values.items() if key not in overrides}
-            changed = [key for key in values if overrides.get(key, values[key]) != values[key]]
-            axes = [key for key in grid if key not in (*_REPEATS, *own)]
-            shown = (*(changed if name else values), *axes)
+            own = {key: value for key, value in values.items() if key not in flagged}
+            changed = [key for key in values if key in flagged and shared[key] != values[key]]
+            apart = [key for key in varying if key not in (*_REPEATS, *own)]
+            said = changed if name else values
+            shown = tuple(key for key in dict.fromkeys([*said, *apart]) if key not in _PLACES)
             rest = {key: value for key, value in shared.items() if key not in own}
             combinations.append(Combination(name, own, rest, shown))
     whole = {
         key: value for key, value in (common | overrides).items() if key in _OF_THE_WHOLE_SWEEP
     }
     settings = TrainSettings(use_cache=True, **whole)
-    return Sweep(combinations, choose, settings.out, settings.device)
+    return Sweep(combinations, choose, settings.out, settings.device, rule, draws)
+
+
+def _search(document: Values) -> tuple[bool, Rule | None, int | None]:
+    draws = document.get("draws")
+    choose = document.get("choose", draws is not None)
+    if draws is not None and (type(draws) is not int or draws < 1):
+        raise SettingsError(f"draws must be a whole number, 1 or more, not {draws!r}.")
+    if choose in list(Rule):
+        return False, Rule(choose), draws
+    if not isinstance(choose, bool):
+        raise SettingsError(
+            f"choose must be true, false or one of {', '.join(Rule)}, not {choose!r}."
+            + nearest(str(choose), list(Rule))
+        )
+    if draws and not choose:
+        raise SettingsError("draws compete, so they cannot go with choose = false. Drop one.")
+    return (False, Rule.TRAINING_DOMAIN, draws) if draws else (choose, None, None)
+
+
+def _lists_apart(table: Values) -> tuple[Values, Values]:
+    """Wherever it stands in a file, a list of domains means each in turn."""
+    lists = {
+        key: value
+        for key, value in table.items()
+        if key.replace("-", "_") in _DOMAINS and isinstance(value, list)
+    }
+    return {key: value for key, value in table.items() if key not in lists}, lists
 
 
 def _grid(table: object, overrides: Values) -> dict[str, list[Any]]:
@@ -139,11 +189,17 @@ def _variants(tables: object) -> list[tuple[str | None, Values]]:
         if name and name in names:
             raise SettingsError(f"two variants are named {name!r}.")
         names.add(name)
-        values = _checked({key: value for key, value in table.items() if key != "name"})
-        for key in values:
-            _refuse_if_of_the_whole(key, "a variant")
-        variants.append((name, values))
+        variants += [(name, values) for values in _in_turn(table)]
     return variants
+
+
+def _in_turn(variant: Values) -> Iterator[Values]:
+    single, lists = _lists_apart({key: value for key, value in variant.items() if key != "name"})
+    values, grid = _checked(single), _grid(lists, {})
+    for key in values:
+        _refuse_if_of_the_whole(key, "a variant")
+    for point in itertools.islice(itertools.product(*grid.values()), MAX_COMBINATIONS + 1):
+        yield values | dict(zip(grid, point, strict=True))
 
 
 def _checked(table: Mapping[str, Any]) -> Values:
@@ -151,28 +207,33 @@ def _checked(table: Mapping[str, Any]) -> Values:
     values = {}
     for key, value in table.items():
         name = _name(key)
-        is_option = name not in _TRAIN_KEYS and name not in CACHE_KEYS  # if some method has it
+        is_option = name not in (*_TRAIN_KEYS, *CACHE_KEYS, *TEACHER_KEYS)  # if some method has it
         first = value[0] if value and isinstance(value, list) else value
         if is_option and not isinstance(first, bool | int | float | str):
             raise SettingsError(no_such_setting(key, [*_TRAIN_KEYS, *CACHE_KEYS, *_SECTIONS]))
-        if isinstance(value, list):
+        if isinstance(value, list) and not (value and name in _DOMAINS):
             raise SettingsError(f"{key} takes one value here. Lists of values go under [grid].")
         if name in values:
             raise SettingsError(f"{name} is set twice, the second time as {key}.")
         if key.replace("-", "_") in _NEGATIONS and isinstance(value, bool):
             value = not value
-        if is_option:
-            values[name] = value
-            continue
-        # The other keys are the least that lets any one setting stand alone.
-        if name in CACHE_KEYS:
-            settings: object = BuildSettings.from_mapping({"dataset": "", name: value})
-        else:
-            anchors = {"anchor_backbone": "any"} if name == "anchor_weights" else {}
-            alone = {"dataset": "", "use_cache": True, **anchors, name: value}
-            settings = TrainSettings.from_mapping(alone)
-        values[name] = getattr(settings, name)
+        values[name] = value if is_option else _as_held(name, value)
     return values
+
+
+def _as_held(name: str, value: object) -> Any:
+    if name in TEACHER_KEYS:
+        try:
+            return _as_held(TEACHER_KEYS[name], value)
+        except SettingsError as error:
+            raise SettingsError(f"{name}: {error}") from error
+    if name in CACHE_KEYS:
+        return getattr(BuildSettings.from_mapping({"dataset": "", name: value}), name)
+    alone = {"dataset": "", "use_cache": True, **_COMPANIONS.get(name, {}), name: value}
+    held = getattr(TrainSettings.from_mapping(alone), name)
+    if name in _DOMAINS:
+        return domains[0] if len(domains := several(held)) == 1 else domains
+    return held
 
 
 def _name(key: str) -> str:

@@ -1,6 +1,7 @@
 """How a sweep stands: its jobs, its table, and in a search the winners."""
 
 import dataclasses
+import re
 import statistics
 from pathlib import Path
 
@@ -8,11 +9,14 @@ from featcache.errors import DcclError, first_few
 from featcache.text import counted
 from trainer.jobs.job import State
 from trainer.jobs.status import standings, tally
+from trainer.reports.formats.json import pick_record
 from trainer.reports.inventory import Inventory
 from trainer.reports.report import Report, build_report
 from trainer.runs.folder import Record, RunFolder
-from trainer.runs.search import rankings
+from trainer.runs.search import grids, rankings
 from trainer.sweeps.plan import Plan
+
+_ONLY_AN_ALGORITHM = re.compile(r"algorithm=[^,]+(, draw \d+)?")
 
 
 def listing(plan: Plan) -> Record:
@@ -41,6 +45,7 @@ def summary(plan: Plan, *, choose: bool = False) -> Record:
     ]
     counts = tally(one.state for one in found)
     chosen = {"chosen": _chosen(plan)} if choose else {}
+    chosen |= {"chosen": _picks(plan)} if plan.entries else {}
     return {"out": str(plan.out), "caches": _caches(plan), "counts": counts, "jobs": jobs, **chosen}
 
 
@@ -49,7 +54,15 @@ def report(plan: Plan) -> Report:
     found = Inventory()
     for order in plan.runs.values():
         found.add(RunFolder(Path(order["makes"])), order["heading"])
-    return build_report(found, names=_labels(plan))
+    # A run may be in other searches too.
+    own = {job.name: {f"search-{it.name}" for it in its} for job, its in plan.entries.items()}
+    found.runs = [
+        dataclasses.replace(run, searches=frozenset(own.get(run.path.name) or grids(run)))
+        for run in found.runs
+    ]
+    # Rows that go by their algorithm alone read better under the report's names.
+    is_named = any(not _ONLY_AN_ALGORITHM.fullmatch(it) for it in _labels(plan).values())
+    return build_report(found, names=_labels(plan) if is_named else None)
 
 
 def finished_results(plan: Plan) -> list[Record]:
@@ -74,8 +87,8 @@ def _chosen(plan: Plan) -> list[Record]:
     built, labels = report(plan), _labels(plan)
     chosen = []
     for table in () if built.unreadable else built.tables:
-        pools = [row.runs for row in table.rows if row.chosen is None]
-        waiting = {run.test_domain for pool in pools for run in pool if not run.scores}
+        pools = [row.runs for row in table.rows if row.chosen is None and not table.is_detail]
+        waiting = {run.split for pool in pools for run in pool if not run.scores}
         chosen += [
             {
                 "dataset": table.dataset,
@@ -92,13 +105,26 @@ def _chosen(plan: Plan) -> list[Record]:
     return chosen
 
 
+def _picks(plan: Plan) -> list[Record]:
+    """Under a rule, the winner for each row, held-out domain and seed that has all of its runs."""
+    return [
+        {"dataset": table.dataset, "label": row.label, "rule": row.search.rule} | pick_record(pick)
+        for table in report(plan).tables
+        for row in table.rows
+        if row.search and not table.is_detail
+        for pick in row.picks
+        if pick.compared == row.search.size
+    ]
+
+
 def _labels(plan: Plan) -> dict[Path, str]:
     return {Path(order["makes"]): order["label"] for order in plan.runs.values()}
 
 
 def _place(order: Record) -> Record:
     keys = ("dataset", "source", "algorithm", "test_domain", "seed")
-    return {key: order["heading"][key] for key in keys}
+    place = {key: order["heading"][key] for key in keys}
+    return place | {"train_domains": order["heading"].get("train_domains")}
 
 
 def _caches(plan: Plan) -> list[Record]:

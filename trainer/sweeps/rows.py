@@ -5,7 +5,8 @@ to any row is still an error.
 """
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from featcache.cache.format.manifest import read_manifest
@@ -13,15 +14,19 @@ from featcache.errors import BadValueError, SettingsError
 from featcache.settings import flag
 from trainer.config.objective import NoEffectError
 from trainer.config.resolver import cache_request
-from trainer.config.settings import TrainSettings
-from trainer.recipe import RECIPE_FIELDS, Recipe
-from trainer.sweeps.definition import CACHE_KEYS, Combination, Values
+from trainer.config.settings import PROBE, TrainSettings
+from trainer.recipe import LATER_FIELDS, RECIPE_FIELDS, Recipe
+from trainer.sweeps.definition import CACHE_KEYS, TEACHER_KEYS, Combination, Values
 
 log = logging.getLogger(__name__)
 
 # Whether one of these has an effect depends only on those before it.
 _SWITCHES = ("cdc", "pma", "anchor_backbone", "anchor_weights", "gt", "augment", "cache")
-_OPTIONAL = list(dict.fromkeys([*_SWITCHES, *RECIPE_FIELDS[1:], *CACHE_KEYS]))  # not the algorithm
+_OF_TUNING = ("epochs", "init", "teacher", *TEACHER_KEYS, "w_teacher", *LATER_FIELDS)
+# All but the algorithm.
+_OPTIONAL = list(dict.fromkeys([*_SWITCHES, *_OF_TUNING, *RECIPE_FIELDS[1:], *CACHE_KEYS]))
+_SHARED_WITH_TEACHER = ("dataset", "data_dir", "cache_dir", "skip_unreadable", "precision")
+_YET_TO_BE_FOUND = Path("teacher")
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,20 @@ class Row:
     label: str
     settings: TrainSettings
     cache_settings: Values
+    values: Values = field(default_factory=dict)  # all that the user gave it
+
+    @property
+    def teacher(self) -> "Row | None":
+        """A row that asks for the teacher's cache: a probe of that network reads the same."""
+        own = {name: self.values[key] for key, name in TEACHER_KEYS.items() if key in self.values}
+        shared = {name: getattr(self.settings, name) for name in _SHARED_WITH_TEACHER}
+        settings = TrainSettings(algorithm=PROBE, device=self.settings.device, **shared, **own)
+        return Row(self.label, settings, {}) if own else None
+
+    def taking(self, drawn: Values) -> Values:
+        """Those of a draw's values that the user has not set, and that have an effect."""
+        _, refused = _fit(drawn | self.values)
+        return {key: drawn[key] for key in drawn if key not in self.values and key not in refused}
 
 
 def fitted(combinations: list[Combination]) -> list[Row]:
@@ -45,7 +64,8 @@ def fitted(combinations: list[Combination]) -> list[Row]:
         values = {key: value for key, value in every.items() if key not in refused}
         taken.update(values.items())
         label = combination.label(values) or settings.algorithm or Recipe.algorithm
-        rows.append(Row(label, settings, {key: values[key] for key in CACHE_KEYS if key in values}))
+        of_cache = {key: values[key] for key in CACHE_KEYS if key in values}
+        rows.append(Row(label, settings, of_cache, values))
     for setting, refusal in refusals.items():
         if setting not in taken:
             raise refusal
@@ -79,7 +99,13 @@ def _fit(values: Values) -> tuple[TrainSettings, dict[str, SettingsError]]:
 
 def _settings(values: Values) -> tuple[TrainSettings, dict[str, SettingsError]]:
     """Raises unless every flag has an effect. Options without one are left out, with the reason."""
-    training = {key: value for key, value in values.items() if key not in CACHE_KEYS}
+    training = {key: values[key] for key in values if key not in (*CACHE_KEYS, *TEACHER_KEYS)}
+    if "teacher_backbone" in values:
+        if "teacher" in values:
+            raise SettingsError("teacher and teacher_backbone both name a teacher. Give one.")
+        training["teacher"] = _YET_TO_BE_FOUND
+    elif stray := values.keys() & TEACHER_KEYS:
+        raise SettingsError(f"{min(stray)} has no effect without teacher_backbone.")
     settings = TrainSettings.from_mapping(training)
     try:
         request = cache_request(settings)
@@ -95,7 +121,7 @@ def _settings(values: Values) -> tuple[TrainSettings, dict[str, SettingsError]]:
                 f"The cache {settings.cache} was made with --augment {jitter}, and these runs "
                 f"take {request.augment}."
             )
-    if (idle := values.keys() - training.keys()) and (settings.cache or not settings.use_cache):
+    if (idle := values.keys() & CACHE_KEYS) and (settings.cache or not settings.takes_cache):
         raise SettingsError(
             f"{flag(min(idle))} describes a cache for the sweep to find or build, so it needs "
             "--use-cache and no --cache."

@@ -49,8 +49,9 @@ def _run(
         _announce(plan)
         search = digest(sorted(job.name for job in plan.runs))[:10]
         for job, order in plan.runs.items():
-            if is_search and job.run:
-                job.run.enter_search(search)
+            assert job.run is not None
+            for name in [search] if is_search else [it.name for it in plan.entries.get(job, ())]:
+                job.run.enter_search(name)
             if job not in runs and not job.is_recorded:
                 job.write_order(order)
                 job.end(State.FINISHED)
