@@ -81,7 +81,7 @@ def test_a_rule_that_cannot_work_is_refused(dccl, flags, sweep_file, text, messa
 
 @pytest.fixture
 def searched(dccl, flags, sweep_file):
-    """A search with red held out. `left_out` is the accuracy on a source that a run goes without."""
+    """With red held out. `left_out` is the accuracy on a source that a run goes without."""
 
     def run(rule, left_out=lambda draw, checkpoint, domain: 0.5, **more):
         path, given = sweep_file(ERM), flags | {"test_domain": "red", "choose": rule} | more
@@ -171,6 +171,16 @@ def test_more_draws_widen_a_search_and_each_method_has_its_own(dccl, flags, swee
     assert [row["label"] for row in table["rows"]] == [
         f"{name}, best of 3 draws by training-domain validation" for name in ("ERM", "SWAD")
     ]
+
+
+def test_a_row_that_is_only_partly_a_draw_keeps_all_of_its_runs(dccl, flags, sweep_file):
+    pretend_finished(sweep_file("algorithm = 'erm'"), **flags)
+    path = sweep_file(f"{ERM}test_domain = 'red'")
+    pretend_finished(path, **flags)
+    dccl("sweep", path, **flags)
+    plain, best = dccl("report", "--json").json["tables"][0]["rows"]
+    assert (plain["summary"]["mean"]["mean"], plain["missing"]) == (0.5, [])
+    assert [gap["test_domain"] for gap in best["missing"]] == ["blue", "green"]
 
 
 def test_without_draws_the_rows_compete_under_the_rule(dccl, flags, sweep_file):

@@ -34,7 +34,7 @@ def by_label(plan):
         ("ablation", 10, 3, [("aggressive", 4), ("standard", 4)]),
         ("label-ratio", 10, 3, [("aggressive", 64)]),
         ("positives", 3, 3, [("aggressive", 4)]),
-        ("alignment", 4, 3, [("standard", 4)]),
+        ("alignment", 4, 3, [("aggressive", 4)]),
         ("single-source", 5, 3, [("aggressive", 4)]),
         ("search", 12, 1, [("aggressive", 4)]),
     ],
@@ -131,7 +131,7 @@ def test_a_row_that_the_domains_rule_out_is_refused_before_any_work(dccl, shapes
 
 
 def test_what_the_runs_would_warn_of_is_said_once_beforehand(dccl, shapes, tiny):
-    messages = dccl("sweep", "positives", "--dry-run", dataset=shapes, **tiny).err
+    messages = dccl("sweep", "main", "--dry-run", dataset=shapes, **tiny).err
     assert messages.count("begins to fit them") == 1
 
 
@@ -154,11 +154,12 @@ def test_a_named_cache_serves_the_rows_that_it_fits(dccl, shared_cache):
     }
 
 
-def test_a_larger_cache_built_later_starts_no_run_over(dccl, dry_run, shapes, tiny):
+def test_a_larger_cache_built_later_starts_no_run_over(dccl, dry_run, shapes, tiny, sweep_file):
+    path = sweep_file("use_cache = true")
     dccl("cache", "build", dataset=shapes, views=1, **tiny)
-    pretend_finished("positives", dataset="shapes", seed=0, **tiny)
-    dccl("sweep", "positives", dataset=shapes, seed=0, **tiny)
+    pretend_finished(path, dataset="shapes", seed=0, **tiny)
+    dccl("sweep", path, dataset=shapes, seed=0, **tiny)
     dccl("cache", "build", dataset=shapes, views=2, **tiny)
 
-    assert all(job["finished"] for job in dry_run("positives", seed=0)["jobs"])
-    assert dry_run("positives", seed=0, out="elsewhere")["caches"][0]["views"] == 2
+    assert all(job["finished"] for job in dry_run(path, seed=0)["jobs"])
+    assert dry_run(path, seed=0, out="elsewhere")["caches"][0]["views"] == 2

@@ -21,9 +21,9 @@ _SUMMARIES = {"mean": MEAN, "worst": WORST, "macro_f1": MACRO_F1}
 
 
 def published_for(
-    run: Run, published_weights: Collection[str]
+    run: Run, published_weights: Collection[str], draws: int | None = None
 ) -> tuple[dict[Column, float], tuple[str, ...]]:
-    """Its figures, and what must be said of them."""
+    """Its figures, and what must be said of them. With `draws`, those of a search from it."""
     weights = filter(None, (run.setup["weights_hash"], run.setup["anchor_weights_hash"]))
     if not (
         _has_whole_benchmark(run)
@@ -34,7 +34,7 @@ def published_for(
         return {}, ()
     for figure in _figures():
         is_its = _is_of(figure, run) and figure["departures"] == _departures(run)
-        if is_its and (found := _columns(figure, run)):
+        if is_its and draws in (None, figure["draws"]) and (found := _columns(figure, run)):
             return found, tuple(figure["caveats"])
     return {}, ()
 
@@ -105,5 +105,6 @@ def _data() -> Record:
 
 def _figures() -> Iterator[Record]:
     for figure in _data()["figure"]:
-        caveats = [it["text"] for it in _data()["caveat"] if figure["algorithm"] in it["of"]]
-        yield _data()["defaults"] | figure | {"caveats": caveats}
+        its = [caveat for caveat in _data()["caveat"] if figure["algorithm"] in caveat["of"]]
+        draws = max((caveat.get("draws", 0) for caveat in its), default=0)
+        yield _data()["defaults"] | figure | {"caveats": [it["text"] for it in its], "draws": draws}

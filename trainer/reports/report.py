@@ -65,7 +65,8 @@ def build_report(
 
 
 def _has_a_row(run: Run) -> bool:
-    return bool(grids(run)) or not all([it.only_validates for it in entries(run)] or [False])
+    roles = {entry.only_validates for entry in entries(run)}
+    return bool(grids(run)) or roles != {True}
 
 
 @dataclass(frozen=True)
@@ -87,17 +88,16 @@ class _TableMaker:
     def _table(self, dataset: str, runs: list[Run]) -> Table:
         first, layout = runs[0], Layout(runs)
         seeds = sorted({run.seed for run in runs})
-        # A search under a rule has scores of candidates, so they get rows only on request.
-        listed = [run for run in runs if self.oracle or grids(run) or not entries(run)]
-        pools = sorted(grouped(listed, Run.setup_key), key=lambda pool: place(pool[0]))
-        plain = [pool for pool in pools if any(grids(run) or not entries(run) for run in pool)]
+        every = sorted(grouped(runs, Run.setup_key), key=lambda pool: place(pool[0]))
+        plain = [pool for pool in every if any(grids(run) or not entries(run) for run in pool)]
+        pools = every if self.oracle else plain  # a rule's candidates are many
         contests = searches(plain, under_rules=False)
         candidates = {pool[0].path for search in contests for pool in search}
         described = describe(pools, contests, self.published_weights)
         rows, closing = [], []
         for pool in pools:
             about = dataclasses.replace(described[pool[0].setup_key()], name=self._name(pool))
-            is_candidate = pool[0].path in candidates or any(map(entries, pool))
+            is_candidate = pool[0].path in candidates or all(map(entries, pool))
             rows.append(self._row(about, pool, layout, seeds, is_candidate=is_candidate))
             for search in (search for search in contests if search[-1] is pool):
                 rivals = [described[its[0].setup_key()] for its in search]
@@ -201,7 +201,7 @@ class _TableMaker:
             for run in candidates
         ]
         is_papers = search.rule is Rule.TRAINING_DOMAIN and search.is_drawn
-        published, caveats = published_for(candidates[0], self.published_weights)
+        published, caveats = published_for(candidates[0], self.published_weights, search.size)
         return Row(
             description=about,
             runs=runs,
