@@ -3,6 +3,7 @@
 import io
 import logging
 import math
+from typing import Any
 
 import matplotlib
 from matplotlib.backends.backend_pdf import PdfPages
@@ -17,7 +18,7 @@ from trainer.runs.folder import RunError
 log = logging.getLogger(__name__)
 
 # Publishers refuse Type 3 fonts, and a name with a $ in it is no formula.
-_STYLE = {"pdf.fonttype": 42, "text.parse_math": False, "font.size": 8}
+_STYLE: Any = {"pdf.fonttype": 42, "text.parse_math": False, "font.size": 8}
 _PANEL_INCHES = (2.2, 1.9)
 _LEGEND_LINE_INCHES = 0.17
 _DASHES = ("-", "--", ":", "-.")
