@@ -25,11 +25,12 @@ class Optimizers:
     @staticmethod
     def new(recipe: Recipe, parameters: Iterable[Any], **changes: Any) -> Optimizer:
         """Of the run's kind, rate and decay, but for torch's arguments in `changes`."""
-        arguments = {"lr": recipe.lr, "weight_decay": recipe.weight_decay} | changes
+        arguments: dict[str, Any] = {"lr": recipe.lr, "weight_decay": recipe.weight_decay} | changes
         if recipe.optimizer == "sgd":
             # Not fused: where fp16 skips the first update, that leaves the momentum unset.
             arguments.pop("betas", None)
-            return torch.optim.SGD(parameters, **{"momentum": _MOMENTUM} | arguments)
+            arguments.setdefault("momentum", _MOMENTUM)
+            return torch.optim.SGD(parameters, **arguments)
         optimizer: Optimizer = KINDS[recipe.optimizer](parameters, fused=True, **arguments)
         return optimizer
 

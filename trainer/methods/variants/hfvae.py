@@ -19,7 +19,8 @@ class FactorizedLoss(GenerativeLoss):
         information, between, within, marginal = divergence_parts(
             mean[rows, positions], variance, latent[rows, positions]
         )
-        return (information + _BETWEEN * between + _WITHIN * within + marginal) / len(variance)
+        total: Tensor = information + _BETWEEN * between + _WITHIN * within + marginal
+        return total / len(variance)
 
 
 class Hfvae(GenerativeDccl):
