@@ -8,6 +8,7 @@ import typer
 from cli.models import DomainOption, RunArgument
 from cli.options import Answer, given, with_json, with_options
 from cli.terminal import print_table, say
+from featcache.text import counted
 from trainer.inference.settings import UseSettings
 
 app = typer.Typer(
@@ -15,7 +16,7 @@ app = typer.Typer(
 )
 
 OutOption = Annotated[Path, typer.Option(help="A .png, .pdf or .svg file.")]
-_SOURCE = "A cache, for the pre-trained embedding, or a run."
+_SOURCE = "A cache, for the pre-trained embedding, or a run, a soup or an export."
 
 
 @app.command()
@@ -43,13 +44,16 @@ def tsne(
     title: Annotated[
         list[str] | None, typer.Option(help="A panel's title. Repeat it for each source.")
     ] = None,
+    domain: Annotated[
+        list[str] | None, typer.Option(help="Only this domain's images. Repeat it for several.")
+    ] = None,
     **flags: Any,
 ) -> Answer:
     """Draw embeddings of the same images side by side, coloured by class."""
     settings = UseSettings.from_mapping(given(flags))
     from trainer.analyses.tsne import draw_tsne
 
-    drawn = draw_tsne(sources, out, settings, images, title or ())
+    drawn = draw_tsne(sources, out, settings, images, title or (), domain or ())
     yield drawn
     say(f"Drew {drawn['images']:,} images in {out}")
 
@@ -61,15 +65,26 @@ def tsne(
 @with_json
 def cam(
     run: RunArgument,
+    files: Annotated[
+        list[Path] | None, typer.Argument(help="Images, or folders. Default: held-out images.")
+    ] = None,
     out: OutOption = Path("cam.png"),
     domain: DomainOption = None,
-    images: Annotated[int, typer.Option(min=1, max=64, help="How many.")] = 8,
+    images: Annotated[
+        int | None, typer.Option(min=1, max=64, help="How many. Default: 8, or the files named.")
+    ] = None,
+    mistakes: Annotated[
+        bool, typer.Option("--mistakes", help="The most confident mistakes.")
+    ] = False,
     **flags: Any,
 ) -> Answer:
-    """Draw where a model finds its class, in held-out images."""
+    """Draw where a model finds its class, in held-out images, its mistakes or your files."""
     settings = UseSettings.from_mapping(given(flags))
     from trainer.analyses.cam import draw_cam
 
-    drawn = draw_cam(run, out, settings, domain, images)
+    drawn = draw_cam(run, out, settings, domain, images, files or (), mistakes=mistakes)
     yield drawn
-    say(f"Drew {len(drawn['images'])} images in {out}, with maps of {drawn['tap']}")
+    if not drawn["images"]:
+        say("The model makes no mistake on these images, so nothing is drawn.")
+        return
+    say(f"Drew {counted(len(drawn['images']), 'image')} in {out}, with maps of {drawn['tap']}")

@@ -8,9 +8,12 @@ import typer
 
 from cli.options import Answer, given, with_json, with_options
 from cli.terminal import JsonFlag, fits_on_a_line, print_json, print_table, say
-from trainer.inference.settings import UseSettings
+from featcache.text import some
+from trainer.inference.settings import AnswerSettings, UseSettings
 
-RunArgument = Annotated[Path, typer.Argument(help="A finished run's folder, or a soup's.")]
+RunArgument = Annotated[
+    Path, typer.Argument(help="A finished run's folder, a soup's or an export's.")
+]
 DomainOption = Annotated[
     str | None, typer.Option(help="Only this domain. Default: the run's test images.")
 ]
@@ -26,6 +29,7 @@ class Format(StrEnum):
 
 
 @with_options(UseSettings)
+@with_options(AnswerSettings, only=["unknown"])
 @with_json
 def evaluate(
     run: RunArgument,
@@ -33,38 +37,39 @@ def evaluate(
     all_images: Annotated[
         bool, typer.Option("--all-images", help="Every image, also those that it trained on.")
     ] = False,
+    predictions: Annotated[
+        Path | None, typer.Option(help="A .csv file, with a line for each image.")
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="An .html page, with the mistakes as pictures.")
+    ] = None,
     **flags: Any,
 ) -> Answer:
-    """Score a trained model on any dataset or domain, by class too."""
+    """Score a trained model on any dataset or domain, by class and by file too."""
+    asked = AnswerSettings(unknown=flags.pop("unknown"))
     settings = UseSettings.from_mapping(given(flags))
     from trainer.inference import evaluation
 
-    found = evaluation.evaluate(run, settings, domain, all_images=all_images)
-    yield found
-    say(
-        f"\n{found['dataset']}, {found['part']} images ({found['images']:,}): accuracy "
-        f"{_percent(found['accuracy'])}%, macro F1 {_percent(found['macro_f1'])}",
-        "bold",
+    found = evaluation.evaluate(
+        run,
+        settings,
+        domain,
+        all_images=all_images,
+        unknown=asked.unknown,
+        predictions=predictions,
+        page=out,
     )
-    if len(found["by_domain"]) > 1:
-        say(f"The mean over domains is {_percent(found['mean_domain_accuracy'])}%.")
-    for kind in ("domain", "class"):
-        print_table(
-            [kind, "images", "accuracy %"],
-            [
-                [name, f"{one['images']:,}", _percent(one["accuracy"])]
-                for name, one in found[f"by_{kind}"].items()
-            ],
-        )
-    if len(found["classes"]) <= _WIDEST_MATRIX:
-        _print_confusion(found["classes"], found["confusion"])
-    else:
-        mistakes = evaluation.commonest_mistakes(found, _MISTAKES_SHOWN)
-        print_table(["true", "taken for", "images"], mistakes, text_columns=2)
-        say("These are the commonest mistakes. --json gives the whole confusion matrix.")
+    yield found
+    if found["images"]:
+        _print_scores(found)
+    for sentence in evaluation.remarks(found):
+        say(sentence)
+    if written := [str(path) for path in (predictions, out) if path]:
+        say(f"Wrote {some(written)}")
 
 
 @with_options(UseSettings, only=["algorithm", "skip_unreadable", "device", "precision"])
+@with_options(AnswerSettings)
 def predict(
     run: RunArgument,
     images: Annotated[list[Path], typer.Argument(help="Image files, or folders of them.")],
@@ -73,17 +78,18 @@ def predict(
     **flags: Any,
 ) -> None:
     """Label images with a trained model."""
+    asked = AnswerSettings(top=flags.pop("top"), unknown=flags.pop("unknown"))
     settings = UseSettings.from_mapping(given(flags))
-    from trainer.inference.predictions import COLUMNS, as_csv, predict
+    from trainer.inference.predictions import as_csv, cells, predict
 
-    predictions = predict(run, images, settings)
+    predictions = predict(run, images, settings, asked)
     if as_json or form is Format.JSON:
         print_json(predictions)
     elif form is Format.CSV:
         print(as_csv(predictions), end="")
     else:
-        rows = [[one["path"], one["label"], f"{one['probability']:.3f}"] for one in predictions]
-        print_table(COLUMNS, rows, text_columns=2)
+        rows = [cells(one, digits=3) for one in predictions]
+        print_table(list(predictions[0]), rows, text_columns=2)
 
 
 @with_json
@@ -99,6 +105,8 @@ def export(
     yield written
     say(f"Wrote {', '.join(written['files'])} in {written['path']}. In Python:")
     say(f"  timm.create_model({'local-dir:' + written['path']!r}, pretrained=True).eval()")
+    if "head.safetensors" in written["files"]:
+        say("That gives the embedding. head.safetensors holds the two layers that classify it.")
 
 
 @with_options(UseSettings)
@@ -122,6 +130,32 @@ def soup(
     whole = [made["algorithm"], _percent(made[score]), "", _percent(made[f"test_{made['metric']}"])]
     print_table(["", "validation %", "chosen", "test %"], [*rows, whole])
     say(f"Wrote {out}. Give it to `dccl evaluate` or `dccl predict`, as you would a run.")
+
+
+def _print_scores(found: dict[str, Any]) -> None:
+    from trainer.inference.evaluation import commonest_mistakes
+
+    say(
+        f"\n{found['dataset']}, {found['part']} images ({found['images']:,}): accuracy "
+        f"{_percent(found['accuracy'])}%, macro F1 {_percent(found['macro_f1'])}",
+        "bold",
+    )
+    if len(found["by_domain"]) > 1:
+        say(f"The mean over domains is {_percent(found['mean_domain_accuracy'])}%.")
+    for kind in ("domain", "class"):
+        print_table(
+            [kind, "images", "accuracy %"],
+            [
+                [name, f"{one['images']:,}", _percent(one["accuracy"])]
+                for name, one in found[f"by_{kind}"].items()
+            ],
+        )
+    if len(found["classes"]) <= _WIDEST_MATRIX:
+        _print_confusion(found["classes"], found["confusion"])
+    else:
+        mistakes = commonest_mistakes(found, _MISTAKES_SHOWN)
+        print_table(["true", "taken for", "images"], mistakes, text_columns=2)
+        say("These are the commonest mistakes. --json gives the whole confusion matrix.")
 
 
 def _print_confusion(classes: list[str], confusion: list[list[int]]) -> None:

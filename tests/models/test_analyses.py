@@ -122,6 +122,26 @@ def test_cam_draws_held_out_images_of_every_class(dccl, learnt):
 def test_the_toy_embedding_is_always_wrong_on_the_second_domain(capsys):
     runpy.run_path(str(Path(__file__).parents[2] / "examples" / "toy.py"))
     assert "circle: 100% right on the first domain, 0% on the second" in capsys.readouterr().out
+    assert Image.open("toy.png").width > 500
+
+
+def test_tsne_draws_only_the_domains_asked_for(dccl, learnt):
+    words = "analyze", "tsne", learnt["path"], "--json"
+    assert dccl(*words, "--domain", "Blue", domain="green", out="t.svg").json["images"] == 36
+    assert "held out" not in Path("t.svg").read_text()
+    assert "--domain must be one of" in dccl(*words, domain="pink", fails=True).err
+
+
+def test_cam_draws_and_names_the_files_given(dccl, learnt, source):
+    shutil.copy(source / "blue" / "bar" / "000.png", "$mine$.png")
+    words = learnt["path"], "$mine$.png", source / "green" / "post", "--json"
+    shown = dccl("analyze", "cam", *words, out="cam.svg").json["images"]
+    expected = dccl("predict", *words).json
+    assert shown == [
+        {"path": one["path"], "class": None, "label": one["label"]} for one in expected
+    ]
+    assert "<!-- $mine$.png -->" in Path("cam.svg").read_text()
+    assert "either files" in dccl("analyze", "cam", *words, mistakes=True, fails=True).err
 
 
 def test_a_cache_is_analysed_as_built_after_its_images_change(dccl, shapes, tiny):

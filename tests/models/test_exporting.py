@@ -1,3 +1,4 @@
+import errno
 import json
 import re
 import subprocess
@@ -9,10 +10,13 @@ import onnxruntime
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import load_file, save_file
 from timm.models import ResNet
 
+from trainer.inference.export import export
 from trainer.inference.model import open_model
 from trainer.inference.settings import UseSettings
+from trainer.runs.model_file import read_start
 
 WITHOUT_DCCL = """
 import json, sys
@@ -47,28 +51,100 @@ def test_timm_alone_gives_the_same_logits(dccl, trained, learnt, tiny, source, r
         assert (names, size) == (["bar", "disc", "post"], [3, 32, 32])
 
 
-@pytest.mark.parametrize(("channels", "form"), [(3, "JPEG"), (4, "PNG")])
-def test_the_manuals_program_agrees_with_predict(dccl, learnt, channels, form):
+def programs():
+    """The manual's, by a word in each."""
     manual = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
-    (program,) = re.findall(r"```python\n(.*?)```", manual, re.S)
-    dccl("export", learnt["path"], "exported")
-    grain = np.random.default_rng(0).integers(0, 256, (45, 60, channels), np.uint8)
-    Image.fromarray(grain).save("photo.jpg", form)
-    (expected,) = dccl("predict", learnt["path"], "photo.jpg", "--json").json
-    exec(program, names := {})
-    assert names["label"] == expected["label"]
-    assert names["probabilities"].max().item() == pytest.approx(expected["probability"], abs=2e-3)
+    blocks = re.findall(r"```python\n(.*?)```", manual, re.S)
+    words = ("def canvas", "create_model", "head.safetensors", "onnxruntime")
+    return {word: next(one for one in blocks if word in one) for word in words}
 
 
-def test_onnx_gives_the_same_logits_for_any_batch(dccl, learnt):
-    assert "model.onnx" in dccl("export", learnt["path"], "out", "--json", onnx=True).json["files"]
-    assert sys.prefix.encode() not in Path("out/model.onnx").read_bytes()
-    config = json.loads(Path("out/config.json").read_text())["pretrained_cfg"]
+@pytest.fixture(scope="module", params=["dccl", "pcl"])
+def exported(request, tmp_path_factory, trained, learnt):
+    run = learnt if request.param == "dccl" else trained(algorithm="pcl")
+    folder = tmp_path_factory.mktemp("exports") / "exported"
+    assert "model.onnx" in export(run["path"], folder, onnx=True)["files"]
+    return run, folder
+
+
+@pytest.mark.parametrize(
+    ("shape", "form"), [((45, 60, 3), "JPEG"), ((700, 900, 3), "JPEG"), ((45, 60, 4), "PNG")]
+)
+def test_the_manuals_programs_agree_with_predict(dccl, exported, shape, form):
+    run, folder = exported
+    Path("exported").symlink_to(folder)
+    rng, exif = np.random.default_rng(0), Image.Exif()
+    exif[0x0112] = 6
+    patches = Image.fromarray(rng.integers(0, 256, (9, 12, shape[2]), np.uint8))
+    patches.resize(shape[1::-1], Image.Resampling.NEAREST).save("photo.jpg", form, exif=exif)
+    (expected,) = dccl("predict", run["path"], "photo.jpg", "--json", top=3).json
+    by_label = [one["probability"] for one in sorted(expected["top"], key=lambda one: one["label"])]
+    blocks = programs()
+    with_timm = blocks["create_model"]
+    if run["algorithm"] == "pcl":
+        with_timm = with_timm.replace("logits = model(images)\n", blocks["head.safetensors"])
+    for program in (with_timm, blocks["onnxruntime"]):
+        exec(blocks["def canvas"] + program, names := {})
+        assert names["label"] == expected["label"]
+        assert names["probabilities"].tolist() == pytest.approx(by_label, abs=2e-5)
+    assert names["confidence"] == pytest.approx(expected["confidence"], abs=1e-4)
+
+
+def test_onnx_gives_the_same_logits_for_any_batch(exported):
+    run, folder = exported
+    for file in folder.iterdir():
+        assert sys.prefix.encode() not in file.read_bytes()
+        assert str(folder.parents[1]).encode() not in file.read_bytes()
+    config = json.loads((folder / "config.json").read_text())["pretrained_cfg"]
     mean, std = (torch.tensor(config[key]).view(3, 1, 1) for key in ("mean", "std"))
-    session = onnxruntime.InferenceSession("out/model.onnx", providers=["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(
+        folder / "model.onnx", providers=["CPUExecutionProvider"]
+    )
     for images in torch.rand(6, 3, 32, 32).split(5):
         (logits,) = session.run(None, {"images": ((images - mean) / std).numpy()})
-        assert logits == pytest.approx(own_logits(learnt, images), abs=1e-4)
+        assert logits == pytest.approx(own_logits(run, images), abs=1e-4)
+
+
+def test_an_export_predicts_and_is_evaluated_as_its_run(dccl, exported, source):
+    run, folder = exported
+    flags = {"json": True, "top": 2, "unknown": 0.5}
+    expected = dccl("predict", run["path"], source, **flags).json
+    assert dccl("predict", folder, source, **flags).json == expected
+    found = dccl("evaluate", folder, "--json", dataset=source).json
+    assert found == dccl("evaluate", run["path"], "--json").json | {"run": str(folder)}
+    assert "--dataset or --cache" in dccl("evaluate", folder, fails=True).err
+    start, own = read_start(folder), read_start(run["path"])
+    assert (start.trained_hashes, start.trained_domains) == (own.trained_hashes, {"blue", "green"})
+    assert len(own.trained_hashes) == 30
+    torch.testing.assert_close(start.model.modules().state_dict(), own.model.modules().state_dict())
+
+
+def test_an_export_of_the_first_release_still_predicts(dccl, learnt, source):
+    dccl("export", learnt["path"], "old")
+    config = json.loads(Path("old/config.json").read_text())
+    config["dccl"] = {key: config["dccl"][key] for key in ("decoding", "canvas_size")}
+    Path("old/config.json").write_text(json.dumps(config))
+    weights = {name: one.clone() for name, one in load_file("old/model.safetensors").items()}
+    save_file(weights, "old/model.safetensors", {"format": "pt"})
+    expected = dccl("predict", learnt["path"], source, "--json").json
+    assert dccl("predict", "old", source, "--json").json == [
+        one | {"confidence": None} for one in expected
+    ]
+    assert dccl("evaluate", "old", "--json", dataset=source).json["copies"] is None
+    assert "Name its run" in dccl("predict", "old", source, unknown=0.1, fails=True).err
+    start = read_start(Path("old"))
+    assert (start.trained_hashes, start.trained_domains) == (None, None)
+
+
+def test_a_damaged_export_is_refused(dccl, learnt, source):
+    dccl("export", learnt["path"], "out")
+    config, weights = Path("out/config.json"), Path("out/model.safetensors")
+    config.write_text(config.read_text().replace('"bar",', ""))
+    assert "do not belong together" in dccl("predict", "out", source, fails=True).err
+    weights.write_bytes(weights.read_bytes()[:-4] + b"oops")
+    assert "checksum" in dccl("predict", "out", source, fails=True).err
+    config.write_text("{}")
+    assert "not one that `dccl export` wrote" in dccl("predict", "out", source, fails=True).err
 
 
 def test_a_timm_head_that_would_give_other_logits_is_refused(dccl, learnt, monkeypatch):
@@ -77,7 +153,13 @@ def test_a_timm_head_that_would_give_other_logits_is_refused(dccl, learnt, monke
     assert "not one linear layer" in dccl("export", learnt["path"], "out", fails=True).err
 
 
-def test_export_overwrites_nothing_and_leaves_nothing_when_it_cannot(dccl, trained, learnt):
+def test_export_overwrites_nothing_and_leaves_nothing_when_it_cannot(dccl, learnt, monkeypatch):
     assert "already holds" in dccl("export", learnt["path"], learnt["path"], fails=True).err
-    assert "several layers" in dccl("export", trained(algorithm="pcl")["path"], "x", fails=True).err
+
+    def full(*_):
+        assert not Path("out").exists()  # so a kill here would not block the retry
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("trainer.inference.export._write_onnx", full)
+    assert "No space" in dccl("export", learnt["path"], "out", onnx=True, fails=True).err
     assert not list(Path().iterdir())

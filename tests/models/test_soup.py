@@ -8,6 +8,8 @@ import torch
 
 from trainer.inference.model import open_model
 from trainer.inference.settings import UseSettings
+from trainer.runs.folder import RunError
+from trainer.runs.model_file import read_start
 
 
 @pytest.fixture
@@ -56,6 +58,17 @@ def test_an_ensemble_averages_probabilities(dccl, twins):
         for path in (Path("soup"), *paths)
     )
     torch.testing.assert_close(both, (first + second) / 2)
+    found, made = (
+        dccl("evaluate", "soup", "--json").json,
+        json.loads(Path("soup/soup.json").read_text()),
+    )
+    assert found["calibration"]["error_after"] == made["calibration"]["test_error_after"]
+    parts = [
+        dccl("evaluate", "soup", "--json", domain=d, unknown=0.5).json for d in ("blue", "green")
+    ]
+    assert sum(one["rejected"]["known"] for one in parts) == pytest.approx(1)
+    with pytest.raises(RunError, match="is an ensemble"):
+        read_start(Path("soup"))
     assert "is an ensemble" in dccl("export", "soup", "out", fails=True).err
 
 

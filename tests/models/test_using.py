@@ -41,7 +41,7 @@ def test_another_datasets_classes_are_matched_by_name(dccl, learnt):
     fewer = dccl("evaluate", learnt["path"], "--json", dataset=other).json["by_class"]
     assert fewer == {name: whole[name] for name in ("disc", "post")}
     (other / "red" / "disc").rename(other / "red" / "ring")
-    assert "knows no class ring" in dccl("evaluate", learnt["path"], dataset=other, fails=True).err
+    assert "knows no class ring" in dccl("evaluate", learnt["path"], dataset=other).err
 
 
 def test_changed_or_moved_images_are_not_taken_for_the_runs_own(dccl, trained, shapes, tiny):
@@ -92,7 +92,9 @@ def test_a_photo_saved_sideways_gets_the_upright_ones_answer(dccl, learnt, sourc
     exif[0x0112] = 6
     Image.open(upright).transpose(Image.Transpose.ROTATE_90).save("phone.png", exif=exif)
     one, other = dccl("predict", learnt["path"], upright, "phone.png", format="json").json
-    assert other == one | {"path": "phone.png", "probability": pytest.approx(one["probability"])}
+    assert other == one | {"path": "phone.png"} | {
+        key: pytest.approx(one[key]) for key in ("probability", "confidence")
+    }
 
 
 def test_awkward_and_unreadable_files(dccl, learnt, source):

@@ -1,7 +1,10 @@
 """Class activation maps: where in an image a model finds the class that it predicts."""
 
+import logging
 import math
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,21 +12,32 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from featcache.backbones.backbone import Backbone
-from featcache.errors import SettingsError
+from featcache.errors import SettingsError, one_line
 from featcache.stores.table import Rows
-from featcache.views.parameters import plain_views
-from featcache.views.renderer import render
 from trainer.analyses.figures import check_suffix, drawing, wrapped
-from trainer.inference.evaluation import chosen_rows, class_number
+from trainer.engine.plain_passes import plain_images
 from trainer.inference.images import images_for
-from trainer.inference.model import open_model
+from trainer.inference.judged import Judged, chosen_rows, class_number
+from trainer.inference.model import TrainedModel, open_model
+from trainer.inference.photos import Photos, image_files
 from trainer.inference.settings import UseSettings
 from trainer.runs.folder import Record
 from trainer.runs.model_file import SavedModel
 
+log = logging.getLogger(__name__)
+
+MOST_IMAGES = 64
 _COLUMNS = 8
 _NAME_WIDTH = 14
+_PATH_WIDTH, _PATH_LINES = 24, 3
 _FEWEST_POSITIONS = 3 * 3
+
+
+class _Subject(NamedTuple):
+    path: str
+    truth: str | None
+    canvas: Tensor
+    predicted: Tensor | None = None
 
 
 @torch.no_grad()
@@ -40,8 +54,10 @@ def mapped_tap(backbone: Backbone, images: Tensor) -> str:
     return next(name for name in reversed(positions) if positions[name] >= fewest)
 
 
-def activation_maps(model: SavedModel, images: Tensor) -> tuple[Tensor, Tensor]:
-    """The predicted classes, and their maps (B, side, side) over a layer's positions.
+def activation_maps(
+    model: SavedModel, images: Tensor, classes: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """The classes, by default those predicted, and their maps (B, side, side) on a layer.
 
     Channels are weighted by the class's mean gradient (Selvaraju et al. 2017). On the last layer,
     with a pooled embedding and a linear classifier, that is its own weights (Zhou et al. 2016).
@@ -50,10 +66,13 @@ def activation_maps(model: SavedModel, images: Tensor) -> tuple[Tensor, Tensor]:
     backbone = model.backbone
     module = backbone.network.get_submodule(mapped_tap(backbone, images))
     with module.register_forward_hook(lambda _, __, output: outputs.append(output)):
-        scores, predictions = model.classifier(backbone(images).embedding).max(dim=1)
+        logits = model.classifier(backbone(images).embedding)
+    predictions = logits.argmax(dim=1) if classes is None else classes.to(logits.device)
     (maps,) = outputs
-    (gradients,) = torch.autograd.grad(scores.sum(), maps)
-    if maps.ndim == 4:
+    (gradients,) = torch.autograd.grad(logits.gather(1, predictions[:, None]).sum(), maps)
+    if maps.ndim == 4 and getattr(backbone.network, "output_fmt", None) == "NHWC":
+        maps, gradients = maps.flatten(1, 2), gradients.flatten(1, 2)
+    elif maps.ndim == 4:
         maps, gradients = maps.flatten(2).mT, gradients.flatten(2).mT
     prefix = getattr(backbone.network, "num_prefix_tokens", 0)
     heat = (maps[:, prefix:] * gradients[:, prefix:].mean(dim=1, keepdim=True)).sum(dim=2)
@@ -63,36 +82,97 @@ def activation_maps(model: SavedModel, images: Tensor) -> tuple[Tensor, Tensor]:
     return predictions, heat.detach().relu().view(-1, side, side)
 
 
-def draw_cam(run: Path, out: Path, settings: UseSettings, domain: str | None, count: int) -> Record:
+def draw_cam(
+    run: Path,
+    out: Path,
+    settings: UseSettings,
+    domain: str | None,
+    count: int | None,
+    places: Sequence[Path] = (),
+    *,
+    mistakes: bool = False,
+) -> Record:
     check_suffix(out)
+    if places and (mistakes or domain or settings.dataset or settings.cache):
+        raise SettingsError(
+            "Name either files, or images of a dataset with --mistakes, --domain, --dataset and "
+            "--cache."
+        )
     model = open_model(run, settings)
-    member, found = model.only_member("a class activation map"), images_for(model, settings)
-    index = found.index
-    rows = _across_classes(chosen_rows(found, domain)[1], index.labels, count)
-    columns = min(_COLUMNS, len(rows))
-    lines, shown = math.ceil(len(rows) / columns), []
-    with drawing(out, 1.25 * columns, 2.75 * lines) as figure:
-        for place, row in enumerate(rows.tolist()):
-            canvas = found.pixels(np.array([row]))
-            image = render(canvas, plain_views(1, model.canvas_size), model.image_size)
-            prediction, heat = activation_maps(member, image)
+    member = model.only_member("a class activation map")
+    member.backbone.require_layers()
+    if places:
+        subjects = _of_files(model, places, count or MOST_IMAGES, settings.skip_unreadable)
+    else:
+        subjects = _of_dataset(model, settings, domain, count or _COLUMNS, mistakes)
+    if not subjects:
+        return {"path": None, "images": [], "tap": None}
+    columns = min(_COLUMNS, len(subjects))
+    lines, shown = math.ceil(len(subjects) / columns), []
+    with drawing(out, 1.35 * columns, 3.3 * lines) as figure:
+        for place, (path, truth, canvas, known) in enumerate(subjects):
+            image = plain_images(canvas[None], model.image_size)
+            prediction, heat = activation_maps(member, image, known)
             heat = F.interpolate(heat[:, None], model.canvas_size, mode="bicubic")[0, 0]
-            truth, label = index.classes[index.labels[row]], model.classes[int(prediction)]
-            is_right = class_number(truth, model.classes) == prediction
+            label = model.classes[int(prediction)]
+            is_wrong = truth is not None and class_number(truth, model.classes) != int(prediction)
             cell = place + columns * (place // columns) + 1
             above, below = (
                 figure.add_subplot(2 * lines, columns, at, xticks=[], yticks=[])
                 for at in (cell, cell + columns)
             )
-            above.set_title(wrapped(truth, _NAME_WIDTH), size="medium")
+            above.set_title(wrapped(truth or "", _NAME_WIDTH), size="medium")
+            above.set_xlabel(_caption(path), size="x-small", color="dimgrey")
             below.set_xlabel(
-                f"→ {wrapped(label, _NAME_WIDTH)}", color="black" if is_right else "firebrick"
+                f"→ {wrapped(label, _NAME_WIDTH)}", color="firebrick" if is_wrong else "black"
             )
             for axes in (above, below):
-                axes.imshow(canvas[0].cpu().numpy())
+                axes.imshow(canvas.cpu().numpy())
             below.imshow(heat.cpu().numpy(), cmap="inferno", alpha=0.6, vmin=0)
-            shown.append({"path": index.paths[row], "class": truth, "label": label})
+            shown.append({"path": path, "class": truth, "label": label})
     return {"path": str(out), "images": shown, "tap": mapped_tap(member.backbone, image)}
+
+
+def _of_files(
+    model: TrainedModel, places: Sequence[Path], count: int, skip_unreadable: bool
+) -> list[_Subject]:
+    files = image_files(places)
+    if len(files) > count:
+        log.warning(f"Only the first {count} of {len(files):,} images are drawn.")
+    photos = Photos(files[:count], model, skip_unreadable)
+    canvases = photos.pixels(np.arange(len(photos.given)))
+    return [_Subject(str(files[row]), None, canvases[row]) for row in photos.readable()]
+
+
+def _of_dataset(
+    model: TrainedModel, settings: UseSettings, domain: str | None, count: int, mistakes: bool
+) -> list[_Subject]:
+    found = images_for(model, settings)
+    index, rows = found.index, chosen_rows(model, found, domain)[1]
+    predicted: list[Tensor | None]
+    if mistakes:
+        judged = Judged.of(model, found, rows)
+        places = judged.surest(judged.is_mistake)[:count]
+        # As `evaluate` predicted, which in another precision may differ for a close call.
+        rows, predicted = rows[places], [*judged.answers.logits[places].argmax(1, keepdim=True)]
+    else:
+        rows = _across_classes(rows, index.labels, count)
+        predicted = [None] * len(rows)
+    return [
+        _Subject(
+            index.paths[row], index.classes[index.labels[row]], found.pixels(row[None])[0], label
+        )
+        for row, label in zip(rows, predicted, strict=True)
+    ]
+
+
+def _caption(path: str) -> str:
+    """The end of a long path tells most."""
+    room = _PATH_WIDTH * _PATH_LINES
+    name = one_line(path)
+    name = name if len(name) <= room else f"…{name[1 - room :]}"
+    folder, slash, file = name.rpartition("/")
+    return wrapped(f"{folder}{slash}\n{file}".strip(), _PATH_WIDTH)
 
 
 def _across_classes(rows: Rows, labels: np.ndarray, count: int) -> Rows:

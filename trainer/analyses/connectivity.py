@@ -37,6 +37,8 @@ def analyze_connectivity(path: Path, settings: UseSettings) -> Record:
     source = open_source(path, settings)
     by_class, sampled, left_out = {}, [], []
     for label, name in enumerate(source.index.classes):
+        if name == source.unlabelled:
+            continue
         rows = np.flatnonzero(source.index.labels == label)
         if len(rows) > IMAGES_A_CLASS:
             sampled.append(name)

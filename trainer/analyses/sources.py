@@ -14,6 +14,7 @@ from featcache.cache.reader import Cache, open_cache
 from featcache.datasets.index import Index
 from featcache.errors import SettingsError
 from featcache.stores.table import Rows
+from trainer.data.splits import Split
 from trainer.inference.images import images_for, open_named_cache
 from trainer.inference.model import open_model
 from trainer.inference.settings import UseSettings
@@ -27,8 +28,9 @@ class Source:
     name: str
     index: Index
     embed: Callable[[Rows], NDArray[np.float32]]
-    test: Rows | None = None  # a run's test images, if these are its own
+    split: Split | None = None  # a run's, if these are its own images
     record: Record = field(default_factory=dict)  # a run's result, or a soup's
+    unlabelled: str | None = None  # the name that its run took for no class
 
 
 def open_source(path: Path, settings: UseSettings) -> Source:
@@ -45,11 +47,11 @@ def open_source(path: Path, settings: UseSettings) -> Source:
     images = images_for(model, settings)
 
     def embed(rows: Rows) -> NDArray[np.float32]:
-        batches = model.over(images.pixels, rows)
-        return np.concatenate([outputs.embeddings.cpu().numpy() for outputs in batches])
+        return model.embeddings(images.pixels, rows, images.index.domain_ids[rows]).numpy()
 
-    test = images.split.test if images.split else None
-    return Source(model.record["algorithm"], images.index, embed, test, model.record)
+    return Source(
+        model.record["algorithm"], images.index, embed, images.split, model.record, model.unlabelled
+    )
 
 
 def _as_built(path: Path) -> Cache:

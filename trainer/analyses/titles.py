@@ -28,12 +28,13 @@ def panel_titles(paths: Sequence[Path], sources: Sequence[Source]) -> list[str]:
 
 def _traits(source: Source) -> list[str]:
     record = source.record
-    if "recipe" not in record:  # a cache or a soup
+    if "recipe" not in record:  # a cache, a soup or an export
         return []
     return [
         record["backbone"],
         f"{record['image_size']} px",
         f"held out: {record['test_domain']}",
+        f"sources: {', '.join(record.get('train_domains', ['all others']))}",
         "cached anchors" if record["anchors"] == "cache" else "live anchors",
         *(phrase(name, value) for name, value in record["recipe"].items()),
     ]

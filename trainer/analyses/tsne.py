@@ -18,6 +18,7 @@ from featcache.stores.table import Rows
 from trainer.analyses.figures import check_suffix, drawing, wrapped
 from trainer.analyses.sources import Source, at_most, open_source
 from trainer.analyses.titles import panel_titles
+from trainer.data.splits import named_domain
 from trainer.inference.settings import UseSettings
 from trainer.reports.sheet import visible
 from trainer.runs.folder import Record
@@ -31,7 +32,12 @@ _TITLE_WIDTH = 36
 
 
 def draw_tsne(
-    paths: Sequence[Path], out: Path, settings: UseSettings, images: int, titles: Sequence[str] = ()
+    paths: Sequence[Path],
+    out: Path,
+    settings: UseSettings,
+    images: int,
+    titles: Sequence[str] = (),
+    domains: Sequence[str] = (),
 ) -> Record:
     check_suffix(out)
     if titles and len(titles) != len(paths):
@@ -42,14 +48,16 @@ def draw_tsne(
     for path, source in zip(paths, sources, strict=True):
         if source.index.fingerprint != index.fingerprint:
             raise DatasetError(f"{paths[0]} and {path} are of different images.")
-    counts = np.bincount(index.labels)
-    classes = np.sort(np.argsort(-counts, kind="stable")[:_COLOURS])
+    asked = [named_domain(index, domain, "--domain") for domain in domains] or index.domains
+    is_asked = np.isin(index.domain_ids, [index.domains.index(domain) for domain in asked])
+    present, counts = np.unique(index.labels[is_asked], return_counts=True)
+    classes = np.sort(present[np.argsort(-counts, kind="stable")[:_COLOURS]])
     if len(counts) > _COLOURS:
         log.warning(f"Only the {_COLOURS} largest of {len(counts):,} classes are drawn.")
-    rows = at_most(images, np.flatnonzero(np.isin(index.labels, classes)))
+    rows = at_most(images, np.flatnonzero(is_asked & np.isin(index.labels, classes)))
     if len(rows) < 3:
         raise DatasetError("t-SNE needs three images.")
-    groups = _marker_groups(sources, rows)
+    groups = {name: its for name, its in _marker_groups(sources, rows).items() if its[0].any()}
     palette = matplotlib.colormaps["tab10"]
     colours = palette(np.searchsorted(classes, index.labels[rows]))
 
@@ -77,14 +85,19 @@ def _marker_groups(
     """Source against held-out domains, where the runs agree on those; else each domain."""
     index = sources[0].index
     domains = index.domain_ids[rows]
-    tests = (source.test for source in sources if source.test is not None)
-    held_out = {tuple(np.unique(index.domain_ids[test])) for test in tests}
-    if len(held_out) == 1 and (own := held_out.pop()):
+    splits = (source.split for source in sources if source.split)
+    roles = {
+        tuple(tuple(np.unique(index.domain_ids[part])) for part in (np.hstack(one.train), one.test))
+        for one in splits
+    }
+    trained, own = roles.pop() if len(roles) == 1 else ((), ())
+    if own:
         name = f"held out: {index.domains[own[0]]}" if len(own) == 1 else "held out"
-        outlined = {"marker": "^", "edgecolors": "black", "linewidths": 0.25}
+        is_held_out, is_source = np.isin(domains, own), np.isin(domains, trained)
         return {
-            "source domains": (~np.isin(domains, own), {"marker": "o", "linewidths": 0}),
-            name: (np.isin(domains, own), outlined),
+            "source domains": (is_source & ~is_held_out, {"marker": "o", "linewidths": 0}),
+            name: (is_held_out, {"marker": "^", "edgecolors": "black", "linewidths": 0.25}),
+            "other domains": (~is_source & ~is_held_out, {"marker": "s", "linewidths": 0}),
         }
     if len(index.domains) > len(_MARKERS):
         return {"all domains": (np.ones(len(rows), bool), {"marker": "o", "linewidths": 0})}

@@ -1,8 +1,7 @@
 """Loss and accuracy of a classifier on whole, unaugmented images."""
 
-from collections.abc import Iterator
-from contextlib import closing
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -13,10 +12,9 @@ from torch.nn import functional as F
 from featcache.backbones.backbone import Backbone, Frozen
 from featcache.datasets.index import Index
 from featcache.device.runtime import Runtime
-from featcache.device.transfer import ReadOnDevice, sent_ahead
+from featcache.device.transfer import ReadOnDevice
 from featcache.stores.table import Rows
-from featcache.views.parameters import plain_views
-from featcache.views.renderer import render
+from trainer.engine.plain_passes import plain_outputs
 from trainer.methods.base import Method, hook
 
 
@@ -29,6 +27,14 @@ class Scores:
 
 
 @dataclass(frozen=True)
+class Scored(Scores):
+    """With what the scores were made of, so that calibration takes no pass of its own."""
+
+    logits: Tensor = field(compare=False, repr=False)
+    labels: Tensor = field(compare=False, repr=False)
+
+
+@dataclass(frozen=True)
 class Evaluator:
     backbone: Backbone
     method: Method
@@ -37,49 +43,43 @@ class Evaluator:
     runtime: Runtime
     threads: int
 
-    def mean_over(self, groups: list[Rows]) -> Scores:
-        return mean_scores([self.score(rows) for rows in groups])
-
     @torch.no_grad()
-    def score(self, rows: Rows) -> Scores:
+    def score(self, rows: Rows) -> Scored:
         rows = np.sort(rows)  # neighbours share a shard
         frozen = Frozen(self.backbone, self.runtime)
-        batches = plain_batches(
-            self.pixels, rows, self.backbone.image_size, self.runtime, self.threads
-        )
         modes = {module: module.training for module in self.method.modules()}
         self.method.eval()
         predict = hook(self.method, "predict_logits")
-        logits = [predict(frozen, images) for images in batches]
+        (logits,) = plain_outputs(
+            lambda images: [predict(frozen, images)],
+            self.pixels,
+            rows,
+            self.backbone.image_size,
+            self.runtime,
+            self.threads,
+            self.index.domain_ids[rows] if self.method.predicts_in_context else None,
+        )
         for module, was_training in modes.items():
             module.training = was_training
-        return scores_of(torch.cat(logits).cpu(), self.index, rows)
+        return scores_of(logits, self.index, rows)
 
 
-def plain_batches(
-    pixels: ReadOnDevice, rows: Rows, image_size: int, runtime: Runtime, threads: int
-) -> Iterator[Tensor]:
-    size = runtime.inference_batch(image_size)
-    pieces = np.split(rows, range(size, len(rows), size))
-    with closing(sent_ahead(pixels, pieces, threads, runtime.device)) as ahead:
-        for canvases in ahead:
-            yield render(canvases, plain_views(*canvases.shape[:2]), image_size)
-
-
-def scores_of(logits: Tensor, index: Index, rows: Rows) -> Scores:
+def scores_of(logits: Tensor, index: Index, rows: Rows) -> Scored:
     labels, domains = index.labels[rows].astype(np.int64), index.domain_ids[rows]
     losses = F.cross_entropy(logits, torch.from_numpy(labels), reduction="none")
     predictions = logits.argmax(dim=1).numpy()
     is_right = predictions == labels
-    return Scores(
+    return Scored(
         float(losses.numpy().mean(dtype=np.float64)),
         float(is_right.mean()),
         macro_f1(labels, predictions),
         min(float(is_right[domains == domain].mean()) for domain in np.unique(domains)),
+        logits,
+        torch.from_numpy(labels),
     )
 
 
-def mean_scores(scores: list[Scores]) -> Scores:
+def mean_scores(scores: Sequence[Scores]) -> Scores:
     return Scores(
         float(np.mean([one.loss for one in scores])),
         float(np.mean([one.accuracy for one in scores])),

@@ -1,7 +1,7 @@
 """The labelled images that a model is looked at on: by default, those of its own run."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -16,10 +16,12 @@ from featcache.datasets.sources import find_dataset, list_dataset
 from featcache.device.transfer import Placement, ReadOnDevice
 from featcache.errors import CacheError, DatasetError
 from featcache.stores.table import Rows
-from trainer.data.splits import Split, Splits
-from trainer.inference.model import TrainedModel
+from trainer.data.splits import Split, recorded_split
+from trainer.inference.model import Answers, TrainedModel
 from trainer.inference.settings import UseSettings
+from trainer.runs.export_folder import is_export
 from trainer.runs.folder import RunFolder
+from trainer.runs.seen import Seen
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,9 @@ class Images:
     def rows_of(self, domain: str) -> Rows:
         return np.flatnonzero(self.index.domain_ids == self.index.domains.index(domain))
 
+    def answers(self, model: TrainedModel, rows: Rows) -> Answers:
+        return model.answers(self.pixels, rows, self.index.domain_ids[rows])
+
 
 def images_for(model: TrainedModel, settings: UseSettings) -> Images:
     if settings.cache:
@@ -38,13 +43,27 @@ def images_for(model: TrainedModel, settings: UseSettings) -> Images:
         index, read = cache.index, cache_pixels(cache)
     elif settings.dataset is not None:
         index = _indexed(settings.dataset, settings.data_dir, settings.skip_unreadable)
+        if index.decoding != "plain" and model.decoding != "viewer":  # it knows the camera's bits
+            index = replace(index, decoding=model.decoding)
         read = source_pixels(index, model.canvas_size)
     else:
         index, read = _own_cache(model) or _own_files(model, settings)
-    record, split = model.record, None
-    if index.fingerprint == record["images_hash"]:
-        split = Splits(index, record["protocol"], record["seed"]).holding_out(record["test_domain"])
+    split = _split(model, index) if index.fingerprint == model.record.get("images_hash") else None
     return Images(index, Placement(model.runtime.device).table("pixels", read, len(index)), split)
+
+
+def seen_by(model: TrainedModel, images: Images) -> Seen | None:
+    """The first release did not record it, but these images or its run's cache may tell."""
+    if recorded := model.members[0].seen:
+        return recorded
+    own = (images.index,) if images.split else _own_cache(model)
+    return Seen.of(own[0], _split(model, own[0])) if own else None
+
+
+def _split(model: TrainedModel, index: Index) -> Split:
+    """A soup or an export has no recipe. Its ratio of labels changed only what trained."""
+    recipe = {"label_ratio": 1, "unlabelled": model.unlabelled}
+    return recorded_split(index, {"recipe": recipe} | model.record)
 
 
 def open_named_cache(path: Path, settings: UseSettings, image_size: int | None = None) -> Cache:
@@ -59,7 +78,7 @@ def open_named_cache(path: Path, settings: UseSettings, image_size: int | None =
 
 def _own_cache(model: TrainedModel) -> tuple[Index, ReadCanvases] | None:
     """It holds the very images that the run saw, whatever became of the source."""
-    facts = model.record["cache"] or {}
+    facts = model.record.get("cache") or {}
     for path in (facts[key] for key in ("path", "absolute_path") if key in facts):
         with suppress(CacheError):
             cache = open_cache(Path(path))
@@ -71,6 +90,11 @@ def _own_cache(model: TrainedModel) -> tuple[Index, ReadCanvases] | None:
 
 
 def _own_files(model: TrainedModel, settings: UseSettings) -> tuple[Index, ReadCanvases]:
+    if is_export(model.path):
+        raise DatasetError(
+            f"{model.path} is an export, which does not say where its images are. Name some with "
+            "--dataset or --cache."
+        )
     record, refusals = model.record, []
     given = record.get("given") or RunFolder(model.path).read_settings()["given"]
     dataset = given.get("dataset", record["dataset"])

@@ -1,38 +1,45 @@
-"""The model of a finished run or of a soup, ready to classify canvases."""
+"""The model of a finished run, a soup or an export, ready to classify canvases."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from featcache.backbones.backbone import Frozen
 from featcache.datasets.images import canvas_size
+from featcache.datasets.index import Decoding
 from featcache.device.prefetch import loader_threads
 from featcache.device.runtime import Runtime
 from featcache.device.transfer import ReadOnDevice
 from featcache.progress import track
 from featcache.stores.table import Rows
-from trainer.engine.validation import plain_batches
+from trainer.engine.plain_passes import plain_outputs
 from trainer.inference.settings import UseSettings
 from trainer.methods.base import hook
-from trainer.runs.folder import Record, RunError, RunFolder
-from trainer.runs.model_file import SavedModel, load_model
+from trainer.runs.calibration import Calibration
+from trainer.runs.export_folder import is_export
+from trainer.runs.folder import Record, RunError
+from trainer.runs.model_file import SavedModel, read_models
+
+Domains = NDArray[np.integer]
 
 
-class Outputs(NamedTuple):
+class Answers(NamedTuple):
     logits: Tensor
-    embeddings: Tensor  # an ensemble's are its members', side by side
+    largest_logits: Tensor  # low for what is like none of the classes; an ensemble's is a mean
 
 
 @dataclass(frozen=True)
 class TrainedModel:
     path: Path
-    record: Record  # the run's result, or the soup's
+    record: Record  # the run's result, the soup's, or what an export says of its training
     members: list[SavedModel]  # several for an ensemble
     runtime: Runtime
 
@@ -48,6 +55,27 @@ class TrainedModel:
     def canvas_size(self) -> int:
         return canvas_size(self.image_size)
 
+    @property
+    def decoding(self) -> Decoding:
+        """Of new files. DomainBed's way is for its benchmarks alone."""
+        trained_with = self.members[0].decoding
+        return "viewer" if trained_with == "plain" else trained_with
+
+    @property
+    def calibration(self) -> Calibration | None:
+        """An ensemble keeps it with its first member. The first release's models have none."""
+        return self.members[0].calibration
+
+    @property
+    def predicts_in_context(self) -> bool:
+        return any(one.method and one.method.predicts_in_context for one in self.members)
+
+    @property
+    def unlabelled(self) -> str | None:
+        """The class folder or label that its run took for no label."""
+        name: str | None = self.record.get("recipe", self.record).get("unlabelled")
+        return name
+
     def only_member(self, purpose: str) -> SavedModel:
         if len(self.members) > 1:
             raise RunError(f"{self.path} is an ensemble, and {purpose} takes one network.")
@@ -62,66 +90,63 @@ class TrainedModel:
         return [Frozen(member.backbone, self.runtime) for member in self.members]
 
     @torch.no_grad()
-    def __call__(self, images: Tensor) -> Outputs:
-        embeddings = [frozen(images).embedding for frozen in self._frozen]
+    def __call__(self, images: Tensor) -> Answers:
         logits = [
             hook(member.method, "predict_logits")(frozen, images)
             if member.method
-            else member.classifier(embedding)
-            for member, frozen, embedding in zip(
-                self.members, self._frozen, embeddings, strict=True
-            )
+            else member.classifier(frozen(images).embedding)
+            for member, frozen in zip(self.members, self._frozen, strict=True)
         ]
-        return Outputs(logits[0] if len(logits) == 1 else pooled(logits), torch.cat(embeddings, 1))
+        return pooled([Answers(one, one.amax(dim=1)) for one in logits])
 
-    def over(self, pixels: ReadOnDevice, rows: Rows) -> Iterator[Outputs]:
-        """A batch at a time, in the batches that training evaluates in."""
-        with track("Classifying", len(rows), "images") as advance:
-            for images in plain_batches(
-                pixels, rows, self.image_size, self.runtime, loader_threads()
-            ):
-                yield self(images)
+    def answers(self, pixels: ReadOnDevice, rows: Rows, domains: Domains) -> Answers:
+        """In the batches that training evaluates in. `domains` has one for each of the rows."""
+        return Answers(*self._over(self, pixels, rows, domains))
+
+    def embeddings(self, pixels: ReadOnDevice, rows: Rows, domains: Domains) -> Tensor:
+        """An ensemble's are its members', side by side."""
+        each = self._over(
+            lambda images: [frozen(images).embedding for frozen in self._frozen],
+            pixels,
+            rows,
+            domains,
+        )
+        return torch.cat(each, dim=1)
+
+    def _over(
+        self,
+        compute: Callable[[Tensor], Sequence[Tensor]],
+        pixels: ReadOnDevice,
+        rows: Rows,
+        domains: Domains,
+    ) -> list[Tensor]:
+        contexts = domains if self.predicts_in_context else None
+        with track("Classifying", len(rows), "images") as advance, self.runtime.selected():
+
+            def counted(images: Tensor) -> Sequence[Tensor]:
+                results = compute(images)
                 advance(len(images))
+                return results
 
-    def logits(self, pixels: ReadOnDevice, rows: Rows) -> Tensor:
-        return torch.cat([outputs.logits for outputs in self.over(pixels, rows)]).cpu()
+            return plain_outputs(
+                counted, pixels, rows, self.image_size, self.runtime, loader_threads(), contexts
+            )
 
 
-def pooled(logits: list[Tensor]) -> Tensor:
-    """The logarithm of the members' mean probabilities."""
-    return torch.stack(logits).log_softmax(dim=2).logsumexp(dim=0) - math.log(len(logits))
+def pooled(members: list[Answers]) -> Answers:
+    """Its logits are the logarithm of the members' mean probabilities."""
+    if len(members) == 1:
+        return members[0]
+    logits, largest = map(torch.stack, zip(*members, strict=True))
+    total = logits.log_softmax(dim=2).logsumexp(dim=0)
+    return Answers(total - math.log(len(members)), largest.mean(dim=0))
 
 
 def open_model(path: Path, settings: UseSettings) -> TrainedModel:
-    folder = RunFolder(path)
-    if folder.is_finished:
-        record, files = folder.read_result(), [folder.model]
-    elif folder.is_soup:
-        record = folder.read_soup()
-        files = folder.soup_models(record["networks"])
-    else:
-        raise RunError(_why_no_model(path))
     runtime = Runtime.choose(settings.device, settings.precision)
-    is_at_hand = record["precision"] == "fp32" or (
-        record["precision"] == "fp16" and runtime.is_cuda
-    )
-    if settings.precision == "auto" and is_at_hand:
-        runtime = Runtime(runtime.device, record["precision"])
-    return TrainedModel(
-        path,
-        record,
-        [load_model(file, runtime.device, settings.algorithm) for file in files],
-        runtime,
-    )
-
-
-def _why_no_model(path: Path) -> str:
-    if not path.exists():
-        return f"There is no folder {path}."
-    if (path / "settings.json").is_file():
-        return f"The run {path} is unfinished. Repeat its `dccl train` command to finish it."
-    if inside := sorted(path.glob("*/result.json")):
-        return f"{path} holds runs. Name one of them, such as {inside[0].parent}."
-    if any(path.glob("*/settings.json")):
-        return f"None of the runs in {path} is finished."
-    return f"{path} is not the folder of a run or a soup."
+    record, members = read_models(path, runtime.device, settings.algorithm)
+    # An export answers as it does in timm and ONNX.
+    own = "fp32" if is_export(path) else record["precision"]
+    if settings.precision == "auto" and (own == "fp32" or (own == "fp16" and runtime.is_cuda)):
+        runtime = Runtime(runtime.device, own)
+    return TrainedModel(path, record, members, runtime)

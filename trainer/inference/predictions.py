@@ -1,89 +1,130 @@
-"""A label for each image file."""
+"""A label for each image, for `dccl predict` and for Python alike."""
 
 import csv
 import io
-import logging
-from collections.abc import Iterator, Sequence
+import math
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
+from PIL import Image
 
-from featcache.datasets.folders import walk
-from featcache.datasets.images import UnreadableImageError, read_picture
-from featcache.datasets.indexer import warn_of_cut_short
-from featcache.device.runtime import upload
 from featcache.errors import DatasetError
-from featcache.stores.table import Rows
-from trainer.inference.model import open_model
-from trainer.inference.settings import UseSettings
+from trainer.inference.model import Answers, TrainedModel, open_model
+from trainer.inference.photos import Photo, Photos, image_files
+from trainer.inference.settings import AnswerSettings, UseSettings
+from trainer.inference.unknowns import UNKNOWN, with_threshold
 from trainer.reports.formats.csv import inert
 from trainer.runs.folder import Record
 
-log = logging.getLogger(__name__)
 
-COLUMNS = ("path", "label", "probability")
+@dataclass(frozen=True)
+class Guess:
+    label: str
+    probability: float  # the softmax of the logits
+    confidence: float | None  # the same after the temperature, if the model has one
 
 
-def predict(run: Path, places: Sequence[Path], settings: UseSettings) -> list[Record]:
-    """In the order given; a folder stands for the images under it, by name."""
-    files = [file for place in places for file in _image_files(place)]
-    model = open_model(run, settings)
-    side, skipped, cut_short = model.canvas_size, {}, set()
+@dataclass(frozen=True)
+class Prediction(Guess):
+    top: tuple[Guess, ...] = ()
 
-    def canvas(row: int) -> NDArray[np.uint8]:
-        try:
-            picture = read_picture(files[row], side, "viewer")
-        except UnreadableImageError as error:
-            if not settings.skip_unreadable:
-                raise DatasetError(f"{error} --skip-unreadable leaves such files out.") from error
-            skipped[row] = error
-            return np.zeros((side, side, 3), np.uint8)
-        if picture.cut_short:
-            cut_short.add(row)
-        return picture.canvas(side)
 
-    def pixels(rows: Rows) -> torch.Tensor:
-        return upload(np.stack([canvas(row) for row in rows.tolist()]), model.runtime.device)
+class Predictor:
+    """A run, a soup or an export, loaded once. The keywords are the flags of `dccl predict`."""
 
-    best = [
-        one.logits.softmax(dim=1).max(dim=1) for one in model.over(pixels, np.arange(len(files)))
-    ]
-    probabilities, labels = (torch.cat(column).tolist() for column in zip(*best, strict=True))
-    for row in sorted(skipped):
-        log.warning(f"{skipped[row]} It is left out.")
-    if len(skipped) == len(files):
-        raise DatasetError("None of the files can be read as an image.")
-    warn_of_cut_short([str(files[row]) for row in sorted(cut_short)])
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        device: str = "auto",
+        precision: str = "auto",
+        algorithm: str | None = None,
+    ) -> None:
+        self._settings = UseSettings(device=device, precision=precision, algorithm=algorithm)
+        self._model = open_model(Path(path).expanduser(), self._settings)
+
+    @property
+    def classes(self) -> list[str]:
+        return list(self._model.classes)
+
+    def __call__(
+        self, images: Iterable[Photo], *, top: int | None = None, unknown: float | None = None
+    ) -> list[Prediction]:
+        """A prediction for each path, Pillow image or array, in their order."""
+        if isinstance(images, str | os.PathLike | Image.Image) or getattr(images, "ndim", 4) != 4:
+            raise DatasetError("A Predictor takes a list of images. For one, give [image].")
+        asked, threshold = AnswerSettings(top=top, unknown=unknown), -math.inf
+        if asked.unknown:
+            self._model, calibration = with_threshold(self._model, self._settings)
+            threshold = calibration.threshold(asked.unknown)
+        if not (given := list(images)):
+            return []
+        answers = _answers(self._model, Photos(given, self._model))[1]
+        return predictions_of(self._model, answers, threshold, asked.top)
+
+
+def predict(
+    run: Path, places: Sequence[Path], settings: UseSettings, asked: AnswerSettings
+) -> list[Record]:
+    files = image_files(places)
+    model, threshold = open_model(run, settings), -math.inf
+    if asked.unknown:
+        model, calibration = with_threshold(model, settings)
+        threshold = calibration.threshold(asked.unknown)
+    rows, answers = _answers(model, Photos(files, model, settings.skip_unreadable))
     return [
-        {"path": str(file), "label": model.classes[labels[row]], "probability": probabilities[row]}
-        for row, file in enumerate(files)
-        if row not in skipped
+        {"path": str(files[row])}
+        | {key: value for key, value in asdict(one).items() if value != ()}
+        for row, one in zip(rows, predictions_of(model, answers, threshold, asked.top), strict=True)
     ]
 
 
-def as_csv(predictions: list[Record]) -> str:
+def _answers(model: TrainedModel, photos: Photos) -> tuple[list[int], Answers]:
+    """Of the readable ones, which count as one domain."""
+    everything = np.arange(len(photos.given))
+    answers = model.answers(photos.pixels, everything, np.zeros_like(everything))
+    rows = photos.readable()
+    if model.predicts_in_context and len(rows) < len(everything):  # blanks were in the context
+        return rows, model.answers(photos.pixels, everything[rows], np.zeros(len(rows), int))
+    return rows, Answers(*(column[rows] for column in answers))
+
+
+def predictions_of(
+    model: TrainedModel, answers: Answers, threshold: float = -math.inf, top: int | None = None
+) -> list[Prediction]:
+    """A rejected image keeps the figures of its likeliest class."""
+    logits, calibration = answers.logits, model.calibration
+    ranked = logits.argsort(dim=1, descending=True, stable=True)[:, : top or 1]
+    probabilities = logits.softmax(dim=1).gather(1, ranked).tolist()
+    confidences = calibration and calibration.confidences(logits).gather(1, ranked).tolist()
+    predictions = []
+    for row, largest in enumerate(answers.largest_logits.tolist()):
+        guesses = [
+            Guess(
+                model.classes[label], probabilities[row][at], confidences and confidences[row][at]
+            )
+            for at, label in enumerate(ranked[row].tolist())
+        ]
+        best = replace(guesses[0], label=UNKNOWN) if largest < threshold else guesses[0]
+        predictions.append(Prediction(**vars(best), top=tuple(guesses) if top else ()))
+    return predictions
+
+
+def as_csv(lines: list[Record]) -> str:
     file = io.StringIO()
     writer = csv.writer(file, lineterminator="\n")
-    writer.writerow(COLUMNS)
-    writer.writerows(
-        (inert(one["path"]), inert(one["label"]), f"{one['probability']:.4f}")
-        for one in predictions
-    )
+    writer.writerow(lines[0])
+    writer.writerows(map(inert, cells(line, digits=4)) for line in lines)
     return file.getvalue()
 
 
-def _image_files(place: Path) -> Iterator[Path]:
-    if not place.exists():
-        raise DatasetError(f"There is no file or folder {place}.")
-    if not place.is_dir():
-        yield place
-        return
-    tree = walk(place)
-    for warning in tree.warnings():
-        log.warning(warning)
-    names = sorted(name for folder in tree.images.values() for name in folder)
-    if not names:
-        raise DatasetError(f"There is no image under {place}.")
-    yield from (place / name for name in names)
+def cells(line: Record, digits: int) -> list[str]:
+    def cell(value: object) -> str:
+        if isinstance(value, tuple):
+            return "; ".join(f"{one['label']} {cell(one['probability'])}" for one in value)
+        return f"{value:.{digits}f}" if isinstance(value, float) else str(value or "")
+
+    return [cell(value) for value in line.values()]

@@ -25,5 +25,20 @@ class UseSettings(Settings):
         "auto",
         "The number format inside the network.",
         choices=PRECISIONS,
-        shown_default="the run's, if this device has it",
+        shown_default="the run's, if this device has it; an export's is fp32",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class AnswerSettings(Settings):
+    top: int | None = setting(
+        None, "Also give this many of the likeliest classes.", panel="Answers", minimum=1
+    )
+    unknown: float | None = setting(
+        None,
+        'Answer "unknown" under the threshold that rejects this share of source validation, '
+        "such as 0.05.",
+        panel="Answers",
+        above=0,
+        maximum=1,
     )

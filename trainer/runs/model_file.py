@@ -19,10 +19,13 @@ from featcache.errors import SettingsError
 from trainer.methods.base import Method, Sizes, built, overrides
 from trainer.methods.options import options_of
 from trainer.methods.pcl import PclClassifier
-from trainer.methods.registry import find_method
-from trainer.recipe import Recipe
+from trainer.methods.registry import METHODS, find_method
+from trainer.recipe import LATER_FIELDS, Recipe
+from trainer.runs.calibration import Calibration
 from trainer.runs.checkpoint import checksum, save_tensors
-from trainer.runs.folder import FORMAT_VERSION, RunError, refuse_newer
+from trainer.runs.export_folder import HEAD, WEIGHTS, ExportFolder, is_export, read_export
+from trainer.runs.folder import FORMAT_VERSION, Record, RunError, RunFolder, refuse_newer
+from trainer.runs.seen import Seen, trained_domains
 
 _PROBE_VERSION = 2  # a probe's file alone: version 1 held every backbone
 _ROUNDING = 0.01  # TF32 on a GPU, against fp32 on a CPU
@@ -38,6 +41,9 @@ class SavedModel:
     # Where prediction takes the method's own code: the method, and what it is made from.
     method: Method | None = None
     sizes: Sizes | None = None
+    # The first release's files have neither.
+    calibration: Calibration | None = None
+    seen: Seen | None = None
 
     def modules(self) -> nn.Module:
         modules = {"backbone": self.backbone.network, "classifier": self.classifier}
@@ -51,6 +57,18 @@ class SavedProbe:
     cached: Manifest
     classifier: nn.Linear
     classes: list[str]
+    calibration: Calibration | None = None
+    seen: Seen | None = None
+
+
+@dataclass(frozen=True)
+class Start:
+    """A model to go on training from. None stands for what it does not say."""
+
+    model: SavedModel
+    record: Record
+    trained_hashes: frozenset[bytes] | None
+    trained_domains: frozenset[str] | None
 
 
 def trained_model(backbone: Backbone, method: Method, sizes: Sizes, index: Index) -> SavedModel:
@@ -59,6 +77,7 @@ def trained_model(backbone: Backbone, method: Method, sizes: Sizes, index: Index
     is_plain = (
         _kind(plain) != "other"
         and not overrides(type(method), "predict_logits")
+        and not method.predicts_in_context
         and not (overrides(type(method), "edit_backbone") and _is_edited(backbone, method))
     )
     return plain if is_plain else replace(plain, method=method, sizes=sizes)
@@ -81,16 +100,25 @@ def _is_edited(backbone: Backbone, method: Method) -> bool:
 
 def save_model(path: Path, model: SavedModel | SavedProbe) -> None:
     if isinstance(model, SavedProbe):
-        return _write(path, nn.ModuleDict({"classifier": model.classifier}), _of_probe(model))
-    return _write(path, model.modules(), _described(model))
+        tensors, description = model.classifier.state_dict(prefix="classifier."), _of_probe(model)
+    else:
+        tensors, description = model.modules().state_dict(), _described(model)
+    save_described(path, tensors, description | additions(model))
 
 
-def _write(path: Path, modules: nn.Module, description: dict[str, Any]) -> None:
-    tensors = {
-        name: one.cpu().clone(memory_format=torch.contiguous_format)
-        for name, one in modules.state_dict().items()
+def additions(model: SavedModel | SavedProbe) -> Record:
+    """What a reader can do without."""
+    return {
+        "calibration": model.calibration and asdict(model.calibration),
+        "seen": model.seen and model.seen.as_record(),
     }
-    description["checksum"] = checksum(json.dumps(description), tensors)
+
+
+def save_described(path: Path, state: dict[str, Tensor], description: Record) -> None:
+    tensors = {
+        name: one.cpu().clone(memory_format=torch.contiguous_format) for name, one in state.items()
+    }
+    description = description | {"checksum": checksum(json.dumps(description), tensors)}
     # One key, because safetensors writes several in any order, and equal runs give equal files.
     save_tensors(path, tensors, {"dccl": json.dumps(description)})
 
@@ -127,21 +155,90 @@ def _described(model: SavedModel) -> dict[str, Any]:
     if model.method and model.sizes:
         recipe, options = model.method.recipe, options_of(model.method.Config)
         config = {name: getattr(recipe.config, name) for name in options} or None
+        values = {  # the first release reads a recipe that uses nothing later
+            name: value
+            for name, value in vars(recipe).items()
+            if name not in LATER_FIELDS or value != getattr(Recipe, name)
+        }
         description["method"] = {
-            "recipe": vars(recipe) | {"config": config},
+            "recipe": values | {"config": config},
             "sizes": asdict(model.sizes),
         }
     return description
 
 
+def read_start(path: Path) -> Start:
+    record, (model, *others) = read_models(path, torch.device("cpu"))
+    if others:
+        raise RunError(
+            f"{path} is an ensemble, and --init takes one network. Name one of its runs."
+        )
+    hashes = model.seen.hashes if model.seen else None
+    return Start(model, record, hashes, trained_domains(model.seen, record))
+
+
+def read_models(
+    path: Path, device: torch.device, algorithm: str | None = None
+) -> tuple[Record, list[SavedModel]]:
+    """The record and the networks of a finished run, a soup or an export."""
+    folder = RunFolder(path)
+    if folder.is_finished:
+        record, files = folder.read_result(), [folder.model]
+    elif folder.is_soup:
+        record = folder.read_soup()
+        files = folder.soup_models(record["networks"])
+    elif is_export(path):
+        export = read_export(path)
+        return export.record, [_load_export(export, device)]
+    else:
+        raise RunError(_why_no_model(path))
+    return record, [load_model(file, device, algorithm) for file in files]
+
+
+def _why_no_model(path: Path) -> str:
+    if not path.exists():
+        return f"There is no folder {path}."
+    if path.is_file():
+        return f"{path} is a file. Name the folder of a run, a soup or an export."
+    if (path / "settings.json").is_file():
+        return f"The run {path} is unfinished. Repeat its `dccl train` command to finish it."
+    if inside := sorted(path.glob("*/result.json")):
+        return f"{path} holds runs. Name one of them, such as {inside[0].parent}."
+    if any(path.glob("*/settings.json")):
+        return f"None of the runs in {path} is finished."
+    return f"{path} is not the folder of a run, a soup or an export."
+
+
 def load_model(path: Path, device: torch.device, algorithm: str | None = None) -> SavedModel:
     """No code is loaded from a run. `algorithm` names the file of a method that needs its own."""
+    return _loaded(path, *_read_described(path), device, algorithm)
+
+
+def _load_export(export: ExportFolder, device: torch.device) -> SavedModel:
+    file, head = export.path / WEIGHTS, {}
+    own, weights = _read_described(file, may_be_bare=True)
+    if export.description["classifier"] != "linear":
+        head = _read_described(export.path / HEAD)[1]
+    try:
+        return _loaded(file, export.description | own, export.renamed(weights, head), device, None)
+    except (RuntimeError, SettingsError) as error:
+        raise RunError(
+            f"The config.json and the weights in {export.path} do not belong together. Export the "
+            "run again."
+        ) from error
+
+
+def _read_described(path: Path, *, may_be_bare: bool = False) -> tuple[Record, dict[str, Tensor]]:
+    """The first release's exports are bare: they have no description, and so no checksum."""
     try:
         with safetensors.safe_open(path, "pt") as file:
-            description = json.loads((file.metadata() or {})["dccl"])
+            metadata = file.metadata() or {}
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        if description["format_version"] != _PROBE_VERSION:
-            refuse_newer(description["format_version"], path)
+        if may_be_bare and metadata == {"format": "pt"}:
+            return {}, tensors
+        description = json.loads(metadata["dccl"])
+        if (version := description.get("format_version", FORMAT_VERSION)) != _PROBE_VERSION:
+            refuse_newer(version, path)
         if description.pop("checksum") != checksum(json.dumps(description), tensors):
             raise ValueError("it does not match its checksum")
     except (safetensors.SafetensorError, OSError, KeyError, ValueError) as error:
@@ -149,17 +246,37 @@ def load_model(path: Path, device: torch.device, algorithm: str | None = None) -
             f"{path} is missing or damaged: {error}. Copy it again, or remove its folder and "
             "repeat the command that made it."
         ) from error
+    return description, tensors
 
+
+def _loaded(
+    path: Path,
+    description: Record,
+    tensors: dict[str, Tensor],
+    device: torch.device,
+    algorithm: str | None,
+) -> SavedModel:
+    with torch.random.fork_rng(devices=[]):  # new layers draw weights, only to lose them
+        if "method" in description:
+            model = _with_its_method(path, description, algorithm)
+            model.modules().load_state_dict(tensors)
+        else:
+            model = _plain(path, description, tensors)
+    model.backbone.to(device)
+    model.modules().to(device).eval()
+    calibration, seen = description.get("calibration"), description.get("seen")
+    return replace(
+        model,
+        calibration=calibration and Calibration(**calibration),
+        seen=seen and Seen.from_record(seen),
+    )
+
+
+def _plain(path: Path, description: Record, tensors: dict[str, Tensor]) -> SavedModel:
     def part(prefix: str) -> dict[str, Tensor]:
         return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
 
     preprocessing, classes = description["preprocessing"], description["classes"]
-    if "method" in description:
-        model = _with_its_method(path, description, algorithm)
-        model.modules().load_state_dict(tensors)
-        model.backbone.to(device)
-        model.modules().to(device).eval()
-        return model
     network = (description["backbone"], preprocessing["image_size"])
     if frozen := description.get("frozen"):
         backbone = _frozen_backbone(path, *network, frozen)
@@ -178,13 +295,8 @@ def load_model(path: Path, device: torch.device, algorithm: str | None = None) -
                 "from a run, so load its `classifier.*` tensors into that module yourself."
             )
     classifier.load_state_dict(state)
-    return SavedModel(
-        backbone.to(device),
-        classifier.to(device).eval(),
-        classes,
-        preprocessing["decoding"],
-        description["algorithm"],
-    )
+    decoding = preprocessing["decoding"]
+    return SavedModel(backbone, classifier, classes, decoding, description["algorithm"])
 
 
 def _frozen_backbone(path: Path, name: str, image_size: int, frozen: dict[str, Any]) -> Backbone:
@@ -205,6 +317,7 @@ def _frozen_backbone(path: Path, name: str, image_size: int, frozen: dict[str, A
 
 def _with_its_method(path: Path, description: dict[str, Any], algorithm: str | None) -> SavedModel:
     name, side = description["algorithm"], description["preprocessing"]["image_size"]
+    algorithm = name if name in METHODS else algorithm
     if algorithm is None or (found := find_method(algorithm)).name != name:
         raise RunError(
             f"{path} predicts with the code of {name}, and no code is loaded from a run. Name that "
