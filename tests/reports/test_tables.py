@@ -120,8 +120,9 @@ def test_the_ablation_reads_like_the_papers_table(dccl, runs, rows):
     assert list(rows()) == list(ablation)
     shared = dccl("report", "--json").json["tables"][0]["shared"]
     assert {"54 images", "test_resnet", "32 px", "40 steps"} <= set(shared)
-    assert shared[-1].startswith("cached anchors and a cache of 2 views")
-    assert shared[-1].endswith("(not for SWAD; Self-contrast; CDC only)")
+    assert shared[-1].startswith(
+        "Except for SWAD; Self-contrast; CDC only: cached anchors, a cache"
+    )
 
 
 def test_label_ratios_come_in_order_with_their_baselines(runs, rows):

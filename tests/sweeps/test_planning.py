@@ -10,6 +10,8 @@ from featcache.settings import BuildSettings
 from tests.sweeps.pretend import pretend_finished
 from trainer.config.resolver import resolve
 from trainer.config.settings import TrainSettings
+from trainer.methods.registry import METHODS
+from trainer.sweeps.defaults import completed
 from trainer.sweeps.definition import read_sweep
 from trainer.sweeps.rows import fitted
 
@@ -68,6 +70,32 @@ def test_the_backbones_preset_names_the_papers_networks():
     assert {row.settings.backbone for row in rows} == {
         *("resnet18", "resnet50", "regnety_160.swag_lc_in1k")
     }
+
+
+def test_the_presets_have_every_method_of_the_papers():
+    def rows(preset):
+        return fitted(read_sweep(preset, {"dataset": "any", "seed": 0}).combinations)
+
+    presets = ("main", "baselines", "variants", "search")
+    algorithms = {row.settings.algorithm for preset in presets for row in rows(preset)}
+    assert METHODS.keys() - algorithms == {"erm++", "probe"}
+
+
+def test_the_wilds_preset_leaves_hospitals_out_in_turn():
+    rows = fitted(read_sweep("wilds", {"seed": 0}).combinations)
+    assert {(row.settings.dataset, row.settings.protocol) for row in rows} == {
+        *(("Camelyon17", "leave-one-out"), ("iWildCam", None))
+    }
+
+
+def test_a_method_with_a_backbone_of_its_own_keeps_it(sweep_file, shapes):
+    path = sweep_file("use_cache = true\n[grid]\nalgorithm = ['erm', 'erm++']")
+    for flags, backbones in [
+        ({}, ["resnet50.tv_in1k", "resnet50.ram_in1k"]),
+        ({"backbone": "resnet18"}, ["resnet18"] * 2),
+    ]:
+        combinations = completed(read_sweep(str(path), {"dataset": "shapes"} | flags).combinations)
+        assert [one.values["backbone"] for one in combinations] == backbones
 
 
 def test_the_positives_preset_is_cdc_alone(dry_run):

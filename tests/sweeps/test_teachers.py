@@ -53,7 +53,7 @@ def test_a_teachers_cache_is_built_before_the_runs_that_it_teaches(
     probe, plain, taught = (row["label"] for row in table["rows"])
     assert (probe, plain) == ("Linear probe", "ERM")
     assert taught.startswith(f"ERM, {marks}")
-    assert "(not for Linear probe)" in table["shared"][-1]
+    assert table["shared"][-1].startswith("Except for Linear probe: 4 steps")
     assert "damaged" not in dccl("report", format="html").out
 
 

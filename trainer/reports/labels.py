@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from featcache.text import counted
-from trainer.config.settings import PROBE
+from trainer.config.settings import PROBE, TEACHER_WEIGHT
 from trainer.reports.methods import OUR_DEFINITIONS, TERMS, backbone_name, method_name
 from trainer.runs.run import Run
 from trainer.runs.search import PAPER_GRID, Pool, grouped
@@ -54,6 +54,7 @@ _OF_ANCHORS = ("anchors", "cache")
 _OURS = "whose definition"
 _MARKS = (_OURS, "teacher", "model_labelled")  # always in the row's own label
 _BESIDE_A_NAME = ("backbone", *_MARKS, SEARCH)
+_ONLY_FOR, _EXCEPT_FOR = "Only for", "Except for"
 _SHORT_HASH = 6
 
 
@@ -102,8 +103,8 @@ class Labels:
         holders = {name: tuple(name in row.traits for row in rows) for name in self._shared}
         self.shared = [words for name, words in self._shared.items() if all(holders[name])]
         for has in dict.fromkeys(has for has in holders.values() if not all(has)):
-            words = " and ".join(self._shared[name] for name in holders if holders[name] == has)
-            self.shared.append(f"{words} ({self._only(has)})")
+            words = ", ".join(self._shared[name] for name in holders if holders[name] == has)
+            self.shared.append(f"{self._only(has)}: {words}")
 
     def of(self, row: Description) -> str:
         return row.label(without=self._shared)
@@ -111,7 +112,14 @@ class Labels:
     def _only(self, has: Sequence[bool]) -> str:
         is_few = 2 * sum(has) <= len(has)
         named = (label for label, it in zip(self.labels, has, strict=True) if it == is_few)
-        return f"{'only for' if is_few else 'not for'} {'; '.join(named)}"
+        return f"{_ONLY_FOR if is_few else _EXCEPT_FOR} {'; '.join(named)}"
+
+
+def in_sentences(shared: list[str]) -> str:
+    """What holds for every row, and then each thing that holds for some."""
+    partial = [words for words in shared if words.startswith((_ONLY_FOR, _EXCEPT_FOR))]
+    whole = ", ".join(words for words in shared if words not in partial)
+    return ". ".join(filter(None, [whole, *partial]))
 
 
 def describe(
@@ -143,7 +151,10 @@ def description_of(
     switches = TERMS if setup["algorithm"] == "dccl" else ()  # these are in the method's name
     named = {name: setup[name] for name in (*spelt, *_MARKS[1:]) if name in setup}
     for name, value in (named | run.departures).items():
-        if name not in (*switches, "teacher_hash"):
+        if name not in (*switches, "teacher_hash") and (name, value) != (
+            "w_teacher",
+            TEACHER_WEIGHT,
+        ):
             traits[name] = phrase(name, value)
     if setup["anchors"] != "none":
         traits["anchors"] = "cached anchors" if setup["anchors"] == "cache" else "live anchors"

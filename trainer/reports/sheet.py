@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from featcache.errors import one_line
 from featcache.text import counted
+from trainer.reports.labels import in_sentences
 from trainer.reports.methods import block
 from trainer.reports.published import SOURCE
 from trainer.reports.report import Report
@@ -123,7 +124,7 @@ def published_note(*rows: Row | Quoted) -> str:
     """What must be said wherever the rows' published figures are shown."""
     caveats = dict.fromkeys(caveat for row in rows for caveat in row.caveats)
     source = f"Published figures are from {SOURCE}, and were not measured here."
-    whole = "They are of the whole benchmark, at 224 px and the paper's recipe."
+    whole = "They are of the whole benchmark, whatever the settings above."
     return " ".join([source, *[whole] * any(isinstance(row, Quoted) for row in rows), *caveats])
 
 
@@ -164,11 +165,11 @@ def _caption(table: Table) -> str:
     elif table.protocol == "official":
         subject = "Scores on the test part"
     elif table.protocol == CHOSEN_DOMAINS and len(table.test_domains) > 1:
-        subject = "Accuracy from sources → on test domains, averaged over the latter,"
+        subject = "Mean accuracy over each run's test domains (sources → tests)"
     has_errors = any(_seeds(cells) > 1 for row in table.rows for cells in row.figures.values())
     spread = ": mean ± standard error over seeds" * has_errors
     whose = " of the measured rows" * bool(table.quoted)
-    settings = f" Settings{whose}: {', '.join(table.shared)}." * bool(table.shared)
+    settings = f" Settings{whose}: {in_sentences(table.shared)}." * bool(table.shared)
     return f"{subject} in percent{spread}.{settings}"
 
 

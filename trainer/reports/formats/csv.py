@@ -5,6 +5,7 @@ import io
 import logging
 from collections.abc import Iterator
 
+from trainer.reports.labels import in_sentences
 from trainer.reports.report import Report
 from trainer.reports.sheet import left_out, percent, published_note, visible
 from trainer.reports.table import MEAN, Column, Estimate, Quoted, Row, Table
@@ -45,7 +46,7 @@ def _lines(table: Table) -> Iterator[dict[str, str]]:
             if isinstance(row, Row):
                 for source, cells in row.figures.items():
                     line = _measured(row, column, cells.get(column))
-                    yield place | line | {"source": source, "settings": ", ".join(table.shared)}
+                    yield place | line | {"source": source, "settings": in_sentences(table.shared)}
             if column in row.published:
                 figure = f"{row.published[column]:.1f}"
                 yield place | {
