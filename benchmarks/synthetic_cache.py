@@ -27,10 +27,11 @@ RESNET50 = Shapes(
 )
 
 
-def write_synthetic_cache(cache_dir: Path, store: str, images: int) -> Path:
+def write_synthetic_cache(cache_dir: Path, store: str, images: int, views: int = 2) -> Path:
     """Every shard of a table holds the same noise, under checksums of its own."""
     keep_freed_memory()
     index = _index(cache_dir / "nowhere", images)
+    shapes = RESNET50 if views else RESNET50.without_layers()
     identity = Identity(
         images=index.fingerprint,
         decoding=index.decoding,
@@ -38,16 +39,16 @@ def write_synthetic_cache(cache_dir: Path, store: str, images: int) -> Path:
         backbone="synthetic",
         weights="synthetic",
         normalization={},
-        taps=list(RESNET50.taps),
+        taps=list(shapes.taps),
         image_size=224,
         precision="fp32",
         augment="aggressive",
         view_seed=0,
-        views=2,
-        probes=1,
+        views=views,
+        probes=min(views, 1),
     )
     settings = BuildSettings(dataset=index.name, cache_dir=cache_dir, format=store, pixels=False)
-    plan = plan_cache(settings, index, identity, RESNET50)
+    plan = plan_cache(settings, index, identity, shapes)
     for name, content in plan.files.items():
         write_whole(plan.folder / name, content)
 

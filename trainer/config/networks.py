@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from featcache.backbones.backbone import Backbone, load_backbone
+from featcache.backbones.backbone import Backbone, backbone_with, load_backbone
 from featcache.backbones.weights import untrained_network
 from featcache.cache.freshness import network_of
 from featcache.cache.reader import Cache
@@ -18,10 +18,20 @@ class Networks:
     anchor_backbone: str | None
     anchor_weights: Path | None
     image_size: int
+    start: Backbone | None = None  # that of --init
+    needs_pretrained: bool = True
+
+    @cached_property
+    def tuned(self) -> Backbone:
+        """The network that runs tune a copy of."""
+        if self.start is None:
+            return self.pretrained
+        return backbone_with(self.start.name, self.image_size, self.start.network.state_dict())
 
     @cached_property
     def pretrained(self) -> Backbone:
-        """The network that runs tune a copy of."""
+        if self.start and not (self.cache or self.needs_pretrained):
+            return self.tuned  # the weights that it once came from play no part
         if self.cache and not self.anchor_backbone:
             return network_of(self.cache, self.weights)
         return load_backbone(self.backbone, self.image_size, self.weights)

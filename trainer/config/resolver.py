@@ -1,7 +1,11 @@
 """The one way in: flags, a TOML file, a sweep's row, a job and Python all come through here."""
 
 import dataclasses
+from pathlib import Path
 
+from featcache.backbones.description import full_name
+from featcache.backbones.weights import weights_hash
+from featcache.cache.format.identity import digest
 from featcache.cache.library import known_indexes
 from featcache.cache.reader import Cache, open_cache
 from featcache.cache.select import CacheRequest, select_cache
@@ -11,6 +15,7 @@ from featcache.datasets.listings import Use
 from featcache.datasets.sources import list_dataset
 from featcache.device.prefetch import loader_threads
 from featcache.device.runtime import Runtime
+from featcache.errors import SettingsError
 from featcache.settings import DEFAULT_BACKBONE, DEFAULT_IMAGE_SIZE, several
 from trainer.config.checks import check_runs
 from trainer.config.memo import Memo
@@ -21,6 +26,7 @@ from trainer.config.spec import Machine, RunSpec, images_a_step
 from trainer.config.teacher import Teacher
 from trainer.data.labels import without_label
 from trainer.data.splits import ALL_DOMAINS, Split, Splits, choose_protocol, holdouts
+from trainer.runs.model_file import Start, read_start
 
 
 def resolve(
@@ -36,6 +42,9 @@ def resolve(
     """
     memo = memo or Memo()
     runtime = Runtime.choose(settings.device, settings.precision)
+    given, init = settings.as_mapping(), settings.init
+    start = memo.once(("start", init), lambda: read_start(init)) if init else None
+    settings = _like_the_start(settings, start) if start else settings
     request = cache_request(settings)
     if settings.takes_cache and cache is None:
         cache = select_cache(request, settings.cache)
@@ -54,7 +63,9 @@ def resolve(
     )
     taught_by = _teacher(settings, teacher, index, memo)
     objective = resolve_objective(settings, index.benchmark).noting(
-        unlabelled=settings.unlabelled, **(taught_by.facts if taught_by else {})
+        unlabelled=settings.unlabelled,
+        init=start and _hash_of(start),
+        **(taught_by.facts if taught_by else {}),
     )
     networks = Networks(
         cache,
@@ -63,6 +74,8 @@ def resolve(
         settings.anchor_backbone,
         settings.anchor_weights,
         cache.identity.image_size if cache else settings.image_size or DEFAULT_IMAGE_SIZE,
+        start.model.backbone if start else None,
+        start is None or objective.needs.anchors,
     )
     machine = Machine(
         settings.compile,
@@ -87,12 +100,33 @@ def resolve(
             runtime=runtime,
             machine=machine,
             out=settings.out,
-            given=settings.as_mapping(),
+            given=given,
+            start=start,
         )
         for holdout, split in zip(runs, map(splits.of, runs), strict=True)
     ]
     check_runs(specs, splits, memo)
     return specs
+
+
+def _like_the_start(settings: TrainSettings, start: Start) -> TrainSettings:
+    backbone = start.model.backbone
+    if settings.backbone and full_name(settings.backbone) != backbone.name:
+        raise SettingsError(f"--init {settings.init} is a {backbone.name}. Drop --backbone.")
+    if settings.takes_cache:
+        return dataclasses.replace(settings, backbone=backbone.name)
+    # The anchors stay those of the pre-trained weights.
+    file = start.record.get("weights_file")
+    return dataclasses.replace(
+        settings,
+        backbone=backbone.name,
+        weights=settings.weights or (Path(file) if file else None),
+        image_size=settings.image_size or backbone.image_size,
+    )
+
+
+def _hash_of(start: Start) -> str:
+    return digest([weights_hash(start.model.modules()), start.model.classes])[:16]
 
 
 def _on_split(objective: Objective, settings: TrainSettings, split: Split) -> Objective:

@@ -166,6 +166,8 @@ class TrainSettings(SharedSettings):
             raise SettingsError("--track-test has no effect: --protocol all-domains has no test.")
         if self.epochs and self.steps:
             raise SettingsError("--epochs and --steps both say how long to train. Give one.")
+        if self.init and self.probe_init:
+            raise SettingsError("--init and --probe-init both start the classifier. Give one.")
         if self.w_teacher and not self.teacher:
             raise SettingsError("--w-teacher has no effect without --teacher.")
         if self.cuda_graphs and self.compile is False:

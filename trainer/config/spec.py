@@ -19,6 +19,7 @@ from trainer.data.splits import CHOSEN_DOMAINS, Holdout, Split
 from trainer.methods.base import Sizes
 from trainer.recipe import Recipe
 from trainer.runs.folder import Record, RunFolder
+from trainer.runs.model_file import Start
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class RunSpec:
     index: Index  # less the class that --unlabelled names
     images_hash: str  # of the whole dataset
     teacher: Teacher | None
+    start: Start | None
     cache: Cache | None
     networks: Networks
     holdout: Holdout

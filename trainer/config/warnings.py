@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import partial
 
 import numpy as np
@@ -13,6 +13,7 @@ from featcache.text import counted, some
 from trainer.config.memo import Memo
 from trainer.config.spec import RunSpec
 from trainer.data.splits import Splits
+from trainer.runs.model_file import Start
 
 USUAL_SOURCES = 8
 HEAVY_STEP = 1000  # images; the paper's largest has 160
@@ -28,6 +29,8 @@ def warnings_of(specs: list[RunSpec], splits: Splits, memo: Memo) -> Iterator[st
         return
     yield from _of_heavy_reuse(max(specs, key=_draws_of_an_image))
     yield from _of_heavy_step(max(specs, key=lambda spec: spec.images_a_step))
+    if start := specs[0].start:
+        yield from _of_start(start, specs)
     if specs[0].has_pooled_gt:
         yield (
             "The cache has --probes 0, so GT compares only the means of the maps. That is not the "
@@ -62,6 +65,35 @@ def _of_overlap(spec: RunSpec, splits: Splits, memo: Memo) -> Iterator[str]:
             f"The training images include copies of {counted(leaks, 'test image')}, which flatters "
             "the test accuracy. `dccl data check` names them."
         )
+
+
+def _of_start(start: Start, specs: list[RunSpec]) -> Iterator[str]:
+    index, trained = specs[0].index, start.trained_hashes or set()
+
+    def seen(groups: Iterable[Rows]) -> int:
+        rows = np.unique(np.concatenate([*groups]))
+        return sum(bytes(one) in trained for one in index.files["hash"][rows])
+
+    held_out = dict.fromkeys(name for spec in specs for name in spec.split.held_out)
+    if domains := [name for name in held_out if name in (start.trained_domains or ())]:
+        yield (
+            f"The model of --init trained on {some(domains)}, now held out, which flatters the "
+            "test accuracy. Hold out a domain that it never saw."
+        )
+    elif count := seen(spec.split.test for spec in specs):
+        yield (
+            f"The model of --init trained on {counted(count, 'test image')}, which flatters the "
+            "test accuracy."
+        )
+    if count := seen(group for spec in specs for group in spec.split.validation):
+        yield (
+            f"The model of --init trained on {counted(count, 'image')} that now validate, which "
+            "flatters the validation accuracy and the confidence fitted to it."
+        )
+    if start.trained_hashes is None:
+        yield "The model of --init does not say which images it trained on. Some may now validate."
+    if not set(start.model.classes) & set(index.classes):
+        yield f"The model of --init has none of these classes, but {some(start.model.classes)}."
 
 
 def _draws_of_an_image(spec: RunSpec) -> float:

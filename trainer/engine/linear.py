@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,8 +21,7 @@ from trainer.engine.validation import Scores, mean_scores, scores_of
 # Of the squared weights, for embeddings of unit variance. A tie goes to the stronger.
 PENALTIES = (1.0, 0.1, 0.01, 0.001, 0.0001)
 FAIR_SAMPLE = 60_000
-_ITERATIONS = 100
-_TOLERANCE = 1e-6
+ITERATIONS = 100
 _ROWS_AT_ONCE = 8192
 
 
@@ -60,13 +59,10 @@ class Regression:
         self._labels = labels.to(examples.device).split(_ROWS_AT_ONCE)
         self._count = len(rows)
 
-    def fit(self, classifier: nn.Linear, penalty: float, tolerance: float = 1e-9) -> None:
+    def fit(self, classifier: nn.Linear, penalty: float, **options: Any) -> None:
         """From where it stands. It then takes standardised embeddings, until `unstandardise`."""
         optimizer = torch.optim.LBFGS(
-            classifier.parameters(),
-            max_iter=_ITERATIONS,
-            tolerance_change=tolerance,
-            line_search_fn="strong_wolfe",
+            classifier.parameters(), max_iter=ITERATIONS, line_search_fn="strong_wolfe", **options
         )
 
         def loss() -> Tensor:
@@ -107,7 +103,7 @@ def best_probe(examples: Examples, split: Split, merit: Callable[[Scores], float
     fitted, validation = {}, {}
     with track("Fitting a probe", len(PENALTIES), "penalties") as advance:
         for penalty in PENALTIES:
-            regression.fit(running, penalty, _TOLERANCE)
+            regression.fit(running, penalty, tolerance_change=1e-6, history_size=10)
             fitted[penalty] = classifier = regression.unstandardise(copy.deepcopy(running))
             validation[penalty] = mean_scores(
                 [examples.score(classifier, group) for group in split.validation]
