@@ -1,7 +1,7 @@
 """A pre-trained network that gives its embedding and the maps at its layers."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -96,6 +96,11 @@ class Backbone(nn.Module):
 
     def folded(self, dtype: torch.dtype) -> Folded:
         return [weights for alike in self._alike for weights in fold(alike, dtype)]
+
+    def tune_only(self, names: Collection[str]) -> None:
+        for name, parameter in self.network.named_parameters():
+            parameter.requires_grad_(name in names)
+        self._alike = alike_convolutions(self.network)
 
     def unfolded(self) -> "Backbone":
         """A copy on the CPU whose batch norms are layers of their own again."""

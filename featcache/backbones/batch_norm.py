@@ -47,7 +47,10 @@ def alike_convolutions(network: nn.Module) -> list[list[FoldedConvolution]]:
     groups = defaultdict(list)
     for module in network.modules():
         if isinstance(module, FoldedConvolution):
-            groups[module.weight.shape[1:], module.norm[0].eps].append(module)
+            # Folded with a tuned one, a frozen convolution would get a backward pass too.
+            (norm,) = module.norm
+            is_tuned = tuple(one.requires_grad for one in (module.weight, *norm.parameters()))
+            groups[module.weight.shape[1:], norm.eps, is_tuned].append(module)
     return list(groups.values())
 
 

@@ -130,8 +130,12 @@ def test_only_what_matches_is_tuned(train, live, random_weights, backbone):
     assert all(pattern in name for name in moved)
 
 
-def test_no_gradient_is_computed_below_what_is_tuned(specs):
-    learner, _ = assemble(specs(test_domain="red", algorithm="erm", train_only="layer4")[0])
+def test_no_gradient_is_computed_below_what_is_tuned(specs, live, random_weights):
+    # Its last two stages have filters of one shape, which would be folded together.
+    flags = live | {"backbone": "resnet18", "weights": random_weights("resnet18")}
+    learner, _ = assemble(
+        specs(**flags, test_domain="red", algorithm="erm", train_only="layer4")[0]
+    )
     maps = learner.encode(torch.rand(2, 3, 32, 32)).maps
     assert [one.requires_grad for one in maps] == [False, False, False, False, True]
 

@@ -36,6 +36,8 @@ def _check_tuning(spec: RunSpec, memo: Memo) -> None:
     objective, cache, split = spec.objective, spec.cache, spec.split
     alike = (objective.files_hash, json.dumps(objective.in_effect | {"seed": None}))
     memo.once((alike, spec.networks, len(split.train)), lambda: _check_method(spec))
+    if cache and objective.needs.anchors:
+        cache.require_views()
     if cache and cache.manifest.finished:
         memo.once(cache, lambda: _check_cache(cache))
     if spec.teacher:
@@ -74,6 +76,8 @@ def _check_method(spec: RunSpec) -> None:
         raise SettingsError(f"{name} needs every source in every step. Drop --domains-per-step.")
     if recipe.batch_size < needs.batch_size:
         raise SettingsError(f"{name} needs a --batch-size of {needs.batch_size} or more.")
+    if needs.anchors and not spec.networks.anchor_backbone:
+        backbone.require_layers()
     with torch.random.fork_rng(devices=[]):
         method, backbone = built(spec.objective.method, recipe, spec.sizes(backbone), backbone)
         if recipe.train_only:

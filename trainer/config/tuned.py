@@ -19,5 +19,4 @@ def tune_only(backbone: Backbone, patterns: str) -> None:
                 f"parts of names such as {examples}, with * for any letters."
             )
         tuned |= matching
-    for name, parameter in backbone.network.named_parameters():
-        parameter.requires_grad_(name in tuned)
+    backbone.tune_only(tuned)
