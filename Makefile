@@ -7,7 +7,7 @@ demo: .venv/.installed
 	@echo "To have dccl on your PATH: source .venv/bin/activate"
 
 test: .venv/.installed-dev
-	.venv/bin/pytest
+	.venv/bin/pytest --numprocesses 2 --dist worksteal
 
 lint: .venv/.installed-dev
 	.venv/bin/ruff check .

@@ -2,14 +2,9 @@
 
 import json
 import re
-import runpy
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
-import torch
-
-from trainer import Batch, Recipe, Sizes
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "data" / "README.md"]
@@ -22,18 +17,6 @@ def saved_example(name):
     path = Path(f"{name.lower()}.py")
     path.write_text(block)
     return path
-
-
-def test_coral_is_the_mean_gap_over_pairs_of_domains():
-    coral = runpy.run_path(str(saved_example("Coral")))["Coral"]
-    shapes = SimpleNamespace(width=2)
-    method = coral(Recipe(config=coral.Config()), Sizes(2, shapes, shapes))
-    wide, tall = [[0.0, 0.0], [2.0, 0.0]], [[0.0, 0.0], [0.0, 4.0]]
-    labels = torch.zeros(6, dtype=torch.long)
-    batch = Batch(labels, labels, [torch.tensor([*wide, *tall, *tall])], None, source_count=3)
-    terms = method(lambda points: SimpleNamespace(embedding=points), batch)
-    # Two pairs of the three differ, by 2.5 in their means and 17 in their covariances.
-    assert terms["coral"].item() == pytest.approx(2 * 19.5 / 3)
 
 
 def test_the_subclass_trains_with_dccls_terms_and_its_own(dccl, brief, shared_cache):

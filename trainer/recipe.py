@@ -1,9 +1,11 @@
 """The numbers of one method on one dataset, with every default filled in."""
 
 import dataclasses
+import hashlib
 from dataclasses import dataclass
 from typing import Any
 
+CHOSEN_DOMAINS = "chosen-domains"  # the protocol of any sources and targets but leave-one-out
 SELECTIONS = ("swad", "best-validation", "last", "best-average")
 
 
@@ -68,3 +70,8 @@ _FIELDS = tuple(field.name for field in dataclasses.fields(Recipe))
 RELEASED_OPTIONS = _FIELDS[_FIELDS.index("cdc") :]
 RECIPE_FIELDS = _FIELDS[: _FIELDS.index("config")] + RELEASED_OPTIONS
 LATER_FIELDS = _FIELDS[_FIELDS.index("config") + 1 : _FIELDS.index("cdc")]
+
+
+def seed_hash(*values: int | str) -> int:
+    """As DomainBed seeds its splits and its draws."""
+    return int(hashlib.md5(str(values).encode(), usedforsecurity=False).hexdigest(), 16) % 2**31

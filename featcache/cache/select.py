@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from featcache.backbones.backbone import load_backbone
 from featcache.backbones.description import full_name
@@ -24,11 +24,6 @@ from featcache.settings import flag
 log = logging.getLogger(__name__)
 
 _NO_VIEWS = "it was made with --views 0"
-
-if TYPE_CHECKING:
-    _Unlisted = int | None
-else:
-    _Unlisted = dataclasses.InitVar[int | None]
 
 
 class SeveralCachesError(CacheError):
@@ -47,12 +42,7 @@ class CacheRequest:
     image_size: int | None = None
     augment: str | None = None  # None also says that the run takes no anchors
     flip: bool | None = None
-    # At least so many; 0 asks for the plain images' embeddings, which every cache has. It is no
-    # field, and so not in `asdict`: sweeps hash that, and give a build its views themselves.
-    views: _Unlisted = None
-
-    def __post_init__(self, views: int | None = None) -> None:  # noqa: RUF033
-        object.__setattr__(self, "views", views)
+    views: int | None = None  # at least; 0 asks for the plain embeddings, which every cache has
 
     @functools.cached_property
     def listing(self) -> Listing | None:
@@ -64,7 +54,6 @@ class CacheRequest:
     @property
     def build_command(self) -> str:
         values = dataclasses.asdict(self) | {"dataset": self.dataset or "NAME_OR_FOLDER"}
-        values["views"] = self.views
         defaults = {
             "cache_dir": Path("caches"),
             "data_dir": Path("data"),

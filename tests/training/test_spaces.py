@@ -5,7 +5,8 @@ from typing import ClassVar
 import pytest
 
 from trainer import Erm
-from trainer.methods.spaces import drawn, seed_hash
+from trainer.methods.spaces import drawn
+from trainer.recipe import seed_hash
 
 COMMON = {"lr": 2.702893e-5, "batch_size": 39, "weight_decay": 4.483288e-4, "dropout": 0.5}
 

@@ -3,6 +3,7 @@
 import dataclasses
 import shutil
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,6 +18,8 @@ from trainer import TrainSettings
 from trainer.config.resolver import resolve
 from trainer.engine.assembly import assemble
 from trainer.engine.teacher import Teaching
+
+SAM = str(Path(__file__).parents[2] / "examples/methods/sam.py")
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +68,16 @@ def test_the_term_falls_and_changes_the_model(train, teacher):
 
 @pytest.mark.parametrize(
     ("algorithm", "passes"),
-    [("dccl", 2), ("miro", 1), ("irm", 1), ("mixup", 2), ("fish", 3), ("mldg", 5), ("dann", 1)],
+    [
+        ("dccl", 2),
+        ("miro", 1),
+        ("irm", 1),
+        ("mixup", 2),
+        ("fish", 3),
+        ("mldg", 5),
+        ("dann", 1),
+        (SAM, 2),
+    ],
 )
 def test_any_method_is_taught_and_few_need_another_pass(spec_of, monkeypatch, algorithm, passes):
     flags = {"augment": "aggressive"} if algorithm == "miro" else {}

@@ -29,6 +29,10 @@ _RESERVED = {
     "grid",
     "variant",
     "choose",
+    "draws",
+    "teacher_backbone",
+    "teacher_image_size",
+    "teacher_weights",
     "metric",
 }
 

@@ -154,11 +154,12 @@ def cache_request(settings: TrainSettings) -> CacheRequest:
     """What a cache must be to serve these settings."""
     objective = resolve_objective(settings)
     is_other = settings.anchor_backbone is not None
+    backbone = settings.backbone or (None if settings.cache else objective.method.default_backbone)
     return CacheRequest(
         dataset=settings.dataset,
         data_dir=settings.data_dir,
         cache_dir=settings.cache_dir,
-        backbone=settings.anchor_backbone if is_other else settings.backbone,
+        backbone=settings.anchor_backbone if is_other else backbone,
         weights=settings.anchor_weights if is_other else settings.weights,
         image_size=settings.image_size,
         augment=objective.recipe.augment if objective.needs.anchors else None,

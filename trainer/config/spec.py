@@ -15,9 +15,9 @@ from featcache.device.runtime import Runtime
 from trainer.config.networks import Networks
 from trainer.config.objective import Objective
 from trainer.config.teacher import Teacher
-from trainer.data.splits import CHOSEN_DOMAINS, Holdout, Split
+from trainer.data.splits import Holdout, Split
 from trainer.methods.base import Sizes
-from trainer.recipe import Recipe
+from trainer.recipe import CHOSEN_DOMAINS, Recipe
 from trainer.runs.folder import Record, RunFolder
 from trainer.runs.model_file import Start
 

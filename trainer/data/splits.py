@@ -1,6 +1,5 @@
 """Which rows train, validate and test: DomainBed's protocol, or a WILDS set's own."""
 
-import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,9 +13,9 @@ from featcache.errors import DatasetError, SettingsError
 from featcache.settings import nearest
 from featcache.stores.table import Rows
 from trainer.data.labels import NO_LABEL, without_label
+from trainer.recipe import CHOSEN_DOMAINS, seed_hash
 
 LEAVE_ONE_OUT = "leave-one-out"
-CHOSEN_DOMAINS = "chosen-domains"
 OFFICIAL = "official"
 OFFICIAL_TEST = "test"
 ALL_DOMAINS = "all-domains"
@@ -206,9 +205,7 @@ def recorded_split(listing: Listing, record: Mapping[str, Any]) -> Split:
 
 def domain_split(count: int, seed: int, domain: int) -> tuple[Rows, Rows]:
     """A domain's training and validation places, exactly as DomainBed draws them."""
-    text = str((seed, domain)).encode()
-    state = int(hashlib.md5(text, usedforsecurity=False).hexdigest(), 16) % 2**31
-    order = np.random.RandomState(state).permutation(count)
+    order = np.random.RandomState(seed_hash(seed, domain)).permutation(count)
     validating = int(_VALIDATION_SHARE * count)
     return order[validating:], order[:validating]
 

@@ -16,8 +16,9 @@ from torch import Tensor
 import featcache
 from featcache.stores.table import Rows
 from trainer.config.spec import RunSpec
-from trainer.data.splits import CHOSEN_DOMAINS, Split
+from trainer.data.splits import Split
 from trainer.engine.validation import Scored, Scores, mean_scores
+from trainer.recipe import CHOSEN_DOMAINS
 from trainer.runs.calibration import Calibration, calibration_errors
 from trainer.runs.folder import Record
 from trainer.runs.model_file import SavedModel, SavedProbe, save_model

@@ -101,22 +101,22 @@ class _TaughtStep:
     def __init__(self, learner: TaughtLearner, batch: TaughtBatch, optimizers: Optimizers) -> None:
         self._learner, self._batch, self._optimizers = learner, batch, optimizers
         self._view = batch.fresh[0] if batch.fresh or not batch.anchored else batch.anchored.images
-        self._embedding: Tensor | None = None
+        self.embedding: Tensor | None = None
         self.term: Tensor | None = None
         self.has_descended = False
 
     def saw(self, images: Tensor, features: Features) -> None:
         if images is self._view and features.embedding.requires_grad:
-            self._embedding = features.embedding
+            self.embedding = features.embedding
 
     def descend(self, loss: Tensor, *names: str) -> None:
-        learner, seen = self._learner, self._embedding
+        learner, seen = self._learner, self.embedding
         if self.term is None and (not names or learner.tuning.intersection(names)):
             embedding = learner.encode(self._view).embedding if seen is None else seen
             self.term = 1 - F.cosine_similarity(learner.head(embedding), self._batch.targets).mean()
             loss, names = loss + learner.weight * self.term, names and (*names, TERM)
         self._optimizers.descend(loss, *names)
-        self._embedding, self.has_descended = None, True
+        self.embedding, self.has_descended = None, True
 
 
 class _Watched:
@@ -139,3 +139,8 @@ class _Watched:
 class _Joined(Optimizers):
     def __init__(self, optimizers: Optimizers, step: _TaughtStep) -> None:
         vars(self).update(vars(optimizers), descend=step.descend)
+        self._step = step
+
+    def gradients(self, loss: Tensor, parameters: Sequence[Tensor]) -> list[Tensor]:
+        self._step.embedding = None  # this frees its graph
+        return super().gradients(loss, parameters)

@@ -1,12 +1,12 @@
 """DomainBed's random search (Gulrajani and Lopez-Paz 2021), draw for draw."""
 
-import hashlib
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from trainer.methods.base import Distribution, Method
+from trainer.recipe import seed_hash
 
 _COMMON: dict[str, Distribution] = {
     "lr": lambda random: 10 ** random.uniform(-5, -3.5),
@@ -38,11 +38,6 @@ def drawn(method: type[Method], benchmark: str | None, draw: int, trial: int) ->
 def space_of(method: type[Method], benchmark: str | None = None) -> dict[str, Distribution]:
     space = _COMMON | _BY_BENCHMARK.get(benchmark, {}) | _inherited(method, "search_space")
     return {name: distribution for name, distribution in space.items() if distribution}
-
-
-def seed_hash(*values: int | str) -> int:
-    """As DomainBed seeds its splits and its draws."""
-    return int(hashlib.md5(str(values).encode(), usedforsecurity=False).hexdigest(), 16) % 2**31
 
 
 def _inherited(method: type[Method], attribute: str) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from featcache.text import counted
+from trainer.recipe import CHOSEN_DOMAINS
 from trainer.reports.inventory import Inventory, LeftOut
 from trainer.reports.labels import (
     Description,
@@ -22,7 +23,7 @@ from trainer.reports.overview import overviews
 from trainer.reports.published import published_for, quoted_beside
 from trainer.reports.table import Layout, Row, Source, Table
 from trainer.runs.rules import Search, searches_under_rules
-from trainer.runs.run import CHOSEN_DOMAINS, Run, State
+from trainer.runs.run import Run, State
 from trainer.runs.search import PAPER_GRID, Pool, Rule, entries, grids, grouped, rankings, searches
 
 _BY_RULE = {

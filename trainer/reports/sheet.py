@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 from featcache.errors import one_line
 from featcache.text import counted
+from trainer.recipe import CHOSEN_DOMAINS
 from trainer.reports.labels import in_sentences
 from trainer.reports.methods import block
 from trainer.reports.published import SOURCE
 from trainer.reports.report import Report
 from trainer.reports.table import Cells, Column, Estimate, Quoted, Row, Source, Table
-from trainer.runs.run import CHOSEN_DOMAINS, State
+from trainer.runs.run import State
 from trainer.runs.search import grouped
 
 NOTHING = "-"

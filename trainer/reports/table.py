@@ -7,9 +7,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from trainer.recipe import CHOSEN_DOMAINS
 from trainer.reports.labels import Description
 from trainer.runs.rules import Pick, Search
-from trainer.runs.run import CHOSEN_DOMAINS, Run, State
+from trainer.runs.run import Run, State
 
 
 class Source(StrEnum):

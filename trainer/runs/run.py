@@ -6,6 +6,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any, Self
 
+from trainer.recipe import CHOSEN_DOMAINS
 from trainer.runs.folder import Record, RunError, RunFolder
 
 # With the recipe, these decide a result. Runs are pooled only if they agree in all of them.
@@ -23,7 +24,6 @@ _DECIDING: dict[str, Any] = {
     "anchor_weights_hash": str | None,
     "cache_identity": str | None,
 }
-CHOSEN_DOMAINS = "chosen-domains"  # as in trainer.data.splits, which is slow to import
 
 _FACTS = ("dataset", "benchmark", "images", "test_domain", "seed", "steps")
 _TEST_SCORES = ("test_accuracy", "test_macro_f1", "test_worst_domain_accuracy")

@@ -14,6 +14,8 @@ from featcache.settings import BuildSettings
 from trainer.config.resolver import cache_request
 from trainer.sweeps.rows import Row
 
+_NEUTRAL = [("flip", None), ("flip", True), ("views", None)]  # released wishes had neither key
+
 
 @dataclass(frozen=True)
 class NeededCache:
@@ -27,9 +29,8 @@ def wish(row: Row) -> str:
     request = {
         name: str(value)
         for name, value in dataclasses.asdict(_request(row)).items()
-        if name != "flip" or value is False
+        if (name, value) not in _NEUTRAL
     }
-    request |= {"views": "0"} if row.settings.is_probe else {}
     return digest([request, row.cache_settings, str(row.settings.cache)])[:16]
 
 
@@ -46,10 +47,12 @@ def choose_caches(rows: list[Row], earlier: dict[str, Path]) -> dict[str, Needed
         request = _request(row)
         chosen[key] = (
             _existing(row, request, earlier.get(key))
-            or by_images.get(request)
+            or by_images.get(dataclasses.replace(request, views=None))
             or _to_build(row, request, plans)
         )
-        by_images.setdefault(dataclasses.replace(request, augment=None, flip=None), chosen[key])
+        by_images.setdefault(
+            dataclasses.replace(request, augment=None, flip=None, views=None), chosen[key]
+        )
     return chosen
 
 
@@ -78,12 +81,10 @@ def _to_build(
     row: Row, request: CacheRequest, plans: dict[BuildSettings, BuildPlan]
 ) -> NeededCache:
     """`plans` spares reading every image again for a cache that differs only in its jitter."""
-    stored = row.cache_settings
-    if row.settings.is_probe and not stored.keys() & {"views", "probes", "view_seed"}:
-        stored = stored | {"views": 0}
+    if row.cache_settings.keys() & {"probes", "view_seed"}:  # these say how to store views
+        request = dataclasses.replace(request, views=None)
     settings = BuildSettings(
-        **dataclasses.asdict(request),
-        **stored,
+        **dataclasses.asdict(request) | row.cache_settings,
         skip_unreadable=row.settings.skip_unreadable,
         device=row.settings.device,
         precision=row.settings.precision,
