@@ -1,6 +1,7 @@
 import errno
 import json
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -134,6 +135,16 @@ def test_an_export_of_the_first_release_still_predicts(dccl, learnt, source):
     assert "Name its run" in dccl("predict", "old", source, unknown=0.1, fails=True).err
     start = read_start(Path("old"))
     assert (start.trained_hashes, start.trained_domains) == (None, None)
+
+
+def test_an_export_outlives_the_folder_of_its_backbone(dccl, trained, learnt, source):
+    dccl("export", learnt["path"], "base")
+    run = trained(cache=None, dataset=source, backbone="local-dir:base", image_size=32, algorithm="erm")
+    expected = dccl("predict", run["path"], source, "--json").json
+    dccl("export", run["path"], "out")
+    shutil.rmtree("base")
+    assert dccl("predict", "out", source, "--json").json == expected
+    assert str(Path.cwd()) not in Path("out/config.json").read_text()
 
 
 def test_a_damaged_export_is_refused(dccl, learnt, source):

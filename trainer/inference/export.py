@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import fuse_linear_bn_eval
 
+from featcache.backbones.description import LOCAL, split_source
+from featcache.backbones.sources import blueprint
 from featcache.backbones.weights import network_options
 from featcache.datasets.images import canvas_size
 from featcache.durable import is_vacant, placed_whole
@@ -57,11 +59,11 @@ def export(run: Path, destination: Path, *, onnx: bool = False) -> Record:
 
 
 def _description(model: TrainedModel) -> Record:
-    record, calibration = model.record, model.calibration
+    record, calibration, name = model.record, model.calibration, model.members[0].backbone.name
     return {
         "decoding": model.members[0].decoding,
         "canvas_size": canvas_size(model.image_size),
-        "backbone": model.members[0].backbone.name,
+        "backbone": LOCAL if split_source(name)[0] == LOCAL else name,
         "temperature": calibration and calibration.temperature,
         "training": {key: record[key] for key in ("algorithm", *_TRAINING) if key in record}
         | {"unlabelled": model.unlabelled},
@@ -94,7 +96,7 @@ def as_timm(saved: SavedModel, head: nn.Module | None) -> tuple[nn.Module, Recor
             "it cannot hold this model. Use `dccl predict`."
         ) from error
     return network, {
-        "architecture": backbone.name.partition(".")[0],
+        "architecture": blueprint(backbone.name).architecture,
         "num_classes": outputs,
         "label_names": saved.classes,
         "model_args": options,

@@ -135,6 +135,10 @@ def _refuse_strangers(models: list[TrainedModel], ensemble: bool) -> None:
             raise RunError(
                 f"{first.path} and {model.path} differ in --unlabelled, and so in classes."
             )
+        if not ensemble and len({one.record["recipe"].get("init") for one in (first, model)}) > 1:
+            raise RunError(
+                f"{first.path} and {model.path} went on from different models. Use --ensemble."
+            )
         if not ensemble and model.members[0].method:
             raise RunError(f"{model.path} predicts in its own way. Use --ensemble.")
         if not (ensemble or isinstance(model.members[0].classifier, nn.Linear)):

@@ -8,6 +8,7 @@ from typing import Any
 import timm
 from torch import Tensor
 
+from featcache.backbones.description import LOCAL, full_name
 from trainer.runs.folder import Record, RunError
 
 CONFIG = "config.json"
@@ -45,10 +46,10 @@ def read_export(path: Path) -> ExportFolder:
     try:
         config = json.loads((path / CONFIG).read_bytes())
         own, timms = config["dccl"], config["pretrained_cfg"]
-        basics = {
-            "algorithm": "export",
-            "backbone": own.get("backbone") or _tagged(config["architecture"], timms),
-        }
+        backbone = own.get("backbone") or _tagged(config["architecture"], timms)
+        if backbone == LOCAL:  # that folder stayed behind, and this one says all that it did
+            backbone = full_name(f"{LOCAL}:{path}")
+        basics = {"algorithm": "export", "backbone": backbone}
         preprocessing = {"decoding": own["decoding"], "image_size": timms["input_size"][-1]}
         record = basics | preprocessing | own.get("training", {})
         description = basics | {
