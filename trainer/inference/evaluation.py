@@ -94,7 +94,7 @@ def _scores(judged: Judged) -> Record:
     np.add.at(confusion, (labels, predictions), 1)
     scores: Record = dict.fromkeys(["accuracy", "mean_domain_accuracy", "macro_f1", "calibration"])
     if len(labels):
-        logits, calibration = judged.answers.logits[known], model.calibration
+        logits, calibration = judged.answers.logits[torch.from_numpy(known)], model.calibration
         scores = {
             "accuracy": float(is_right.mean()),
             "mean_domain_accuracy": float(np.mean([one["accuracy"] for one in by_domain.values()])),

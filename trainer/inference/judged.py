@@ -40,7 +40,7 @@ class Judged:
 
     @property
     def is_mistake(self) -> NDArray[np.bool_]:
-        return np.logical_and(self.is_known, self.predictions != self.labels)
+        return np.asarray(self.is_known & (self.predictions != self.labels))
 
     def truth(self, place: int) -> str:
         """In the model's spelling, if it has that class."""

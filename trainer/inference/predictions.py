@@ -99,15 +99,13 @@ def predictions_of(
     logits, calibration = answers.logits, model.calibration
     ranked = logits.argsort(dim=1, descending=True, stable=True)[:, : top or 1]
     probabilities = logits.softmax(dim=1).gather(1, ranked).tolist()
-    confidences = calibration and calibration.confidences(logits).gather(1, ranked).tolist()
+    confidences: list[list[float | None]] = [[None] * ranked.shape[1]] * len(ranked)
+    if calibration:
+        confidences = calibration.confidences(logits).gather(1, ranked).tolist()
     predictions = []
     for row, largest in enumerate(answers.largest_logits.tolist()):
-        guesses = [
-            Guess(
-                model.classes[label], probabilities[row][at], confidences and confidences[row][at]
-            )
-            for at, label in enumerate(ranked[row].tolist())
-        ]
+        labels = [model.classes[label] for label in ranked[row].tolist()]
+        guesses = list(map(Guess, labels, probabilities[row], confidences[row]))
         best = replace(guesses[0], label=UNKNOWN) if largest < threshold else guesses[0]
         predictions.append(Prediction(**vars(best), top=tuple(guesses) if top else ()))
     return predictions
