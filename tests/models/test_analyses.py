@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import timm
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -111,6 +112,14 @@ def test_a_vits_map_covers_its_patches(random_weights):
     _, heat = activation_maps(model, torch.rand(4, 3, 64, 64))
     assert heat.shape == (4, 4, 4)
     assert heat.sum() > 0
+
+
+def test_a_swins_map_has_its_channels_last():
+    name = "swin_tiny_patch4_window7_224"
+    network = timm.create_model(name, img_size=96, embed_dim=24, depths=(1,) * 4, num_classes=0)
+    backbone = Backbone(name, network, 96)
+    model = SavedModel(backbone, torch.nn.Linear(backbone.shapes.width, 2), [], "viewer", "erm")
+    assert activation_maps(model, torch.rand(2, 3, 96, 96))[1].shape == (2, 3, 3)
 
 
 def test_cam_draws_held_out_images_of_every_class(dccl, learnt):

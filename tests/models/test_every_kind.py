@@ -65,6 +65,8 @@ def test_unlabelled_images_are_never_scored(dccl, trained, shared_cache, source)
         assert (found["accuracy"], found["unknown"]) == (one["test_accuracy"], None)
     assert dccl("evaluate", taught["path"], "--json", all_images=True).json["images"] == 36
     assert [len(read_start(one["path"]).trained_hashes) for one in (plain, taught)] == [20, 32]
+    assert read_start(Path("exported")).record["model_labelled"]
+    assert made["model_labelled"] == made["runs"][1]["chosen"]
     found = dccl("analyze", "connectivity", taught["path"], "--json").json
     assert list(found["by_class"]) == ["disc", "post"]
     refused = dccl("soup", plain["path"], trained()["path"], out="other", fails=True)

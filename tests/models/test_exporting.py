@@ -139,7 +139,9 @@ def test_an_export_of_the_first_release_still_predicts(dccl, learnt, source):
 
 def test_an_export_outlives_the_folder_of_its_backbone(dccl, trained, learnt, source):
     dccl("export", learnt["path"], "base")
-    run = trained(cache=None, dataset=source, backbone="local-dir:base", image_size=32, algorithm="erm")
+    run = trained(
+        cache=None, dataset=source, backbone="local-dir:base", image_size=32, algorithm="erm"
+    )
     expected = dccl("predict", run["path"], source, "--json").json
     dccl("export", run["path"], "out")
     shutil.rmtree("base")

@@ -66,7 +66,7 @@ def _description(model: TrainedModel) -> Record:
         "backbone": LOCAL if split_source(name)[0] == LOCAL else name,
         "temperature": calibration and calibration.temperature,
         "training": {key: record[key] for key in ("algorithm", *_TRAINING) if key in record}
-        | {"unlabelled": model.unlabelled},
+        | {"unlabelled": model.unlabelled, "model_labelled": model.is_model_labelled},
     }
 
 

@@ -73,8 +73,19 @@ class TrainedModel:
     @property
     def unlabelled(self) -> str | None:
         """The class folder or label that its run took for no label."""
-        name: str | None = self.record.get("recipe", self.record).get("unlabelled")
+        name: str | None = self._settings.get("unlabelled")
         return name
+
+    @property
+    def is_model_labelled(self) -> bool:
+        """Whether some images that it trained on had their labels from a teacher."""
+        return bool(self._settings.get("model_labelled"))
+
+    @property
+    def _settings(self) -> Record:
+        """A soup or an export has no recipe, and keeps these two beside its other keys."""
+        settings: Record = self.record.get("recipe", self.record)
+        return settings
 
     def only_member(self, purpose: str) -> SavedModel:
         if len(self.members) > 1:

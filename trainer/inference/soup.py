@@ -99,6 +99,7 @@ def make_soup(runs: Sequence[Path], out: Path, settings: UseSettings, *, ensembl
         "precision": soup.runtime.precision,
         "algorithm": "ensemble" if ensemble else "soup",
         "unlabelled": soup.unlabelled,
+        "model_labelled": any(models[number].is_model_labelled for number in chosen),
         "networks": len(soup.members),
         "runs": [
             {"path": str(run), f"val_{metric}": alone[number], "chosen": number in chosen}
