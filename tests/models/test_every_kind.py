@@ -73,6 +73,14 @@ def test_unlabelled_images_are_never_scored(dccl, trained, shared_cache, source)
     assert "--unlabelled" in refused.err
 
 
+def test_a_model_remembers_what_its_start_trained_on(dccl, trained, learnt):
+    flags = {"train_domain": "green", "algorithm": "erm"}
+    later = trained(**flags, init=learnt["path"])["path"]
+    start = read_start(later)
+    assert (start.trained_domains, len(start.trained_hashes)) == ({"blue", "green"}, 30)
+    assert "different models" in dccl("soup", later, trained(**flags)["path"], fails=True).err
+
+
 def test_a_context_is_a_shuffled_batch_of_one_domain():
     rows, seen = np.arange(100, 300), []
 

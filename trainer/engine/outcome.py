@@ -60,6 +60,8 @@ def conclude(
     scores.pop("oracle_test_accuracy", None)
     calibration, scores["calibration"] = calibrate(validation, tests)
     seen = Seen.of(spec.index, spec.split)
+    if start := spec.start:
+        seen |= Seen(start.trained_hashes or frozenset(), start.trained_domains or frozenset())
     save_model(spec.folder.model, replace(model, calibration=calibration, seen=seen))
     seconds = {"seconds": time.monotonic() - started}
     spec.folder.write_result(spec.heading() | scores | facts | seconds | _machine(spec))
