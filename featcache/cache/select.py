@@ -180,7 +180,8 @@ def _misfits(manifest: Manifest, request: CacheRequest) -> list[str]:
     if request.augment and not identity.views:
         problems.append(f"{_NO_VIEWS}, so it holds no anchors")
     elif request.flip not in (None, identity.flip) and identity.views:
-        problems.append(f"it was made {'without' if identity.flip else 'with'} --no-flip")
+        has_it = "without --no-flip" if identity.flip else "with --no-flip, so give that here too"
+        problems.append(f"it was made {has_it}")
     if identity.views < (request.views or 0):
         problems.append(f"it was made with --views {identity.views}, not {request.views}")
     if request.weights and not problems and not _has_weights(manifest, request.weights):

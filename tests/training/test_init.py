@@ -45,3 +45,18 @@ def test_a_probe_is_a_start(dccl, train, shared_cache):
     (probe,) = dccl("probe", "--json", cache=shared_cache, test_domain="red", device="cpu").json
     tuned = train(init=probe["path"], algorithm="erm", lr=1e-12, steps=1)
     assert tuned.result["val_loss"] == pytest.approx(probe["val_loss"], abs=0.02)
+
+
+def test_what_a_model_saw_passes_to_those_that_go_on_from_it(train):
+    flags = {"algorithm": "erm", "steps": 1}
+    first = train(test_domain=None, protocol="all-domains", **flags)
+    second = train(init=first.folder.path, **flags)
+    assert "trained on red, now held out" in train(init=second.folder.path, **flags).messages
+
+
+def test_a_method_keeps_the_layers_that_it_predicts_with(train):
+    old = train(algorithm="mtl", lr=1e-3)
+    new = train(init=old.folder.path, algorithm="mtl", lr=1e-12, steps=1)
+    name = "method.of_domain.weight"
+    assert torch.allclose(new.weights[name], old.weights[name], atol=1e-6)
+    assert "layers of its method's own" in train(init=old.folder.path, steps=1).messages

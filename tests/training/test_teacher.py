@@ -1,6 +1,7 @@
 """--teacher and --unlabelled: what they add, and what may never reach training."""
 
 import dataclasses
+import shlex
 import shutil
 import signal
 from pathlib import Path
@@ -147,14 +148,16 @@ def test_a_taught_run_resumes_exactly_and_is_marked(train, teacher, at_step):
     assert resumed.result["departures"]["model_labelled"] is True
 
 
-def test_rows_are_matched_by_content(train, teach, teacher, shared_cache, tmp_path):
+def test_rows_are_matched_by_content(dccl, train, teach, teacher, shared_cache, tmp_path):
     renamed = shutil.copytree(shared_cache.parents[1] / "shapes", tmp_path / "renamed")
     (renamed / "blue").rename(renamed / "violet")
     flags = {"algorithm": "erm", "steps": 2}
     same = train(teacher=teach(renamed), out="other", **flags)
     assert same.model_bytes == train(teacher=teacher, **flags).model_bytes
     shutil.rmtree(renamed / "green")
-    assert "a cache of other images" in train(teacher=teach(renamed), fails=True)
+    error = train(teacher=teach(renamed), fails=True)
+    assert "a cache of other images" in error
+    assert dccl(*shlex.split(error.splitlines()[-1])[1:], "--json").json["path"] == str(teacher)
 
 
 def test_a_folder_without_labels_is_no_class(dccl, train, teach, tiny, tmp_path):
@@ -174,4 +177,7 @@ def test_a_folder_without_labels_is_no_class(dccl, train, teach, tiny, tmp_path)
     assert taught.result["recipe"]["model_labelled"]
     probes = dccl("probe", "--json", cache=teach(photos), unlabelled="new", device="cpu").json
     assert [one["test_domain"] for one in probes] == ["green", "red"]
+    assert "mean" in dccl("probe", cache=teach(photos), unlabelled="new", device="cpu").out
+    flags_of_one = {"cache": teach(photos), "unlabelled": "new", "train_domain": "red"}
+    assert dccl("probe", "--json", **flags_of_one).json[0]["test_domains"] == ["green"]
     assert "Did you mean new?" in train(**flags | {"unlabelled": "neww"}, fails=True)

@@ -68,6 +68,8 @@ def _check_method(spec: RunSpec) -> None:
             f"--positives {recipe.positives} needs two source domains, and there is one."
         )
     sources = spec.images_a_step // recipe.batch_size
+    if recipe.positives != "any" and sources == 1 < len(groups):
+        raise SettingsError(f"--positives {recipe.positives} needs two domains in a step.")
     if sources < needs.sources:
         raise SettingsError(
             f"{name} needs {needs.sources} source domains, and a batch has {sources}."

@@ -71,7 +71,7 @@ class Objective:
     def lasting(self, epochs: int, steps_an_epoch: float, eval_every: int | None) -> "Objective":
         """Runs of as many epochs compare, although each held-out domain leaves other steps."""
         steps = math.ceil(epochs * steps_an_epoch)
-        usual = min(self.recipe.eval_every, math.ceil(steps / _VALIDATIONS_IN_EPOCHS))
+        usual = min(self.recipe.eval_every, max(1, steps // _VALIDATIONS_IN_EPOCHS))
         recipe = replace(self.recipe, steps=steps, eval_every=eval_every or usual)
         derived = ("steps",) if eval_every else ("steps", "eval_every")
         in_effect = {name: one for name, one in self.in_effect.items() if name not in derived}

@@ -115,6 +115,8 @@ def _like_the_start(settings: TrainSettings, start: Start) -> TrainSettings:
         raise SettingsError(f"--init {settings.init} is a {backbone.name}. Drop --backbone.")
     if settings.takes_cache:
         return dataclasses.replace(settings, backbone=backbone.name)
+    if settings.weights and not resolve_objective(settings).needs.anchors:
+        raise SettingsError("--weights has no effect: --init gives the weights. Leave it out.")
     # The anchors stay those of the pre-trained weights.
     file = start.record.get("weights_file")
     return dataclasses.replace(

@@ -15,7 +15,8 @@ from featcache.device.runtime import Runtime
 from trainer.config.networks import Networks
 from trainer.config.objective import Objective
 from trainer.config.teacher import Teacher
-from trainer.data.splits import Holdout, Split
+from trainer.data.labels import labelled_domains
+from trainer.data.splits import LEAVE_ONE_OUT, Holdout, Split
 from trainer.methods.base import Sizes
 from trainer.recipe import CHOSEN_DOMAINS, Recipe
 from trainer.runs.folder import Record, RunFolder
@@ -109,7 +110,7 @@ class RunSpec:
             "source": str(index.source),
             "benchmark": index.benchmark,
             "images": len(index),
-            "domains": index.domains,
+            "domains": self._domains,
             "seed": objective.recipe.seed,
             "steps": 0 if objective.is_probe else objective.recipe.steps,
             "selection": objective.selection,
@@ -120,6 +121,12 @@ class RunSpec:
             **self.networks.files,
             "cache": _cache_facts(cache) if cache else None,
         }
+
+    @property
+    def _domains(self) -> tuple[str, ...]:
+        """A table of leave-one-out runs is complete without a domain that has no labels."""
+        has_gaps = "unlabelled" in self.objective.in_effect and self.protocol == LEAVE_ONE_OUT
+        return labelled_domains(self.index) if has_gaps else self.index.domains
 
     def _deciding(self) -> Record:
         """All that decides the result, and no more. Finished runs are found by the hash of this,

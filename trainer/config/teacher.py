@@ -1,6 +1,6 @@
 """A teacher: the cached embeddings of another network, matched to a run's images by content."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -35,12 +35,12 @@ class Teacher:
 
     def refuse_unless_it_has(self, rows: Rows) -> None:
         if len(missing := np.sort(rows[self._own_rows[rows] == _MISSING])):
-            of, paths = self.cache.identity, [self.index.paths[row] for row in missing]
+            paths, manifest = [self.index.paths[row] for row in missing], self.cache.manifest
+            origin = replace(manifest.origin, source=str(self.index.source))
             raise CacheError(
                 f"The teacher {self.cache.path} is a cache of other images: it lacks "
                 f"{counted(len(missing), 'source image')} of {self.index.name} ({some(paths)}). "
-                f"Build one of these with `dccl cache build --views 0 --backbone {of.backbone} "
-                f"--image-size {of.image_size}` and this --dataset."
+                f"Build one of these:\n  {replace(manifest, origin=origin).build_command(self.cache.path)}"
             )
 
     @cached_property

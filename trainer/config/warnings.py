@@ -31,6 +31,7 @@ def warnings_of(specs: list[RunSpec], splits: Splits, memo: Memo) -> Iterator[st
     yield from _of_heavy_step(max(specs, key=lambda spec: spec.images_a_step))
     if start := specs[0].start:
         yield from _of_start(start, specs)
+    yield from _of_views(specs[0])
     if specs[0].has_pooled_gt:
         yield (
             "The cache has --probes 0, so GT compares only the means of the maps. That is not the "
@@ -67,6 +68,19 @@ def _of_overlap(spec: RunSpec, splits: Splits, memo: Memo) -> Iterator[str]:
         )
 
 
+def _of_views(spec: RunSpec) -> Iterator[str]:
+    """A run without anchors takes any cache's pixels, and draws views of its own."""
+    if spec.cache is None or not (cached := spec.cache.identity).views:
+        return
+    if spec.objective.recipe.flip and not cached.flip:
+        yield "The cache was built with --no-flip, but this run mirrors its views. Add --no-flip."
+    if cached.augment == "none" != spec.objective.recipe.augment:
+        yield (
+            "The cache was built with --augment none, but this run jitters colours. Add "
+            "--augment none."
+        )
+
+
 def _of_start(start: Start, specs: list[RunSpec]) -> Iterator[str]:
     index, trained = specs[0].index, start.trained_hashes or set()
 
@@ -89,6 +103,12 @@ def _of_start(start: Start, specs: list[RunSpec]) -> Iterator[str]:
         yield (
             f"The model of --init trained on {counted(count, 'image')} that now validate, which "
             "flatters the validation accuracy and the confidence fitted to it."
+        )
+    spec, origin = specs[0], start.record.get("weights_hash")
+    if spec.objective.needs.anchors and origin not in (None, spec.networks.identity[1]):
+        yield (
+            "The model of --init began from other weights than those that anchor this run. If "
+            "that is not meant, name them with --weights."
         )
     if start.trained_hashes is None:
         yield "The model of --init does not say which images it trained on. Some may now validate."

@@ -29,3 +29,9 @@ def without_label(images: Images, name: str | None) -> Images:
     gone, labels = images.classes.index(name), images.labels
     renumbered = np.where(labels == gone, NO_LABEL, labels - (labels > gone)).astype(np.int32)
     return replace(images, classes=tuple(c for c in images.classes if c != name), labels=renumbered)
+
+
+def labelled_domains(images: Listing) -> tuple[str, ...]:
+    """Those that can be tested on."""
+    numbers = np.unique(images.domain_ids[images.labels != NO_LABEL])
+    return tuple(images.domains[number] for number in numbers)

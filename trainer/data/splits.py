@@ -12,7 +12,7 @@ from featcache.datasets.index import PARTS, Listing
 from featcache.errors import DatasetError, SettingsError
 from featcache.settings import nearest
 from featcache.stores.table import Rows
-from trainer.data.labels import NO_LABEL, without_label
+from trainer.data.labels import NO_LABEL, labelled_domains, without_label
 from trainer.recipe import CHOSEN_DOMAINS, seed_hash
 
 LEAVE_ONE_OUT = "leave-one-out"
@@ -83,8 +83,7 @@ def holdouts(
             f"--protocol {ALL_DOMAINS} trains without a test."
         )
     if not (tests or sources):
-        testable = np.unique(listing.domain_ids[listing.labels != NO_LABEL])
-        return [Holdout(protocol, (listing.domains[number],)) for number in testable]
+        return [Holdout(protocol, (name,)) for name in labelled_domains(listing)]
     return [_chosen(listing, _named_domains(listing, tests, "--test-domain"), sources)]
 
 
@@ -92,7 +91,8 @@ def _chosen(listing: Listing, tests: tuple[str, ...], sources: tuple[str, ...]) 
     if both := [name for name in tests if name in sources]:
         raise SettingsError(f"{both[0]} is both a --train-domain and a --test-domain. Keep one.")
     others = tuple(name for name in listing.domains if name not in (*tests, *sources))
-    tests, sources = tests or others, sources or others
+    testable = labelled_domains(listing)
+    tests, sources = tests or tuple(one for one in others if one in testable), sources or others
     if not sources:
         raise SettingsError("--test-domain names every domain, and none is left to train on.")
     if not tests:

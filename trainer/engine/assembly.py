@@ -20,7 +20,7 @@ from trainer.engine.encoder import Encoder, needs_checkpointing
 from trainer.engine.learner import Learner
 from trainer.engine.loop import seed_generators
 from trainer.engine.memory import refuse_unless_it_fits
-from trainer.engine.start import take_classifier
+from trainer.engine.start import take_heads
 from trainer.engine.teacher import TaughtLearner, Teaching
 from trainer.methods.base import built
 
@@ -52,7 +52,7 @@ def assemble(spec: RunSpec, inputs: Inputs | None = None, runs: int = 1) -> tupl
     seed_generators(objective.recipe.seed, 0, runtime.device)
     method, backbone = built(objective.method, objective.recipe, spec.sizes(backbone), backbone)
     if spec.start:
-        take_classifier(method.classifier, spec.index.classes, spec.start.model)
+        take_heads(method, spec.index.classes, spec.start.model)
     if objective.recipe.train_only:
         tune_only(backbone, objective.recipe.train_only)
     backbone.to(runtime.device)

@@ -2,10 +2,13 @@
 
 import functools
 import time
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 from torch import nn
 
+from featcache.cache.format.manifest import Manifest
 from featcache.cache.reader import Cache
 from featcache.datasets.index import Index
 from featcache.stores.table import Rows
@@ -26,7 +29,11 @@ def run_probe(spec: RunSpec) -> None:
             return
         folder.write_settings(spec.heading() | {"given": spec.given})
         fitted = best_probe(examples, spec.split, lambda scores: getattr(scores, spec.metric))
-        model = SavedProbe(spec.cache.manifest, fitted.classifier, list(spec.index.classes))
+        model = SavedProbe(
+            _with_weights(spec.cache.manifest, spec.networks.weights),
+            fitted.classifier,
+            list(spec.index.classes),
+        )
         tried = [
             {"penalty": penalty, "val_loss": scores.loss, "val_accuracy": scores.accuracy}
             for penalty, scores in fitted.validation.items()
@@ -40,6 +47,12 @@ def run_probe(spec: RunSpec) -> None:
             "seconds_per_step": None,
         }
         conclude(spec, model, functools.partial(examples.score, fitted.classifier), facts, started)
+
+
+def _with_weights(manifest: Manifest, file: Path | None) -> Manifest:
+    """The cache's weights may have moved."""
+    origin = replace(manifest.origin, weights_file=str(file.resolve())) if file else manifest.origin
+    return replace(manifest, origin=origin)
 
 
 def start_from_probe(

@@ -5,13 +5,31 @@ import logging
 import torch
 from torch import nn
 
+from trainer.methods.base import Method
 from trainer.runs.model_file import SavedModel
 
 log = logging.getLogger(__name__)
 
 
+def take_heads(method: Method, classes: tuple[str, ...], start: SavedModel) -> None:
+    if start.method:  # it predicts with more than a classifier
+        own, given = method.state_dict(), start.method.state_dict()
+        others = {name: one for name, one in given.items() if not name.startswith("classifier.")}
+        is_alike = type(method) is type(start.method) and list(classes) == start.classes
+        if is_alike and all(
+            name in own and own[name].shape == one.shape for name, one in others.items()
+        ):
+            method.load_state_dict(others, strict=False)
+        else:
+            log.warning(
+                f"The {start.algorithm} model predicts with layers of its method's own. They are "
+                "kept only for the same method, classes and number of sources."
+            )
+    _take_classifier(method.classifier, classes, start)
+
+
 @torch.no_grad()
-def take_classifier(classifier: nn.Module, classes: tuple[str, ...], start: SavedModel) -> None:
+def _take_classifier(classifier: nn.Module, classes: tuple[str, ...], start: SavedModel) -> None:
     """The last layer's rows go by class name. A new class starts as the mean of the old ones."""
     own, old = _last_layer(classifier), _last_layer(start.classifier)
     state, given = classifier.state_dict(keep_vars=True), start.classifier.state_dict()

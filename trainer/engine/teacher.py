@@ -106,7 +106,7 @@ class _TaughtStep:
         self.has_descended = False
 
     def saw(self, images: Tensor, features: Features) -> None:
-        if images is self._view and features.embedding.requires_grad:
+        if images is self._view and (features.embedding.requires_grad or self.embedding is None):
             self.embedding = features.embedding
 
     def descend(self, loss: Tensor, *names: str) -> None:

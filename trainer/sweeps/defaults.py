@@ -15,6 +15,7 @@ from featcache.settings import DEFAULT_BACKBONE, DEFAULT_IMAGE_SIZE, flag
 from trainer.config.settings import PROBE, TrainSettings
 from trainer.methods.registry import find_method
 from trainer.recipe import Recipe
+from trainer.runs.model_file import read_start
 from trainer.sweeps.definition import Combination, Values
 
 _DEFAULTS = {"backbone": full_name(DEFAULT_BACKBONE), "image_size": DEFAULT_IMAGE_SIZE}
@@ -43,6 +44,8 @@ def completed(combinations: list[Combination]) -> list[Combination]:
             raise SettingsError("Name the images with --dataset: no cache has views to tune from.")
         method = find_method(values.get("algorithm", Recipe.algorithm)).method
         own = {"backbone": method.default_backbone} if method.default_backbone else {}
+        if "init" in values:
+            own = {"backbone": read_start(Path(values["init"]).expanduser()).model.backbone.name}
         unsaid = _unsaid(own | values, agreed, caches[place]) | own
         result.append(dataclasses.replace(combination, shared=unsaid | combination.shared))
     return result
