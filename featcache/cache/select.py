@@ -127,7 +127,8 @@ def _sort_out(
     request: CacheRequest, stored: Mapping[str, Any]
 ) -> tuple[list[Cache], list[CacheError], list[str]]:
     """The caches that fit; why those that were meant cannot serve; how the others differ."""
-    fitting, refusals, misfits = [], [], []
+    fitting, refusals = [], []
+    misfits: list[str] = []
     for folder, manifest in survey(request.cache_dir).items():
         if isinstance(manifest, CacheError):
             misfits += (line.strip() for line in str(manifest).splitlines())

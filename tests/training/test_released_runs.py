@@ -12,6 +12,7 @@ from trainer.config.settings import TrainSettings
 from trainer.inference.model import open_model
 from trainer.inference.settings import UseSettings
 from trainer.runs.folder import RunError, RunFolder
+from trainer.runs.model_file import load_model
 
 SAMPLES = Path(__file__).with_name("samples")
 
@@ -36,6 +37,16 @@ def test_an_unfinished_run_of_version_1_resumes(train, live, brief, random_weigh
     assert run.result["resumed_from"] == 3
     assert run.metrics[0] == finished[0]
     assert run.metrics[1]["losses"]["ce"] == pytest.approx(finished[1]["losses"]["ce"], rel=0.01)
+
+
+def test_a_probes_model_file_of_version_2_opens_while_its_weights_are_there():
+    path, device = SAMPLES / "probe_2.safetensors", torch.device("cpu")
+    with pytest.raises(RunError, match="which is gone"):
+        load_model(path, device)
+    shutil.copy(SAMPLES / "pinned" / "weights.safetensors", ".")
+    model = load_model(path, device)
+    assert model.classes == ["bar", "disc", "post"]
+    assert model.classifier(model.backbone(torch.rand(2, 3, 32, 32)).embedding).shape == (2, 3)
 
 
 def test_a_newer_run_is_refused(tmp_path):

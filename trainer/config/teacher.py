@@ -37,10 +37,11 @@ class Teacher:
         if len(missing := np.sort(rows[self._own_rows[rows] == _MISSING])):
             paths, manifest = [self.index.paths[row] for row in missing], self.cache.manifest
             origin = replace(manifest.origin, source=str(self.index.source))
+            command = replace(manifest, origin=origin).build_command(self.cache.path)
             raise CacheError(
                 f"The teacher {self.cache.path} is a cache of other images: it lacks "
                 f"{counted(len(missing), 'source image')} of {self.index.name} ({some(paths)}). "
-                f"Build one of these:\n  {replace(manifest, origin=origin).build_command(self.cache.path)}"
+                f"Build one of these:\n  {command}"
             )
 
     @cached_property

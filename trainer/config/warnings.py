@@ -82,7 +82,7 @@ def _of_views(spec: RunSpec) -> Iterator[str]:
 
 
 def _of_start(start: Start, specs: list[RunSpec]) -> Iterator[str]:
-    index, trained = specs[0].index, start.trained_hashes or set()
+    index, trained = specs[0].index, start.trained_hashes or frozenset()
 
     def seen(groups: Iterable[Rows]) -> int:
         rows = np.unique(np.concatenate([*groups]))

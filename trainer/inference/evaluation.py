@@ -151,6 +151,8 @@ def _warn_of_what_may_mislead(judged: Judged, found: Record) -> None:
             f"These are not the run's images, so its split does not apply. Yet it trained on "
             f"{some(shared)}, which may flatter the figures there."
         )
+    if is_own and record.get("test_domain") in sources:
+        log.warning(f"The model that it went on from trained on {record['test_domain']}.")
     if is_own and found["precision"] != record["precision"]:
         log.warning(
             f"The run was scored in {record['precision']} and this is {found['precision']}, so "
