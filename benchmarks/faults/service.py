@@ -16,7 +16,7 @@ from benchmarks.faults.commands import complains_of, dccl, forked
 from benchmarks.faults.damage import DAMAGE
 from benchmarks.faults.outcome import Outcome, Verdict
 from benchmarks.faults.runs import Work
-from benchmarks.faults.warm_service import WarmService, until
+from benchmarks.faults.warm_service import WarmService, is_alive, until
 from trainer.jobs.status import survey
 from trainer.runs.folder import RunFolder
 
@@ -40,14 +40,18 @@ def _killed(bench: Bench, fault: str, rng: Random) -> Outcome:
     with _service(bench) as service:
         until(lambda: len(list(RUNS.glob(stage))) + _past(stage) >= times)
         time.sleep(delay)
-        if fault == "kill_the_service":
-            service.kill()
-        else:
-            until(lambda: service.jobs() or _is_settled())
-            with suppress(psutil.NoSuchProcess, ValueError):  # the last job may just have ended
-                (job,) = service.jobs()
-                (job if fault == "kill_a_job" else job.parent()).kill()
-        work = Work.so_far()
+        until(lambda: service.jobs() or _is_settled())
+        with service.suspended():  # so that no job starts again before its work is counted
+            jobs = service.jobs()
+            if fault == "kill_the_service":
+                service.kill()
+            else:
+                with suppress(psutil.NoSuchProcess, ValueError):  # the last may just have ended
+                    (job,) = jobs
+                    (job if fault == "kill_a_job" else job.parent()).kill()
+            # A job outlives its worker by a moment, in which it saves, or even finishes.
+            until(lambda: not any(map(is_alive, jobs)))
+            work = Work.so_far()
         is_settled = _settles()
     if fault == "kill_the_service":
         with _service(bench):

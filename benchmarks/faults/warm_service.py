@@ -8,8 +8,8 @@ import signal
 import sys
 import time
 import traceback
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from multiprocessing.context import BaseContext
 from pathlib import Path
 from typing import IO, Self, TypeVar
@@ -58,15 +58,32 @@ class WarmService:
         found = []
         for one in psutil.Process(self.process.pid).children(recursive=True):
             with suppress(ProcessLookupError, psutil.NoSuchProcess):
-                if os.getsid(one.pid) == one.pid and one.status() != psutil.STATUS_ZOMBIE:
+                if os.getsid(one.pid) == one.pid and is_alive(one):
                     found.append(one)
         return found
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """The scheduler, and what starts a dead worker again."""
+        scheduler = psutil.Process(self.process.pid)
+        scheduler.suspend()
+        try:
+            yield
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                scheduler.resume()
 
     def kill(self) -> None:
         """The scheduler and the workers."""
         with suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.join()
+
+
+def is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def until(condition: Callable[[], Value], seconds: float = PATIENCE_SECONDS) -> Value:

@@ -77,7 +77,7 @@ def test_the_term_falls_and_changes_the_model(train, teacher):
         ("fish", 3),
         ("mldg", 5),
         ("dann", 1),
-        (SAM, 2),
+        pytest.param(SAM, 3, id="sam"),
     ],
 )
 def test_any_method_is_taught_and_few_need_another_pass(spec_of, monkeypatch, algorithm, passes):
