@@ -183,6 +183,14 @@ def test_a_row_that_is_only_partly_a_draw_keeps_all_of_its_runs(dccl, flags, swe
     assert [gap["test_domain"] for gap in best["missing"]] == ["blue", "green"]
 
 
+def test_a_search_keeps_a_draw_that_another_folder_has_too(dccl, flags, sweep_file):
+    path = sweep_file("algorithm = 'erm'\ntest_domain = 'red'")
+    for more in ({"out": "runs/main"}, {"out": "runs/search", "draws": 2}):
+        pretend_finished(path, lambda it: (0.9 - draw_of(it) / 2, 0.5), **flags | more)
+        dccl("sweep", path, **flags | more)
+    assert [(pick["draw"], pick["compared"]) for pick in only_row(dccl)["picks"]] == [(0, 2)]
+
+
 def test_without_draws_the_rows_compete_under_the_rule(dccl, flags, sweep_file):
     path = sweep_file("choose = 'training-domain'\ntest_domain = 'red'\n[grid]\nlr = [0.1, 0.2]")
     pretend_finished(path, lambda it: (1 - it["recipe"]["lr"], it["recipe"]["lr"]), **flags)

@@ -44,7 +44,8 @@ class Inventory:
             self.runs.append(run)
 
     def distinct(self) -> tuple[list[Run], list[LeftOut]]:
-        """Of a run's copies, the furthest along counts, then the first by path: never a score."""
+        """Of a run's copies, the furthest along counts, then the first by path: never a score.
+        It takes their places in searches."""
         runs = sorted(self._completed(), key=lambda run: (list(State).index(run.state), run.path))
         copies = grouped(runs, lambda run: (run.setup_key(), run.split, run.seed))
         repeats = [
@@ -53,7 +54,11 @@ class Inventory:
             for run in others
             if run.state is State.FINISHED
         ]
-        return [first for first, *_ in copies], repeats
+        kept = [
+            dataclasses.replace(its[0], searches=frozenset().union(*(it.searches for it in its)))
+            for its in copies
+        ]
+        return kept, repeats
 
     def _completed(self) -> Iterator[Run]:
         """A run from before its method gained an option counts as having that at its default."""
