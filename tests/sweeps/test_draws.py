@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.pictures import write_dataset
 from tests.sweeps.pretend import carry_out_here, pretend_finished
 from trainer.runs.folder import RunFolder
 
@@ -141,6 +142,17 @@ def test_leaving_one_out_scores_by_the_other_sources_and_never_by_the_test(dccl,
     (pick,) = only_row(dccl)["picks"]
     assert (pick["draw"], pick["compared"]) == (0, 1)
     assert "its log: 1 of 2" in " ".join(dccl("report").out.split())
+
+
+def test_leaving_one_out_serves_sets_of_sources_that_overlap(dccl, flags, shapes, sweep_file):
+    shutil.copytree(write_dataset(Path("more"), seed=1) / "red", shapes / "pink")
+    path = sweep_file(
+        "algorithm = 'swad'\ndraws = 1\nchoose = 'leave-one-out'\ntest_domain = 'red'\n"
+        "train_domain = [['blue', 'green'], ['blue', 'pink']]"
+    )
+    pretend_finished(path, **flags)
+    chosen = dccl("sweep", path, "--json", **flags).json["chosen"]
+    assert [pick["test_domain"] for pick in chosen] == ["blue+green → red", "blue+pink → red"]
 
 
 def test_a_tie_goes_to_the_earliest_checkpoint_of_the_highest_draw(dccl, searched):

@@ -14,7 +14,8 @@ from trainer.runs.search import Rule, entries
 # Any other selection makes one model, as SWAD does, and that is the run's only checkpoint.
 _OFFER_EVERY_CHECKPOINT = ("best-validation", "best-average")
 
-Validators = dict[tuple[int, int, frozenset[str]], Run]  # by number, seed and sources
+# By number, seed, sources and a held-out domain: runs on the same sources may score different ones.
+Validators = dict[tuple[int, int, frozenset[str], str], Run]
 
 
 class Checkpoint(NamedTuple):
@@ -76,10 +77,8 @@ class Search:
     def _left_out_scores(self, number: int, run: Run) -> list[float]:
         """At each checkpoint, the mean accuracy on a source by the run that went without it."""
         sources = frozenset(run.train_domains)
-        curves = [
-            [it.larger[name] for it in _checkpoints(self.validators[number, run.seed, others])]
-            for name, others in ((name, sources - {name}) for name in run.train_domains)
-        ]
+        without = {it: self.validators[number, run.seed, sources - {it}, it] for it in sources}
+        curves = [[it.larger[name] for it in _checkpoints(its)] for name, its in without.items()]
         return [statistics.fmean(scores) for scores in zip(*curves, strict=False)]
 
 
@@ -93,7 +92,8 @@ def searches_under_rules(runs: Iterable[Run]) -> list[Search]:
             if not entry.only_validates:
                 candidates[*key, run.table_key].append((entry.number, run))
             elif run.state is State.FINISHED:
-                validators[key][entry.number, run.seed, frozenset(run.train_domains)] = run
+                trained = entry.number, run.seed, frozenset(run.train_domains)
+                validators[key] |= {(*trained, name): run for name in run.test_domains}
     return [
         Search(rule, is_drawn, sorted(its, key=lambda it: it[0]), validators[name, rule, is_drawn])
         for (name, rule, is_drawn, _), its in sorted(candidates.items())
