@@ -203,6 +203,18 @@ def test_a_search_keeps_a_draw_that_another_folder_has_too(dccl, flags, sweep_fi
     assert [(pick["draw"], pick["compared"]) for pick in only_row(dccl)["picks"]] == [(0, 2)]
 
 
+def test_an_unfinished_search_says_so_beside_other_datasets_and_in_csv(dccl, flags, sweep_file):
+    write_dataset(Path("more"), seed=1)
+    path = sweep_file(f"{ERM}[grid]\ndataset = ['shapes', 'more']")
+    del flags["dataset"]
+    *_, last = pretend_finished(path, **flags)
+    dccl("sweep", path, **flags)
+    (last / "result.json").unlink()
+    _, beside = " ".join(dccl("report").out.split()).split("Datasets side by side")
+    assert "its log: 1 of 12" in beside
+    assert "its log: 1 of 12" in dccl("report", format="csv").out
+
+
 def test_without_draws_the_rows_compete_under_the_rule(dccl, flags, sweep_file):
     path = sweep_file("choose = 'training-domain'\ntest_domain = 'red'\n[grid]\nlr = [0.1, 0.2]")
     pretend_finished(path, lambda it: (1 - it["recipe"]["lr"], it["recipe"]["lr"]), **flags)

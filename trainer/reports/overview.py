@@ -38,6 +38,7 @@ def _overview(tables: list[Table]) -> Table | None:
             published=_published(dict(across), len(tables)),
             caveats=tuple(it for row in across.values() for it in row.caveats),
             search=next(iter(across.values())).search,
+            picks=[pick for row in across.values() for pick in row.picks],
         )
         for across, about, label in zip(matched, described, labels.labels, strict=True)
     ]

@@ -183,13 +183,15 @@ def _notes(table: Table) -> list[str]:
             "that have every domain."
         )
     for row in table.rows:
+        mark = " (oracle)" * (Source.ORACLE in row.figures)
         if row.chosen is not None:
             choices = (
                 f"{domain}: {row.chosen.get(domain, 'nothing to compare yet')}"
                 for domain in table.test_domains
             )
-            mark = " (oracle)" * (Source.ORACLE in row.figures)
-            notes.append(f"{row.label}{mark}. {'; '.join(choices)}.{_skipped(row)}")
+            notes.append(f"{row.label}{mark}. {'; '.join(choices)}. {skipped_note(row)}".rstrip())
+        elif skipped := skipped_note(row):
+            notes.append(f"{row.label}{mark}. {skipped}")
     if any(row.search for row in table.rows):
         notes.append(
             "In a row that is the best of several, each seed chose its own, and the deviation "
@@ -203,10 +205,11 @@ def _notes(table: Table) -> list[str]:
     return notes
 
 
-def _skipped(row: Row) -> str:
+def skipped_note(row: Row) -> str:
+    """What must be said wherever the best of an unfinished search is shown."""
     offered = row.search.size * len(row.picks) if row.search else 0
     skipped = offered - sum(pick.compared for pick in row.picks)
-    return f" Skipped for want of a run or its log: {skipped:,} of {offered:,}." * bool(skipped)
+    return f"Skipped for want of a run or its log: {skipped:,} of {offered:,}." * bool(skipped)
 
 
 def _gaps(row: Row, table: Table) -> str:

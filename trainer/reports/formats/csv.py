@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from trainer.reports.labels import in_sentences
 from trainer.reports.report import Report
-from trainer.reports.sheet import left_out, percent, published_note, visible
+from trainer.reports.sheet import left_out, percent, published_note, skipped_note, visible
 from trainer.reports.table import MEAN, Column, Estimate, Quoted, Row, Table
 
 log = logging.getLogger(__name__)
@@ -68,7 +68,7 @@ def _measured(row: Row, column: Column, estimate: Estimate | None) -> dict[str, 
         for domain, point in (row.chosen or {}).items()
         if not column.is_domain or domain == column.title
     ]
-    line = {"seeds": "0", "note": "; ".join(notes)}
+    line = {"seeds": "0", "note": "; ".join(filter(None, [*notes, skipped_note(row)]))}
     if estimate:
         line |= {"percent": percent(estimate.mean), "seeds": str(len(estimate.by_seed))}
         if estimate.standard_error is not None:
