@@ -61,7 +61,8 @@ def sweep(
 
     placement = Placement(scheduler=scheduler, workers=workers, detach=detach, dry_run=dry_run)
     flags |= {"dataset": dataset, "algorithm": algorithm, "backbone": backbone, "seed": seed}
-    flags |= {"draws": draws, "choose": choose, "teacher_backbone": teacher_backbone}
+    flags |= {"draws": draws, "teacher_backbone": teacher_backbone}
+    flags["choose"] = choose == "true" if choose in ("true", "false") else choose
     definition = read_sweep(source, with_assignments(given(flags), assignments or []))
     from trainer.reports.formats import text
     from trainer.sweeps import results, runner

@@ -215,6 +215,13 @@ def test_an_unfinished_search_says_so_beside_other_datasets_and_in_csv(dccl, fla
     assert "its log: 1 of 12" in dccl("report", format="csv").out
 
 
+def test_the_flag_takes_true_and_false_as_a_file_does(dccl, flags, sweep_file):
+    path = sweep_file("algorithm = 'erm'\ntest_domain = 'red'\n[grid]\nlr = [0.1, 0.2]")
+    pretend_finished(path, **flags)
+    assert "chosen" not in dccl("sweep", path, "--json", choose="false", **flags).json
+    assert len(dccl("sweep", path, "--json", choose="true", **flags).json["chosen"]) == 1
+
+
 def test_without_draws_the_rows_compete_under_the_rule(dccl, flags, sweep_file):
     path = sweep_file("choose = 'training-domain'\ntest_domain = 'red'\n[grid]\nlr = [0.1, 0.2]")
     pretend_finished(path, lambda it: (1 - it["recipe"]["lr"], it["recipe"]["lr"]), **flags)

@@ -59,6 +59,7 @@ def test_keys_may_be_spelt_as_their_flags(sweep_file):
         ("views = -1", "--views must be at least"),
         ("draws = 0", "1 or more"),
         ("draws = 3\nchoose = false", "draws compete"),
+        ("draws = 3\nchoose = true", "draws compete"),
         ("choose = 'orakle'", "Did you mean oracle"),
         ("draws = 2001", "2,000 at most"),
         ("teacher_image_size = 'big'", "teacher_image_size"),

@@ -135,7 +135,7 @@ def _sweep(document: Values, overrides: Values, axes: dict[str, list[Any]]) -> S
 
 def _search(document: Values) -> tuple[bool, Rule | None, int | None]:
     draws = document.get("draws")
-    choose = document.get("choose", draws is not None)
+    choose = document.get("choose", False if draws is None else Rule.TRAINING_DOMAIN)
     if draws is not None and (type(draws) is not int or draws < 1):
         raise SettingsError(f"draws must be a whole number, 1 or more, not {draws!r}.")
     if choose in list(Rule):
@@ -145,9 +145,12 @@ def _search(document: Values) -> tuple[bool, Rule | None, int | None]:
             f"choose must be true, false or one of {', '.join(Rule)}, not {choose!r}."
             + nearest(str(choose), list(Rule))
         )
-    if draws and not choose:
-        raise SettingsError("draws compete, so they cannot go with choose = false. Drop one.")
-    return (False, Rule.TRAINING_DOMAIN, draws) if draws else (choose, None, None)
+    if draws:
+        raise SettingsError(
+            f"draws compete within each row, so they cannot go with choose = {_spelt(choose)}. "
+            f"Drop one, or choose by a rule: {', '.join(Rule)}."
+        )
+    return choose, None, None
 
 
 def _lists_apart(table: Values) -> tuple[Values, Values]:
