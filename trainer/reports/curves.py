@@ -18,14 +18,14 @@ _CONVERGENCE = {  # a title and a scale, by the name in metrics.jsonl
     "val_accuracy": ("Validation accuracy, %", 100),
     "val_macro_f1": ("Validation macro F1, %", 100),
     "val_loss": ("Validation loss", 1),
-    "oracle_test_accuracy": ("Oracle: held-out accuracy, %, never used for selection", 100),
+    "oracle_test_accuracy": ("Oracle: held-out accuracy, %", 100),
 }
 _TERMS = {
     "ce": "Cross-entropy",
     "cdc": "CDC, cross-domain contrast",
     "pma": "PMA, pre-trained model anchoring",
     "gt": "GT, generative transformation",
-    "contrast": "Contrastive loss, as printed",
+    "contrast": "Contrastive loss",
     "gen": "Generative loss, as printed",
     "pcl": "PCL, proxy contrast",
     "alignment": "Positive alignment",
