@@ -7,6 +7,7 @@ import pytest
 
 from featcache.cache.build.plan import plan_build
 from featcache.settings import BuildSettings
+from tests.datasets import miniatures
 from tests.sweeps.pretend import pretend_finished
 from trainer.config.resolver import resolve
 from trainer.config.settings import TrainSettings
@@ -81,11 +82,16 @@ def test_the_presets_have_every_method_of_the_papers():
     assert METHODS.keys() - algorithms == {"erm++", "probe"}
 
 
-def test_the_wilds_preset_leaves_hospitals_out_in_turn():
-    rows = fitted(read_sweep("wilds", {"seed": 0}).combinations)
-    assert {(row.settings.dataset, row.settings.protocol) for row in rows} == {
-        *(("Camelyon17", "leave-one-out"), ("iWildCam", None))
-    }
+def test_the_wilds_preset_leaves_hospitals_out_in_turn(dccl, tiny):
+    miniatures.camelyon17(Path("data", "camelyon17_v1.0"))
+    miniatures.iwildcam(Path("data", "iwildcam_v2.0"))
+    jobs = dccl("sweep", "wilds", "--dry-run", "--json", algorithm="erm", seed=0, **tiny).json[
+        "jobs"
+    ]
+    assert [(job["dataset"], job["test_domain"]) for job in jobs] == [
+        *(("Camelyon17", f"hospital_{number}") for number in range(5)),
+        ("iWildCam", "test"),
+    ]
 
 
 def test_a_method_with_a_backbone_of_its_own_keeps_it(sweep_file, shapes):
