@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.pictures import write_dataset
 from tests.sweeps.pretend import carry_out_here, pretend_finished
 from trainer.runs.folder import RunFolder
 
@@ -143,6 +144,17 @@ def test_leaving_one_out_scores_by_the_other_sources_and_never_by_the_test(dccl,
     assert "its log: 1 of 2" in " ".join(dccl("report").out.split())
 
 
+def test_leaving_one_out_serves_sets_of_sources_that_overlap(dccl, flags, shapes, sweep_file):
+    shutil.copytree(write_dataset(Path("more"), seed=1) / "red", shapes / "pink")
+    path = sweep_file(
+        "algorithm = 'swad'\ndraws = 1\nchoose = 'leave-one-out'\ntest_domain = 'red'\n"
+        "train_domain = [['blue', 'green'], ['blue', 'pink']]"
+    )
+    pretend_finished(path, **flags)
+    chosen = dccl("sweep", path, "--json", **flags).json["chosen"]
+    assert [pick["test_domain"] for pick in chosen] == ["blue+green → red", "blue+pink → red"]
+
+
 def test_a_tie_goes_to_the_earliest_checkpoint_of_the_highest_draw(dccl, searched):
     searched("leave-one-out")
     assert [(pick["draw"], pick["step"]) for pick in only_row(dccl)["picks"]] == [(1, 100)]
@@ -181,6 +193,33 @@ def test_a_row_that_is_only_partly_a_draw_keeps_all_of_its_runs(dccl, flags, swe
     plain, best = dccl("report", "--json").json["tables"][0]["rows"]
     assert (plain["summary"]["mean"]["mean"], plain["missing"]) == (0.5, [])
     assert [gap["test_domain"] for gap in best["missing"]] == ["blue", "green"]
+
+
+def test_a_search_keeps_a_draw_that_another_folder_has_too(dccl, flags, sweep_file):
+    path = sweep_file("algorithm = 'erm'\ntest_domain = 'red'")
+    for more in ({"out": "runs/main"}, {"out": "runs/search", "draws": 2}):
+        pretend_finished(path, lambda it: (0.9 - draw_of(it) / 2, 0.5), **flags | more)
+        dccl("sweep", path, **flags | more)
+    assert [(pick["draw"], pick["compared"]) for pick in only_row(dccl)["picks"]] == [(0, 2)]
+
+
+def test_an_unfinished_search_says_so_beside_other_datasets_and_in_csv(dccl, flags, sweep_file):
+    write_dataset(Path("more"), seed=1)
+    path = sweep_file(f"{ERM}[grid]\ndataset = ['shapes', 'more']")
+    del flags["dataset"]
+    *_, last = pretend_finished(path, **flags)
+    dccl("sweep", path, **flags)
+    (last / "result.json").unlink()
+    _, beside = " ".join(dccl("report").out.split()).split("Datasets side by side")
+    assert "its log: 1 of 12" in beside
+    assert "its log: 1 of 12" in dccl("report", format="csv").out
+
+
+def test_the_flag_takes_true_and_false_as_a_file_does(dccl, flags, sweep_file):
+    path = sweep_file("algorithm = 'erm'\ntest_domain = 'red'\n[grid]\nlr = [0.1, 0.2]")
+    pretend_finished(path, **flags)
+    assert "chosen" not in dccl("sweep", path, "--json", choose="false", **flags).json
+    assert len(dccl("sweep", path, "--json", choose="true", **flags).json["chosen"]) == 1
 
 
 def test_without_draws_the_rows_compete_under_the_rule(dccl, flags, sweep_file):
