@@ -86,6 +86,15 @@ def test_outputs_are_checked_before_the_work_and_spare_the_dataset(dccl, learnt)
     assert "is the dataset" in refused.err
 
 
+def test_predictions_spare_the_list_that_the_run_trained_on(dccl, trained, tiny, shapes):
+    rows = [f"{file},{file.parts[-3]},{file.parts[-2]}" for file in shapes.glob("*/*/*")]
+    Path("labels.csv").write_text("\n".join(["path,domain,label", *rows]))
+    run = trained(**tiny, cache=None, dataset="labels.csv", algorithm="erm", steps=1)["path"]
+    for flags in ({}, {"dataset": shapes / "red"}):
+        refused = dccl("evaluate", run, predictions="labels.csv", fails=True, **flags)
+        assert "is the dataset" in refused.err
+
+
 def test_copies_of_training_images_are_named(dccl, learnt, source, site):
     own = dccl("evaluate", learnt["path"], "--json", all_images=True)
     assert (own.json["copies"], "copies" in own.err) == ([], False)

@@ -39,12 +39,15 @@ def evaluate(
     predictions: Path | None = None,
     page: Path | None = None,
 ) -> Record:
-    _check_outputs(settings, predictions, page)
+    _check_outputs(predictions, page)
     model, threshold = open_model(run, settings), -math.inf
     if unknown:
         model, calibration = with_threshold(model, settings)
         threshold = calibration.threshold(unknown)
     images = images_for(model, settings)
+    sources = filter(None, (settings.dataset, images.index.source, model.record.get("source")))
+    if predictions and predictions.resolve() in (Path(one).resolve() for one in sources):
+        raise SettingsError(f"{predictions} is the dataset. Give --predictions another name.")
     part, rows = chosen_rows(model, images, domain, all_images)
     judged = Judged.of(model, images, rows)
     found = {
@@ -69,12 +72,10 @@ def evaluate(
     return found
 
 
-def _check_outputs(settings: UseSettings, predictions: Path | None, page: Path | None) -> None:
+def _check_outputs(predictions: Path | None, page: Path | None) -> None:
     for flag, path, suffix in (("--predictions", predictions, ".csv"), ("--out", page, ".html")):
         if path and (path.suffix.lower() != suffix or path.is_dir()):
             raise SettingsError(f"{flag} must name a {suffix} file, and is {path}.")
-    if predictions and predictions.resolve() == Path(settings.dataset or "").resolve():
-        raise SettingsError(f"{predictions} is the dataset. Give --predictions another name.")
 
 
 def _scores(judged: Judged) -> Record:
