@@ -105,3 +105,10 @@ def test_copies_of_training_images_are_named(dccl, learnt, source, site):
     outcome = dccl("evaluate", learnt["path"], "--json", dataset=site)
     assert [Path(path).name for path in outcome.json["copies"]] == ["again.png"]
     assert "trained on copies of 1 image" in outcome.err
+
+
+def test_the_page_has_the_terminals_warnings(dccl, learnt, source):
+    said = dccl("evaluate", learnt["path"], dataset=source / "blue", out="p.html").err
+    shown = re.findall('<p class="warning">(.*)</p>', html.unescape(Path("p.html").read_text()))
+    assert shown == re.findall("Warning: (.*)", said)
+    assert "may flatter" in shown[0]

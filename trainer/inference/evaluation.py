@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -60,7 +61,9 @@ def evaluate(
         "rejected": _rejected(judged, threshold) | {"rate": unknown} if unknown else None,
         "copies": _copies(judged),
     }
-    _warn_of_what_may_mislead(judged, found)
+    warnings = list(_what_may_mislead(judged, found))
+    for warning in warnings:
+        log.warning(warning)
     lines = _lines(judged, threshold) if predictions or page else []
     if predictions:
         # The mark makes Excel read UTF-8, but would spoil the first column's name for others.
@@ -68,7 +71,8 @@ def evaluate(
         write_whole(predictions, text.encode("utf-8" if text.isascii() else "utf-8-sig"))
     if page:
         commonest = commonest_mistakes(found, _MISTAKES_ON_A_PAGE)
-        write_whole(page, render_page(judged, found, lines, remarks(found), commonest).encode())
+        text = render_page(judged, found, lines, remarks(found), warnings, commonest)
+        write_whole(page, text.encode())
     return found
 
 
@@ -144,28 +148,28 @@ def _copies(judged: Judged) -> list[str] | None:
     return [index.paths[row] for row in rows.tolist() if own[row].tobytes() in seen.hashes]
 
 
-def _warn_of_what_may_mislead(judged: Judged, found: Record) -> None:
+def _what_may_mislead(judged: Judged, found: Record) -> Iterator[str]:
     record, is_own = judged.model.record, judged.images.split is not None
     sources = trained_domains(judged.model.members[0].seen, record) or frozenset()
     if not is_own and (shared := sorted(sources.intersection(found["by_domain"]))):
-        log.warning(
+        yield (
             f"These are not the run's images, so its split does not apply. Yet it trained on "
             f"{some(shared)}, which may flatter the figures there."
         )
     if is_own and record.get("test_domain") in sources:
-        log.warning(f"The model that it went on from trained on {record['test_domain']}.")
+        yield f"The model that it went on from trained on {record['test_domain']}."
     if is_own and found["precision"] != record["precision"]:
-        log.warning(
+        yield (
             f"The run was scored in {record['precision']} and this is {found['precision']}, so "
             "close calls may differ."
         )
     if copies := found["copies"]:
-        log.warning(
+        yield (
             f"The model trained on copies of {counted(len(copies), 'image')} here, so the figures "
             f"may be too high: {some(copies)}."
         )
     if unknown := found["unknown"]:
-        log.warning(
+        yield (
             f"The model knows no class {some(unknown['classes'])}, so those images are scored as "
             f"unknowns, and left out of the accuracy. Its classes are {some(found['classes'])}."
         )

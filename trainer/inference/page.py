@@ -26,6 +26,7 @@ def render_page(
     found: Record,
     lines: list[Record],
     remarks: list[str],
+    warnings: list[str],
     commonest: list[tuple[str, str, int]],
 ) -> str:
     def gallery(among: NDArray[np.bool_]) -> Record:
@@ -49,6 +50,7 @@ def render_page(
         found=found,
         model=Path(found["run"]).resolve().name,
         remarks=remarks,
+        warnings=warnings,
         has_matrix=len(found["classes"]) <= _WIDEST_MATRIX,
         commonest=commonest,
         mistakes=gallery(judged.is_mistake),
