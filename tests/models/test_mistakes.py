@@ -112,3 +112,12 @@ def test_the_page_has_the_terminals_warnings(dccl, learnt, source):
     shown = re.findall('<p class="warning">(.*)</p>', html.unescape(Path("p.html").read_text()))
     assert shown == re.findall("Warning: (.*)", said)
     assert "may flatter" in shown[0]
+
+
+def test_a_rejected_picture_names_the_class_that_its_confidence_is_of(dccl, learnt, site):
+    def captions(**flags):
+        dccl("evaluate", learnt["path"], dataset=site, out="p.html", **flags)
+        return re.findall("→ (.*)", Path("p.html").read_text())
+
+    strict = captions(unknown=1)
+    assert [one.removesuffix(" (rejected)") for one in strict] == captions() != strict

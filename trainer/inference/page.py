@@ -34,7 +34,8 @@ def render_page(
         for place in judged.surest(among)[:_PICTURES].tolist():
             row = int(judged.rows[place])
             shown = {"name": judged.images.index.paths[row], "data": _thumbnail(judged.images, row)}
-            pictures.append(lines[place] | shown)
+            likeliest = judged.model.classes[judged.predictions[place]]
+            pictures.append(lines[place] | shown | {"likeliest": likeliest})
         return {"count": int(among.sum()), "pictures": pictures}
 
     environment = jinja2.Environment(
