@@ -65,6 +65,9 @@ def test_no_mistake_draws_no_map(dccl, learnt, source):
     shutil.copy(said["path"], folder)
     assert "no mistake" in dccl("analyze", "cam", learnt["path"], mistakes=True, dataset="easy").out
     assert not Path("cam.png").exists()
+    folder.rename("easy/ring")
+    refused = dccl("analyze", "cam", learnt["path"], mistakes=True, dataset="easy", fails=True)
+    assert "the model's classes" in refused.err
 
 
 def test_a_page_takes_its_pictures_from_the_cache_once_the_files_are_gone(

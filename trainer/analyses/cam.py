@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from featcache.backbones.backbone import Backbone
-from featcache.errors import SettingsError, one_line
+from featcache.errors import DatasetError, SettingsError, one_line
 from featcache.stores.table import Rows
+from featcache.text import some
 from trainer.analyses.figures import check_suffix, drawing, wrapped
 from trainer.engine.plain_passes import plain_images
 from trainer.inference.images import images_for
@@ -152,6 +153,11 @@ def _of_dataset(
     predicted: list[Tensor | None]
     if mistakes:
         judged = Judged.of(model, found, rows)
+        if not judged.is_known.any():
+            raise DatasetError(
+                f"None of these images is of the model's classes, {some(model.classes)}, so none "
+                "counts as a mistake. Drop --mistakes to draw them."
+            )
         places = judged.surest(judged.is_mistake)[:count]
         # As `evaluate` predicted, which in another precision may differ for a close call.
         rows, predicted = rows[places], [*judged.answers.logits[places].argmax(1, keepdim=True)]
