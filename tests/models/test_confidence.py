@@ -126,6 +126,15 @@ def test_a_model_of_the_first_release_claims_no_confidence(dccl, learnt, source)
     assert len(dccl("evaluate", old, "--json", dataset=source / "blue").json["copies"]) == 15
 
 
+def test_a_predictor_takes_a_column_of_paths_and_a_cameras_jpeg(learnt, source):
+    image, predictor = Image.open(source / "red/disc/000.png"), Predictor(learnt["path"])
+    image.resize((900, 700)).save("camera.jpg", "MPO", save_all=True, append_images=[image])
+    with Image.open("camera.jpg") as photo:
+        assert predictor([photo]) == predictor(np.array(["camera.jpg"]))
+    with pytest.raises(DcclError, match=r"camera\.jpg: .* closed"):
+        predictor([photo])
+
+
 def test_a_predictor_answers_as_the_command_for_every_kind_of_image(dccl, learnt, source):
     path, state = source / "red" / "disc" / "000.png", torch.get_rng_state()
     image, predictor = Image.open(path), Predictor(str(learnt["path"]), device="cpu")

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
+from PIL.JpegImagePlugin import JpegImageFile
 from torch import Tensor
 
 from featcache.datasets.folders import walk
@@ -71,13 +72,20 @@ class Photos:
         if isinstance(photo, str | os.PathLike):
             return read_picture(Path(photo), side, decoding)
         image = photo if isinstance(photo, Image.Image) else _from_array(photo)
-        return decode(_as_file(image), decoding, at_least=2 * side)
+        try:
+            return decode(_as_file(image), decoding, at_least=2 * side)
+        except Exception as error:  # Pillow reads lazily, and raises nearly every kind
+            raise DatasetError(
+                f"Cannot read {getattr(image, 'filename', '') or image}: it is empty or damaged, "
+                "or its file was closed before it was loaded."
+            ) from error
 
 
 def _as_file(image: Image.Image) -> io.BytesIO:
     """So that it goes through the one decoder."""
     source = getattr(image, "fp", None)
-    if image.format == "JPEG" and source and not source.closed:
+    # Many cameras' JPEGs hold further frames, and their `format` is then "MPO".
+    if isinstance(image, JpegImageFile) and not image.tell() and source and not source.closed:
         # Pillow has not decoded it yet, and we decode a large JPEG at a smaller scale.
         source.seek(0)
         return io.BytesIO(source.read())

@@ -54,7 +54,8 @@ class Predictor:
         self, images: Iterable[Photo], *, top: int | None = None, unknown: float | None = None
     ) -> list[Prediction]:
         """A prediction for each path, Pillow image or array, in their order."""
-        if isinstance(images, str | os.PathLike | Image.Image) or getattr(images, "ndim", 4) != 4:
+        is_one_array = getattr(images, "ndim", None) in (2, 3)  # a column of paths has one
+        if is_one_array or isinstance(images, str | os.PathLike | Image.Image):
             raise DatasetError("A Predictor takes a list of images. For one, give [image].")
         asked, threshold = AnswerSettings(top=top, unknown=unknown), -math.inf
         if asked.unknown:
