@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -89,6 +90,16 @@ def test_the_manuals_programs_agree_with_predict(dccl, exported, shape, form):
         assert names["label"] == expected["label"]
         assert names["probabilities"].tolist() == pytest.approx(by_label, abs=2e-5)
     assert names["confidence"] == pytest.approx(expected["confidence"], abs=1e-4)
+
+
+def test_the_manuals_onnx_program_takes_a_model_with_no_temperature(exported, source):
+    model = onnx.load(exported[1] / "model.onnx")
+    next(one for one in model.metadata_props if one.key == "temperature").value = "null"
+    Path("exported").mkdir()
+    onnx.save(model, "exported/model.onnx")
+    shutil.copy(source / "red" / "bar" / "000.png", "photo.jpg")
+    exec(programs()["def canvas"] + programs()["onnxruntime"], names := {})
+    assert "confidence" not in names
 
 
 def test_onnx_gives_the_same_logits_for_any_batch(exported):
