@@ -65,6 +65,9 @@ def test_no_mistake_draws_no_map(dccl, learnt, source):
     shutil.copy(said["path"], folder)
     assert "no mistake" in dccl("analyze", "cam", learnt["path"], mistakes=True, dataset="easy").out
     assert not Path("cam.png").exists()
+    folder.rename("easy/ring")
+    refused = dccl("analyze", "cam", learnt["path"], mistakes=True, dataset="easy", fails=True)
+    assert "the model's classes" in refused.err
 
 
 def test_a_page_takes_its_pictures_from_the_cache_once_the_files_are_gone(
@@ -86,6 +89,15 @@ def test_outputs_are_checked_before_the_work_and_spare_the_dataset(dccl, learnt)
     assert "is the dataset" in refused.err
 
 
+def test_predictions_spare_the_list_that_the_run_trained_on(dccl, trained, tiny, shapes):
+    rows = [f"{file},{file.parts[-3]},{file.parts[-2]}" for file in shapes.glob("*/*/*")]
+    Path("labels.csv").write_text("\n".join(["path,domain,label", *rows]))
+    run = trained(**tiny, cache=None, dataset="labels.csv", algorithm="erm", steps=1)["path"]
+    for flags in ({}, {"dataset": shapes / "red"}):
+        refused = dccl("evaluate", run, predictions="labels.csv", fails=True, **flags)
+        assert "is the dataset" in refused.err
+
+
 def test_copies_of_training_images_are_named(dccl, learnt, source, site):
     own = dccl("evaluate", learnt["path"], "--json", all_images=True)
     assert (own.json["copies"], "copies" in own.err) == ([], False)
@@ -96,3 +108,19 @@ def test_copies_of_training_images_are_named(dccl, learnt, source, site):
     outcome = dccl("evaluate", learnt["path"], "--json", dataset=site)
     assert [Path(path).name for path in outcome.json["copies"]] == ["again.png"]
     assert "trained on copies of 1 image" in outcome.err
+
+
+def test_the_page_has_the_terminals_warnings(dccl, learnt, source):
+    said = dccl("evaluate", learnt["path"], dataset=source / "blue", out="p.html").err
+    shown = re.findall('<p class="warning">(.*)</p>', html.unescape(Path("p.html").read_text()))
+    assert shown == re.findall("Warning: (.*)", said)
+    assert "may flatter" in shown[0]
+
+
+def test_a_rejected_picture_names_the_class_that_its_confidence_is_of(dccl, learnt, site):
+    def captions(**flags):
+        dccl("evaluate", learnt["path"], dataset=site, out="p.html", **flags)
+        return re.findall("→ (.*)", Path("p.html").read_text())
+
+    strict = captions(unknown=1)
+    assert [one.removesuffix(" (rejected)") for one in strict] == captions() != strict

@@ -26,6 +26,7 @@ def render_page(
     found: Record,
     lines: list[Record],
     remarks: list[str],
+    warnings: list[str],
     commonest: list[tuple[str, str, int]],
 ) -> str:
     def gallery(among: NDArray[np.bool_]) -> Record:
@@ -33,7 +34,8 @@ def render_page(
         for place in judged.surest(among)[:_PICTURES].tolist():
             row = int(judged.rows[place])
             shown = {"name": judged.images.index.paths[row], "data": _thumbnail(judged.images, row)}
-            pictures.append(lines[place] | shown)
+            likeliest = judged.model.classes[judged.predictions[place]]
+            pictures.append(lines[place] | shown | {"likeliest": likeliest})
         return {"count": int(among.sum()), "pictures": pictures}
 
     environment = jinja2.Environment(
@@ -49,6 +51,7 @@ def render_page(
         found=found,
         model=Path(found["run"]).resolve().name,
         remarks=remarks,
+        warnings=warnings,
         has_matrix=len(found["classes"]) <= _WIDEST_MATRIX,
         commonest=commonest,
         mistakes=gallery(judged.is_mistake),
