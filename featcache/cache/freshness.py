@@ -8,16 +8,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from featcache.backbones.backbone import Backbone, Frozen, load_backbone
+from featcache.cache.format.manifest import Manifest
 from featcache.cache.outputs import downloaded, frozen_outputs
 from featcache.cache.pixels import cache_pixels, is_reachable
 from featcache.cache.reader import Cache
 from featcache.datasets.index import Listing
-from featcache.datasets.indexer import changes
+from featcache.datasets.indexer import changes, dark_images
 from featcache.datasets.listings import Use
 from featcache.datasets.sources import list_dataset
 from featcache.device.runtime import Runtime, upload
 from featcache.errors import CacheError, DatasetError, first_few
 from featcache.stores.table import Rows
+from featcache.text import some
 from featcache.views.parameters import plain_views
 
 log = logging.getLogger(__name__)
@@ -56,11 +58,25 @@ def has_source(cache: Cache) -> bool:
     return is_reachable(index.source) and any(is_reachable(index.root / one) for one in index.paths)
 
 
+def warn_if_dark(cache: Cache) -> None:
+    """The first release took 65535 for white, whatever the camera's range."""
+    if dark := dark_images(cache.index):
+        log.warning(
+            f"The cache {cache.path} holds 16-bit images that come out dark: {some(dark, 3)}. "
+            "Build it again, which fits the range to the dataset, or names the images to rescale:\n"
+            f"  {_with_source(cache, cache.index).build_command(cache.path)}"
+        )
+
+
+def _with_source(cache: Cache, listing: Listing | None) -> Manifest:
+    if listing is None:
+        return cache.manifest
+    origin = dataclasses.replace(cache.manifest.origin, source=str(listing.source))
+    return dataclasses.replace(cache.manifest, origin=origin)
+
+
 def stale(cache: Cache, differences: list[str], listing: Listing | None = None) -> CacheError:
-    manifest = cache.manifest
-    if listing is not None:
-        origin = dataclasses.replace(manifest.origin, source=str(listing.source))
-        manifest = dataclasses.replace(manifest, origin=origin)
+    manifest = _with_source(cache, listing)
     return CacheError(
         f"The cache {cache.path} is stale: the images in {manifest.origin.source} are not those "
         f"that it was built from.\n{first_few(differences)}\n"

@@ -12,7 +12,7 @@ from typing import Any
 from featcache.backbones.backbone import load_backbone
 from featcache.backbones.description import full_name
 from featcache.cache.format.manifest import Manifest
-from featcache.cache.freshness import source_changes, stale
+from featcache.cache.freshness import source_changes, stale, warn_if_dark
 from featcache.cache.library import survey
 from featcache.cache.reader import Cache, finished_cache, open_cache
 from featcache.datasets.index import Listing
@@ -81,7 +81,8 @@ def named_cache(path: Path, request: CacheRequest) -> Cache:
         )
     if differences := source_changes(cache, request.listing):
         raise stale(cache, differences, request.listing)
-    return at_its_source(cache, request.listing)
+    warn_if_dark(cache := at_its_source(cache, request.listing))
+    return cache
 
 
 def select_cache(
@@ -120,7 +121,8 @@ def select_cache(
     if others:
         log.info(f"These caches fit too:\n{first_few([_line(cache) for cache in others])}")
     best.refuse_if_any(best.wrong_sizes())
-    return at_its_source(best, request.listing)
+    warn_if_dark(best := at_its_source(best, request.listing))
+    return best
 
 
 def _sort_out(
@@ -212,11 +214,13 @@ def _kind(cache: Cache, request: CacheRequest) -> object:
     identity = cache.identity
     if request.augment is None:
         return identity.images, identity.backbone, identity.weights, identity.image_size
-    return dataclasses.replace(identity, views=0).hash
+    return dataclasses.replace(identity, views=0, decoding="").hash
 
 
-def _merit(cache: Cache, request: CacheRequest) -> tuple[int, bool]:
-    return cache.identity.views if request.augment else 0, cache.manifest.has_pixels
+def _merit(cache: Cache, request: CacheRequest) -> tuple[bool, int, bool]:
+    """Of two decodings of the same images, the one that is not fitted to their range is dark."""
+    views = cache.identity.views if request.augment else 0
+    return cache.identity.decoding != "viewer", views, cache.manifest.has_pixels
 
 
 def _line(cache: Cache) -> str:

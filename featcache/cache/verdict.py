@@ -8,7 +8,14 @@ from typing import Any
 import numpy as np
 
 from featcache.cache.format.manifest import read_manifest
-from featcache.cache.freshness import check_anchors, has_source, network_of, source_changes, stale
+from featcache.cache.freshness import (
+    check_anchors,
+    has_source,
+    network_of,
+    source_changes,
+    stale,
+    warn_if_dark,
+)
 from featcache.cache.reader import Cache, finished_cache
 from featcache.cache.select import at_its_source
 from featcache.datasets.listings import Use
@@ -81,3 +88,4 @@ def _check_source(cache: Cache, settings: SharedSettings, verdict: Verdict) -> N
             raise error
         raise CacheError(f"{error}\nThose files kept their sizes and times, so touch them first.")
     verdict.source = "unchanged" if has_source(at_its_source(cache, listing)) else "gone"
+    warn_if_dark(cache)

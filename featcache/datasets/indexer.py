@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 Facts = tuple[NDArray[np.uint8], int, int, bool, int, int]  # a row of FILE_FACTS
 
 _FORMER_MAX_PIXELS = 80_000_000
+_SAMPLED_FOR_DARKNESS = 32
 
 
 class _Examined(NamedTuple):
@@ -128,6 +129,23 @@ def changes(index: Index, listing: Listing) -> list[str]:
             f"{some(sorted(overlooked))}. To use them too, remove that cache and build it again."
         )
     return _lines("changed", changed) + _lines("relabelled", relabelled) + _lines("added", repaired)
+
+
+def dark_images(index: Index) -> list[str]:
+    """A sample of its 16-bit images, if it decodes them from a range that none of those fills."""
+    if index.decoding != "viewer":
+        return []
+    # An index keeps no levels, and reading every file would hold up each run.
+    paths = [path for path in index.paths if not path.lower().endswith((".jpg", ".jpeg"))]
+    sample = paths[:: len(paths) // _SAMPLED_FOR_DARKNESS + 1]
+    dark = []
+    for path in (path for path in sample if is_deep(index.root / path)):
+        outcome = _read_facts(index, path)
+        if isinstance(outcome, _Examined) and outcome.levels.kind == "integer":
+            if fitted_decoding(index.decoding, [outcome.levels]) == index.decoding:
+                return []
+            dark.append(path)
+    return dark
 
 
 def _overlooked(index: Index, listing: Listing, added: set[str]) -> set[str]:

@@ -1,5 +1,6 @@
 """Images that fill little of their type's range."""
 
+import shlex
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
@@ -11,7 +12,7 @@ from PIL import Image
 from featcache.cache.format.identity import PIXELS
 from featcache.cache.reader import open_cache
 from featcache.datasets.images import read_canvas, read_picture
-from featcache.datasets.indexer import index_dataset
+from featcache.datasets.indexer import dark_images, index_dataset
 from tests.datasets.miniatures import encoded, folders, listed, put
 
 
@@ -20,11 +21,11 @@ def ramp(low, high, dtype=np.uint16, format="TIFF"):
     return encoded(Image.fromarray(values), format)
 
 
-def scans(root, peak, format="TIFF"):
+def scans(root, peak, format="TIFF", images=2):
     """Image 0 of each class is half as bright as image 1."""
-    cells = product(("a", "b"), ("cat", "dog"), (0, 1))
+    cells = product(("a", "b"), ("cat", "dog"), range(images))
     for low, (domain, label, number) in enumerate(cells):
-        content = ramp(low, peak // (2 - number), format=format)
+        content = ramp(low, peak // (2 - number % 2), format=format)
         put(root, f"{domain}/{label}/{number}.tif", content)
     return root
 
@@ -54,6 +55,30 @@ def test_a_cache_and_its_check_agree_on_the_decoding(dccl, tiny, tmp_path):
     path = dccl("cache", "build", "--json", dataset=root, views=1, **tiny).json["path"]
     assert open_cache(Path(path)).table(PIXELS).read(np.arange(8)).max() == 255
     assert dccl("cache", "verify", path, "--json", device="cpu").json["sound"]
+
+
+@pytest.mark.parametrize("algorithm", ["dccl", "erm"])
+def test_a_dark_cache_of_the_release_is_named_and_gives_way_to_its_rebuild(
+    dccl, tiny, brief, tmp_path, monkeypatch, algorithm
+):
+    root = scans(tmp_path / "scans", 4095, images=3)
+    with monkeypatch.context() as release:
+        release.setattr("featcache.datasets.indexer.fitted_decoding", lambda usual, _: usual)
+        dark = dccl("cache", "build", "--json", dataset=root, views=2, **tiny).json["path"]
+    flags = brief | {"steps": 1, "algorithm": algorithm, "test_domain": "a"}
+    assert "come out dark" in dccl("cache", "verify", dark, sample=0).err
+    assert "come out dark" in dccl("train", cache=dark, **flags).err
+    said = dccl("train", "--use-cache", **flags).err
+    remedy = next(line for line in said.splitlines() if line.startswith("  dccl cache build"))
+    bright = dccl(*shlex.split(remedy)[1:], "--json", views=1, device="cpu").json["path"]
+    said = dccl("train", "--use-cache", **flags).err
+    assert f"Training from the cache caches/{Path(bright).name}" in said
+    assert "come out dark" not in said
+
+
+def test_dim_images_beside_ones_of_the_whole_range_make_no_dark_cache(tmp_path):
+    put(scans(tmp_path, 2**16 - 1), "a/cat/0.tif", ramp(0, 4095))
+    assert dark_images(index_dataset(listed(tmp_path))) == []
 
 
 FLAWED = {

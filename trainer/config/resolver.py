@@ -6,6 +6,7 @@ from pathlib import Path
 from featcache.backbones.description import full_name
 from featcache.backbones.weights import weights_hash
 from featcache.cache.format.identity import digest
+from featcache.cache.freshness import warn_if_dark
 from featcache.cache.library import known_indexes
 from featcache.cache.reader import Cache, open_cache
 from featcache.cache.select import CacheRequest, select_cache
@@ -147,9 +148,11 @@ def _teacher(
     if (path := settings.teacher) is None:
         return None
     weight = settings.w_teacher or TEACHER_WEIGHT
-    return memo.once(
+    teacher = memo.once(
         (path, index, weight), lambda: Teacher(cache or open_cache(path), index, weight)
     )
+    memo.once(("dark", path), lambda: warn_if_dark(teacher.cache))
+    return teacher
 
 
 def cache_request(settings: TrainSettings) -> CacheRequest:
