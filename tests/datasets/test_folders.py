@@ -178,11 +178,33 @@ def test_pooled_splits_and_their_unlabelled_images_are_named(tmp_path, caplog):
     assert all(text in caplog.text for text in ("are pooled", "a/test/9.png", "b/train/owl"))
 
 
-@pytest.mark.parametrize("classes", [("train", "test"), ("Training", "val", "unlabelled")])
+@pytest.mark.parametrize(
+    "classes",
+    [
+        ("train", "test"),
+        ("Training", "val", "unlabelled"),
+        ("train", "eval"),
+        ("train", "test1"),
+        ("seg_train", "seg_test"),
+    ],
+)
 @pytest.mark.parametrize("use", Use)
 def test_splits_are_not_taken_for_classes(tmp_path, classes, use):
     with pytest.raises(DatasetError, match="are splits, not classes"):
         listed(folders(tmp_path, classes=classes), use=use)
+
+
+@pytest.mark.parametrize(
+    "classes", [("freight_train", "toy_train"), ("blood_test", "toy_train"), ("test1", "test2")]
+)
+def test_a_split_s_word_in_a_name_makes_no_split(tmp_path, classes):
+    assert listed(folders(tmp_path, classes=classes)).classes == classes
+
+
+def test_splits_named_for_their_domain_are_pooled(tmp_path, caplog):
+    listing = listed(folders(tmp_path, ["a/a_train", "a/a_test", "b/b_train", "b/b_test"]))
+    assert listing.class_counts().tolist() == [[6, 6], [6, 6]]
+    assert "are pooled" in caplog.text
 
 
 def test_a_train_may_be_a_class(tmp_path, caplog):

@@ -175,3 +175,11 @@ def test_classes_are_not_taken_for_the_domains_of_a_list(tmp_path):
     folders(tmp_path, ["day"])
     with pytest.raises(DatasetError, match="two or more domains"):
         listed(put(tmp_path, "day.txt", b"day/cat/0.png 0\nday/dog/0.png 1\n"))
+
+
+def test_a_list_may_have_its_classes_above_its_domains(tmp_path):
+    rows = [(f"{label}/{d}/0.png", d, label) for d in ("day", "night") for label in ("cat", "dog")]
+    for path, _, _ in rows:
+        put(tmp_path, path)
+    text = "".join(f"{path} {label}\n" for path, _, label in rows)
+    assert rows_of(listed(put(tmp_path, "list.txt", text.encode()))) == rows

@@ -17,7 +17,7 @@ from featcache.text import counted, some
 
 STRAY = "in no class folder"
 
-_SPLIT = re.compile(r"(train(ing)?|val(id(ation)?)?|test(ing)?)(set|data|images|20\d\d)?")
+_SPLIT = re.compile(r"(train(ing)?|val(id(ation)?)?|eval|test(ing)?)(set|data|images|20\d\d)?")
 _WRAPPERS = {"images", "image", "imgs", "img", "jpegimages", "data"}
 _EXPECTED = "Expected <domain>/<class>/<image>"
 _DEPTH = 2  # folders between the root and an image
@@ -35,6 +35,17 @@ class OtherLayoutError(DatasetError):
 
 def is_split(name: str) -> bool:
     return bool(_SPLIT.fullmatch(bare(name)))
+
+
+def _splits(names: Collection[str]) -> list[str]:
+    """Also `seg_train` beside `seg_test`, or `test1` beside `train`; not a lone `toy_train`."""
+    alike: dict[tuple[str, ...], dict[str, str]] = defaultdict(dict)
+    for name in names:
+        words = re.findall(r"[^\W\d_]+", name.casefold())
+        if split := next(filter(is_split, words), None):
+            alike[tuple(word for word in words if word != split)][name] = split
+    paired = (name for group in alike.values() if len({*group.values()}) > 1 for name in group)
+    return sorted({*paired, *filter(is_split, names)})
 
 
 def read(root: Path, imageless: Collection[str] = (), *, may_be_a_domain: bool = False) -> Found:
@@ -69,7 +80,7 @@ def read(root: Path, imageless: Collection[str] = (), *, may_be_a_domain: bool =
             found.rows += (Row(path, place[0], place[1]) for path in images)
     _check_classes(found)
     between = {name for one in filled for name in one[1 : 1 + len(one) - len(places[one])]}
-    if splits := sorted(filter(is_split, between)):
+    if splits := _splits(between):
         found.warnings.append(
             f"The folders {some(splits)} of each domain are pooled: runs draw their own splits."
         )
@@ -100,7 +111,7 @@ def _is_wrapping(inside: list[Folder], domain: Folder) -> bool:
     if not any(len(folder) > 1 for folder in inside):
         return False
     if len(names) > 1:
-        return all(map(is_split, names))
+        return set(_splits(names)) == names
     # A folder with images of its own is a class, even if it is named "train".
     (name,) = names
     return (name,) not in inside and (is_split(name) or bare(name) in _WRAPPERS or name in domain)
@@ -113,7 +124,7 @@ def _check_classes(found: Found) -> None:
         classes[domain].add(label)
     everywhere = set().union(*classes.values())
     for names in (everywhere, *classes.values()):
-        splits = sorted(filter(is_split, names))
+        splits = _splits(names)
         if len(set(map(bare, splits))) > 1 and 2 * len(splits) > len(names):
             example = min(row.path for row in found.rows if row.label in splits)
             raise OtherLayoutError(
@@ -121,7 +132,7 @@ def _check_classes(found: Found) -> None:
                 f"images such as {example} have no label.",
                 _tables(found.root),
             )
-    if len(set(map(bare, splits := sorted(filter(is_split, everywhere))))) > 1:
+    if len(set(map(bare, splits := _splits(everywhere)))) > 1:
         found.warnings.append(
             f"The classes {some(splits)} sound like splits. If they are, move their images into "
             "class folders."

@@ -108,6 +108,8 @@ def _with_domains(source: Path, numbered: dict[int, Row], found: Found) -> dict[
         pairs = {(names[line], row.label) for line, row in numbered.items()}
         if level == depth - 1 and len(pairs) == len(distinct):
             break
+        if len(pairs) == len(distinct) == len({label for _, label in pairs}):
+            continue  # a folder for each class
         if "" in distinct:
             line = next(line for line, name in names.items() if not name)
             raise DatasetError(
