@@ -53,6 +53,7 @@ def test_naming_the_usual_sources_makes_the_usual_run(specs):
         ({"train_domain": "pink"}, "--train-domain must be one of"),
         ({"epochs": 3}, "--epochs and --steps"),
         ({"steps": 10**19}, "--steps must be"),
+        ({"algorithm": "pcl", "pcl_width": 10**15}, "--pcl-width must be"),
         ({"w_teacher": 2}, "no effect without --teacher"),
         ({"train_only": "attn"}, "matches no parameter of test_resnet"),
         ({"domains_per_step": 1, "algorithm": "coral"}, "needs 2 source domains"),
@@ -97,6 +98,10 @@ def test_a_step_too_large_is_refused_with_a_remedy_that_works(train, tiny, tmp_p
     assert "may not fit in memory" in error
     assert re.search("needs about .* --domains-per-step 4", error)
     assert "16 images a step" in train(**flags, domains_per_step=4).messages
+
+    flags["algorithm"] = "groupdro"
+    assert "every step: lower --batch-size" in train(**flags, batch_size=10**6, fails=True)
+    assert "lower --batch-size" in train(**flags, domains_per_step=4, fails=True)
 
 
 def test_views_can_keep_their_sides_and_colours(specs):

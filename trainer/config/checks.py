@@ -13,7 +13,7 @@ from featcache.errors import SettingsError
 from trainer.config.memo import Memo
 from trainer.config.spec import RunSpec
 from trainer.config.tuned import tune_only
-from trainer.config.warnings import warnings_of
+from trainer.config.warnings import SMALLER_STEP, warnings_of
 from trainer.data.splits import Splits
 from trainer.methods.base import built, optimizers_of
 
@@ -75,7 +75,10 @@ def _check_method(spec: RunSpec) -> None:
             f"{name} needs {needs.sources} source domains, and a batch has {sources}."
         )
     if sources < len(groups) and needs.every_source:
-        raise SettingsError(f"{name} needs every source in every step. Drop --domains-per-step.")
+        raise SettingsError(
+            f"{name} needs every source in every step. Drop --domains-per-step. To save memory, "
+            f"{SMALLER_STEP}."
+        )
     if recipe.batch_size < needs.batch_size:
         raise SettingsError(f"{name} needs a --batch-size of {needs.batch_size} or more.")
     if needs.anchors and not spec.networks.anchor_backbone:

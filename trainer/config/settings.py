@@ -109,7 +109,7 @@ class TrainSettings(SharedSettings):
     anchor_weights: Path | None = setting(None, "That model's weights.")
     paper_lambda: float | None = setting(None, "dccl-paper: the contrastive weight.", above=0)
     paper_beta: float | None = setting(None, "dccl-paper: the generative weight.", above=0)
-    pcl_width: int | None = setting(None, "pcl: the encoder's output.", minimum=1)
+    pcl_width: int | None = setting(None, "pcl: the encoder's output.", minimum=1, maximum=2**16)
     pcl_alignment: bool | None = setting(None, "pcl: add the positive-alignment loss.")
     probe_init: bool | None = setting(
         None, "Start the classifier from a linear probe on the cache."

@@ -17,6 +17,7 @@ from trainer.runs.model_file import Start
 
 USUAL_SOURCES = 8
 HEAVY_STEP = 1000  # images; the paper's largest has 160
+SMALLER_STEP = "lower --batch-size, or name fewer sources with --train-domain"
 
 
 def warnings_of(specs: list[RunSpec], splits: Splits, memo: Memo) -> Iterator[str]:
@@ -147,8 +148,12 @@ def _of_heavy_reuse(spec: RunSpec) -> Iterator[str]:
 def _of_heavy_step(spec: RunSpec) -> Iterator[str]:
     batch_size = spec.objective.recipe.batch_size
     if spec.images_a_step > max(HEAVY_STEP, USUAL_SOURCES * batch_size):
+        remedy = (
+            f"{spec.objective.recipe.algorithm} needs them all in every step: {SMALLER_STEP}."
+            if spec.objective.needs.every_source
+            else "--domains-per-step 4 draws each step from four of them."
+        )
         yield (
             f"A step is {spec.images_a_step:,} images, {batch_size} from each of "
-            f"{spec.images_a_step // batch_size} domains, and may not fit in memory. "
-            "--domains-per-step 4 draws each step from four of them."
+            f"{spec.images_a_step // batch_size} domains, and may not fit in memory. {remedy}"
         )
