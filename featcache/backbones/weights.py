@@ -142,7 +142,7 @@ def _read_state(path: Path) -> dict[str, Tensor]:
 
 
 def _timm_key(key: str) -> str:
-    key = key.removeprefix(_IN_A_RUN)
+    key = key.removeprefix(_IN_A_RUN).replace("_orig_mod.", "")  # of parts compiled one by one
     for pattern, replacement in _TRANSFORMERS_TO_TIMM:
         key = re.sub(pattern, replacement, key)
     return key

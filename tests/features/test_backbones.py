@@ -70,6 +70,7 @@ def test_the_hash_is_of_the_values_whatever_the_file(random_weights):
     [
         lambda state, other: {f"_orig_mod.{key}": value for key, value in state.items()},
         lambda state, other: {f"module._orig_mod.{key}": value for key, value in state.items()},
+        lambda state, other: {key.replace(".", "._orig_mod.", 1): state[key] for key in state},
         lambda state, other: {"model": state, "epoch": 3, "args": argparse.Namespace(lr=0.1)},
         lambda state, other: {"model_ema": state},
         lambda state, other: {"state_dict": state, "state_dict_ema": other},
