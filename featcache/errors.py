@@ -60,12 +60,13 @@ def busy(folder: Path) -> CacheError:
     return CacheError(f"Another process is building or copying {folder}. Wait for it, or stop it.")
 
 
-def explained(error: BaseException) -> str:
-    """An error's message. One of the file system's gets its path and a remedy."""
+def explained(error: BaseException, path: str | Path | None = None) -> str:
+    """An error's message. One of the file system's gets its path, or else `path`, and a remedy."""
     if not isinstance(error, OSError) or error.errno is None:
         return str(error)
-    remedy = _REMEDIES.get(error.errno, _ANY_REMEDY if error.filename else "")
-    place = f"{one_line(error.filename)}: " if error.filename else ""
+    path = error.filename or path
+    remedy = _REMEDIES.get(error.errno, _ANY_REMEDY if path else "")
+    place = f"{one_line(path)}: " if path else ""
     return f"{place}{error.strerror}. {remedy}".rstrip()
 
 

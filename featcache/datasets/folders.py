@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from featcache.datasets.images import image_format
-from featcache.errors import DatasetError, one_line
+from featcache.errors import DatasetError, explained
 from featcache.text import counted, some
 
 # A file of such a name is an image, or else an error. Any other is told by its content.
@@ -82,7 +82,7 @@ def _visit(folder: Path, parts: tuple[str, ...], above: frozenset[Path], tree: T
         with os.scandir(folder) as scan:
             entries = [entry for entry in scan if not is_litter(entry.name)]
     except OSError as error:
-        raise DatasetError(f"Cannot list {one_line(folder)}: {error.strerror}.") from error
+        raise DatasetError(f"Cannot list {explained(error, folder)}") from error
     for entry in entries:
         is_dead_link = entry.is_symlink() and not os.path.exists(entry)  # noqa: PTH110
         if not is_dead_link and entry.is_dir():

@@ -17,7 +17,7 @@ from featcache.datasets.layouts.class_folders import OtherLayoutError, is_split
 from featcache.datasets.layouts.wilds import METADATA
 from featcache.datasets.listings import Use, tabulate
 from featcache.durable import is_vacant
-from featcache.errors import DatasetError, one_line
+from featcache.errors import DatasetError, explained, one_line
 from featcache.text import some
 
 log = logging.getLogger(__name__)
@@ -46,9 +46,7 @@ def find_dataset(name_or_path: str, data_dir: Path) -> Path | None:
             places = [place for place in places if not is_vacant(place)]
         return next((place for place in places if place.exists()), None)
     except OSError as error:
-        raise DatasetError(
-            one_line(f"Cannot look at {error.filename}: {error.strerror}.")
-        ) from error
+        raise DatasetError(f"Cannot look at {explained(error)}") from error
 
 
 def list_dataset(
@@ -59,8 +57,7 @@ def list_dataset(
         source = find_dataset(name_or_path, data_dir) or _make_or_refuse(name_or_path, data_dir)
         listing, warnings = _read(source, use)
     except OSError as error:
-        place = error.filename or name_or_path
-        raise DatasetError(f"Cannot use {one_line(place)}: {error.strerror}.") from error
+        raise DatasetError(f"Cannot use {explained(error, name_or_path)}") from error
 
     if (typed := absolute(name_or_path)).is_dir() and not typed.samefile(source):
         warnings.append(f"{name_or_path} is taken to be {source}. For {typed}, give that path.")

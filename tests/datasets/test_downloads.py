@@ -4,6 +4,7 @@ import hashlib
 import io
 import json
 import os
+import resource
 import stat
 import tarfile
 import threading
@@ -313,3 +314,15 @@ def test_the_command_downloads_into_the_data_folder(dccl, server, tmp_path, vlcs
     report = dccl("data", "download", "vlcs", "--json", url=url).json
     assert (report["path"], report["fetched"]) == (str(tmp_path / "data/VLCS"), True)
     assert "VLCS is already in" in dccl("data", "download", "VLCS", url=url).out
+
+
+def test_a_full_disk_is_not_blamed_on_the_source(server, data_dir, vlcs):
+    server.files["/vlcs.tar"] = tarred(vlcs)
+    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, usual[1]))
+    try:
+        with pytest.raises(DatasetError, match=r"Cannot write .*home/data.*ulimit -f"):
+            download(VLCS, data_dir, [f"{server.url}/vlcs.tar"])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+    assert download(VLCS, data_dir, [f"{server.url}/vlcs.tar"]).fetched

@@ -15,7 +15,7 @@ from featcache.datasets.folders import subfolders
 from featcache.datasets.index import Listing
 from featcache.datasets.sources import absolute, find_dataset, list_dataset
 from featcache.durable import is_vacant, placed_whole
-from featcache.errors import DatasetError
+from featcache.errors import DatasetError, explained
 from featcache.locks import holding
 
 log = logging.getLogger(__name__)
@@ -46,8 +46,7 @@ def download(benchmark: Benchmark, data_dir: Path, urls: Sequence[str] = ()) -> 
                 raise DatasetError(f"{error}\n{_by_hand(benchmark, data_dir)}") from error
     except OSError as error:
         raise DatasetError(
-            f"Cannot write {error.filename or workshop}: {error.strerror}. Put that right and run "
-            "this again, or give another --data-dir."
+            f"Cannot write {explained(error, workshop)} Or give another --data-dir."
         ) from error
     return Download(list_dataset(benchmark.name, data_dir), fetched=True)
 

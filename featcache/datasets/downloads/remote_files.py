@@ -18,7 +18,7 @@ from huggingface_hub.file_download import http_get
 from featcache import progress
 from featcache.datasets.catalogue import RemoteFile
 from featcache.durable import replacing
-from featcache.errors import DatasetError
+from featcache.errors import DatasetError, lack_of_room
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +33,8 @@ def fetch(remote: RemoteFile, folder: Path, headers: Mapping[str, str]) -> Path:
         try:
             _transfer(remote, started, headers)
         except Exception as error:  # the hub's HTTP library, and so its errors, differ by version
+            if lack_of_room(error):  # no fault of the source's
+                raise
             kept = started.stat().st_size if started.exists() else 0
             hint = f" The same command resumes from {kept / MEGABYTE:,.0f} MB." if kept else ""
             raise DatasetError(f"Cannot fetch {remote.address}: {cause(error)}.{hint}") from error
