@@ -8,6 +8,7 @@ import typer
 from cli.options import Answer, SetOption, given, with_json, with_options
 from cli.service import DetachFlag, SchedulerOption, WorkersOption, show_submitted
 from cli.terminal import print_table, say
+from featcache.errors import one_line
 from trainer.config.settings import PROBE, TrainSettings, read_config, with_assignments
 from trainer.jobs.placement import Placement
 from trainer.reports.table import by_domain, domain_columns
@@ -74,7 +75,7 @@ def show_results(results: list[dict[str, Any]]) -> None:
     notes += [f"teacher: {recipe['teacher']}"] if "teacher" in recipe else []
     notes += ["with unlabelled, model-labelled images"] if "model_labelled" in recipe else []
     say(
-        f"\n{first['algorithm']} on {first['dataset']}, {first['protocol']}, "
+        f"\n{first['algorithm']} on {one_line(first['dataset'])}, {first['protocol']}, "
         f"seed {first['seed']}, {', '.join(notes)}",
         "bold",
     )
@@ -110,7 +111,8 @@ def _show_each_in_turn(runs: list[Run], time_title: str, time_key: str) -> None:
 
 
 def _show_chosen_domains(result: dict[str, Any]) -> None:
-    say(f"Trained on {', '.join(result['train_domains'])}: {result['val_accuracy']:.1%} validation")
+    sources = one_line(", ".join(result["train_domains"]))
+    say(f"Trained on {sources}: {result['val_accuracy']:.1%} validation")
     scores = [(name, one["accuracy"]) for name, one in result["test_by_domain"].items()]
     scores += [("mean", result["test_accuracy"])] if len(scores) > 1 else []
     print_table(["held out", "test %"], [(name, f"{100 * score:.1f}") for name, score in scores])

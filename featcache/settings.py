@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from featcache.errors import BadValueError, SettingsError
+from featcache.errors import BadValueError, SettingsError, one_line
 
 AUGMENTS = ("standard", "aggressive", "none")
 PRECISIONS = ("auto", "fp32", "bf16", "fp16")
@@ -52,7 +52,7 @@ def flag(name: str) -> str:
 def nearest(word: str, known: Iterable[str]) -> str:
     """A hint to follow a complaint about `word`, or nothing."""
     matches = difflib.get_close_matches(word.lower(), list(known), n=1)
-    return f" Did you mean {matches[0]}?" if matches else ""
+    return f" Did you mean {one_line(matches[0])}?" if matches else ""
 
 
 def value_type(field: dataclasses.Field[Any]) -> type:

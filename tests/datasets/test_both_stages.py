@@ -85,3 +85,15 @@ def test_names_stay_text_on_screen_and_in_every_file(dccl, build, train, tmp_pat
     [model] = Path("runs").glob("*/model.safetensors")
     with safe_open(model, "np") as file:
         assert json.dumps(classes) in "".join(file.metadata().values())
+
+
+def test_a_line_break_in_a_name_is_spelt_out(build, train, tmp_path):
+    root = folders(tmp_path / "a\nNEXT", ["b\nNEXT", "field", "studio"], ["c\nNEXT", "dog"])
+    for shown in (
+        build(root, views=1),
+        train("--test-domain", "field", "--test-domain", "studio"),
+        train(test_domain="b NEXT?", fails=True),
+        train(unlabelled="c NEXT", fails=True),
+    ):
+        assert r"\nNEXT" in shown.out + shown.err
+        assert "\nNEXT" not in shown.out + shown.err

@@ -6,7 +6,7 @@ from typing import TypeVar
 import numpy as np
 
 from featcache.datasets.index import Listing
-from featcache.errors import SettingsError
+from featcache.errors import SettingsError, one_line
 from featcache.settings import nearest
 from featcache.text import some
 
@@ -21,7 +21,7 @@ def without_label(images: Images, name: str | None) -> Images:
         return images
     if name not in images.classes:
         raise SettingsError(
-            f"--unlabelled must be a class folder or label of {images.name} "
+            f"--unlabelled must be a class folder or label of {one_line(images.name)} "
             f"({some(images.classes)}), not {name!r}.{nearest(name, images.classes)}"
         )
     if len(images.classes) < 3:

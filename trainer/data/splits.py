@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from featcache.datasets.catalogue import CATALOGUE
 from featcache.datasets.index import PARTS, Listing
-from featcache.errors import DatasetError, SettingsError
+from featcache.errors import DatasetError, SettingsError, one_line
 from featcache.settings import nearest
 from featcache.stores.table import Rows
 from trainer.data.labels import NO_LABEL, labelled_domains, without_label
@@ -79,8 +79,8 @@ def holdouts(
         return [Holdout(protocol, (OFFICIAL_TEST,))]
     if len(listing.domains) < 2:
         raise DatasetError(
-            f"{listing.name} has one domain, {listing.domains[0]}; holding one out takes two. "
-            f"--protocol {ALL_DOMAINS} trains without a test."
+            f"{listing.name} has one domain, {one_line(listing.domains[0])}; holding one out "
+            f"takes two. --protocol {ALL_DOMAINS} trains without a test."
         )
     if not (tests or sources):
         return [Holdout(protocol, (name,)) for name in labelled_domains(listing)]
@@ -117,7 +117,7 @@ def named_domain(listing: Listing, asked: str, flag: str = "--test-domain") -> s
     matches = [domain for domain in listing.domains if _loosely(domain) == _loosely(asked)]
     if len(matches) != 1:
         raise SettingsError(
-            f"{flag} must be one of {', '.join(listing.domains)}, not {asked!r}."
+            f"{flag} must be one of {one_line(', '.join(listing.domains))}, not {asked!r}."
             + nearest(asked, listing.domains)
         )
     return matches[0]
@@ -180,11 +180,12 @@ class Splits:
 
         train, validation = of_sources(self.train), of_sources(self._validation)
         if untestable := [name for name, (larger, _) in held_out.items() if not len(larger)]:
-            raise DatasetError(f"{untestable[0]} has no labelled image to test on.")
+            raise DatasetError(f"{one_line(untestable[0])} has no labelled image to test on.")
         if not (train and validation and (len(test) or holdout.protocol == ALL_DOMAINS)):
             raise DatasetError(
                 f"{listing.name} has too few images to train, validate and test with "
-                f"{holdout.name} held out. A source domain needs five, as a fifth of them validate."
+                f"{one_line(holdout.name)} held out. A source domain needs five, as a fifth of "
+                "them validate."
             )
         labelled = [self.labelled[name] for name in train]
         return Split([*train.values()], [*validation.values()], test, (*train,), held_out, labelled)

@@ -22,7 +22,7 @@ from featcache.cache.format.manifest import Manifest, write_manifest
 from featcache.cache.library import readable_manifests
 from featcache.cache.reader import Cache
 from featcache.durable import discard_partials, write_whole
-from featcache.errors import CacheError, first_few
+from featcache.errors import CacheError, first_few, one_line
 from featcache.locks import locked
 from featcache.settings import BuildSettings
 from featcache.stores.shards import ShardRecord
@@ -47,9 +47,10 @@ def build_cache(settings: BuildSettings) -> BuildResult:
     plan = plan_build(settings)
     identity = plan.manifest.identity
     log.info(
-        f"Caching {len(plan.index):,} images of {plan.index.name} with {identity.backbone} at "
-        f"{identity.image_size} px, {views_each(identity.views)}: {decimal(plan.size)} "
-        f"{'with' if plan.manifest.has_pixels else 'without'} pixels, in {plan.folder}"
+        f"Caching {len(plan.index):,} images of {one_line(plan.index.name)} with "
+        f"{identity.backbone} at {identity.image_size} px, {views_each(identity.views)}: "
+        f"{decimal(plan.size)} {'with' if plan.manifest.has_pixels else 'without'} pixels, "
+        f"in {plan.folder}"
     )
     if plan.folder.exists() and not os.access(plan.folder, os.W_OK):
         return _as_it_is(plan)
