@@ -21,7 +21,9 @@ from cli.main import main
 PATIENCE_SECONDS = 120
 
 _CHANGES = ("os.rename", "os.mkdir", "os.remove", "os.rmdir", "os.chmod")
-_COMPLAINT = re.compile("damaged|is missing|no finished run|not finished|is unfinished|Upgrade dccl")
+_COMPLAINT = re.compile(
+    "damaged|is missing|no finished run|not finished|is unfinished|Upgrade dccl"
+)
 
 
 @dataclass(frozen=True)

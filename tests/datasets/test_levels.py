@@ -76,6 +76,19 @@ def test_a_dark_cache_of_the_release_is_named_and_gives_way_to_its_rebuild(
     assert "come out dark" not in said
 
 
+def test_a_model_of_a_dark_cache_is_scored_on_what_it_saw(dccl, tiny, brief, tmp_path, monkeypatch):
+    root = scans(tmp_path / "scans", 4095, images=3)
+    with monkeypatch.context() as release:
+        release.setattr("featcache.datasets.indexer.fitted_decoding", lambda usual, _: usual)
+        dark = dccl("cache", "build", "--json", dataset=root, views=1, **tiny).json["path"]
+    dccl("train", cache=dark, **brief | {"steps": 1, "algorithm": "erm", "test_domain": "a"})
+    (run,) = Path("runs").glob("scans-*")
+    dccl("evaluate", run, predictions="cached.csv")
+    assert "come out dark" in dccl("evaluate", run, dataset=root, predictions="files.csv").err
+    assert Path("files.csv").read_text() == Path("cached.csv").read_text()
+    assert "using little of the range" in dccl("predict", run, root / "a/cat/1.tif").err
+
+
 def test_dim_images_beside_ones_of_the_whole_range_make_no_dark_cache(tmp_path):
     put(scans(tmp_path, 2**16 - 1), "a/cat/0.tif", ramp(0, 4095))
     assert dark_images(index_dataset(listed(tmp_path))) == []

@@ -100,7 +100,9 @@ def test_a_step_too_large_is_refused_with_a_remedy_that_works(train, tiny, tmp_p
     assert "16 images a step" in train(**flags, domains_per_step=4).messages
 
     flags["algorithm"] = "groupdro"
-    assert "every step: lower --batch-size" in train(**flags, batch_size=10**6, fails=True)
+    error = train(**flags, batch_size=10**6, fails=True)
+    assert re.search("needs about .* every step: lower --batch-size", error)
+    assert "--domains-per-step" not in error
     assert "lower --batch-size" in train(**flags, domains_per_step=4, fails=True)
 
 

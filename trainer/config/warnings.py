@@ -148,12 +148,14 @@ def _of_heavy_reuse(spec: RunSpec) -> Iterator[str]:
 def _of_heavy_step(spec: RunSpec) -> Iterator[str]:
     batch_size = spec.objective.recipe.batch_size
     if spec.images_a_step > max(HEAVY_STEP, USUAL_SOURCES * batch_size):
-        remedy = (
-            f"{spec.objective.recipe.algorithm} needs them all in every step: {SMALLER_STEP}."
-            if spec.objective.needs.every_source
-            else "--domains-per-step 4 draws each step from four of them."
-        )
         yield (
             f"A step is {spec.images_a_step:,} images, {batch_size} from each of "
-            f"{spec.images_a_step // batch_size} domains, and may not fit in memory. {remedy}"
+            f"{spec.images_a_step // batch_size} domains, and may not fit in memory. "
+            f"{fewer_sources(spec)}"
         )
+
+
+def fewer_sources(spec: RunSpec) -> str:
+    if spec.objective.needs.every_source:
+        return f"{spec.objective.recipe.algorithm} needs them all in every step: {SMALLER_STEP}."
+    return "--domains-per-step 4 draws each step from four of them."

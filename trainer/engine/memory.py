@@ -9,7 +9,7 @@ from rich.filesize import decimal
 from featcache.backbones.backbone import Backbone
 from featcache.datasets.images import canvas_size
 from trainer.config.spec import RunSpec
-from trainer.config.warnings import HEAVY_STEP, USUAL_SOURCES
+from trainer.config.warnings import HEAVY_STEP, USUAL_SOURCES, fewer_sources
 from trainer.engine.encoder import activation_bytes
 from trainer.runs.folder import RunError
 
@@ -55,7 +55,7 @@ def _remedy(spec: RunSpec) -> str:
     if spec.objective.is_probe:
         return "Use another --device, or fewer images with --label-ratio."
     if (sources := spec.images_a_step // batch_size) > USUAL_SOURCES:
-        return f"It draws from {sources} domains at once: use --domains-per-step 4."
+        return f"It draws from {sources} domains at once. {fewer_sources(spec)}"
     return (
         "Use --grad-checkpointing, --no-resident and fewer --loader-threads, which keep the "
         f"protocol. If that is not enough, lower --batch-size from {batch_size}, or --image-size, "

@@ -47,7 +47,7 @@ def evaluate(
         threshold = calibration.threshold(unknown)
     images = images_for(model, settings)
     sources = filter(None, (settings.dataset, images.index.source, model.record.get("source")))
-    if predictions and predictions.resolve() in (Path(one).resolve() for one in sources):
+    if predictions and predictions.resolve() in (Path(str(one)).resolve() for one in sources):
         raise SettingsError(f"{predictions} is the dataset. Give --predictions another name.")
     part, rows = chosen_rows(model, images, domain, all_images)
     judged = Judged.of(model, images, rows)

@@ -1,5 +1,6 @@
 """The labelled images that a model is looked at on: by default, those of its own run."""
 
+import logging
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,6 +24,8 @@ from trainer.runs.export_folder import is_export
 from trainer.runs.folder import RunFolder
 from trainer.runs.seen import Seen
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Images:
@@ -43,8 +46,7 @@ def images_for(model: TrainedModel, settings: UseSettings) -> Images:
         index, read = cache.index, cache_pixels(cache)
     elif settings.dataset is not None:
         index = _indexed(settings.dataset, settings.data_dir, settings.skip_unreadable)
-        if index.decoding != "plain" and model.decoding != "viewer":  # it knows the camera's bits
-            index = replace(index, decoding=model.decoding)
+        index = _as_seen_by(model, index)
         read = source_pixels(index, model.canvas_size)
     else:
         index, read = _own_cache(model) or _own_files(model, settings)
@@ -58,6 +60,18 @@ def seen_by(model: TrainedModel, images: Images) -> Seen | None:
         return recorded
     own = (images.index,) if images.split else _own_cache(model)
     return Seen.of(own[0], _split(model, own[0])) if own else None
+
+
+def _as_seen_by(model: TrainedModel, index: Index) -> Index:
+    """With the white that the model trained with, and that `predict` takes."""
+    if index.decoding in ("plain", model.decoding):
+        return index
+    if model.decoding == "viewer":
+        log.warning(
+            f"The 16-bit images of {index.name} come out dark, since this model takes 65535 for "
+            "white. Rescale them to 0-255, or, if it trained on such images, train it again."
+        )
+    return replace(index, decoding=model.decoding)
 
 
 def _split(model: TrainedModel, index: Index) -> Split:
@@ -109,7 +123,7 @@ def _own_files(model: TrainedModel, settings: UseSettings) -> tuple[Index, ReadC
             refusals.append(error)
             continue
         if index.fingerprint == record["images_hash"]:
-            return index, source_pixels(index, model.canvas_size)
+            return index, source_pixels(_as_seen_by(model, index), model.canvas_size)
         refusals.append(
             DatasetError(
                 f"The images in {place} are no longer those that {model.path} trained on. "

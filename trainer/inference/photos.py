@@ -16,6 +16,7 @@ from torch import Tensor
 from featcache.datasets.folders import walk
 from featcache.datasets.images import Picture, UnreadableImageError, decode, read_picture
 from featcache.datasets.indexer import warn_of_cut_short
+from featcache.datasets.levels import Flaw
 from featcache.device.runtime import upload
 from featcache.errors import DatasetError
 from featcache.stores.table import Rows
@@ -38,6 +39,7 @@ class Photos:
         self._model, self._skips = model, skip_unreadable
         self._skipped: dict[int, UnreadableImageError] = {}
         self._cut_short: set[int] = set()
+        self._faint: set[int] = set()
 
     def pixels(self, rows: Rows) -> Tensor:
         canvases = np.stack([self._canvas(row) for row in rows.tolist()])
@@ -49,8 +51,14 @@ class Photos:
             log.warning(f"{self._skipped[row]} It is left out.")
         if len(self._skipped) == len(self.given):
             raise DatasetError("None of the files can be read as an image.")
-        warn_of_cut_short([str(self.given[row]) for row in sorted(self._cut_short)])
+        warn_of_cut_short([self._name(row) for row in sorted(self._cut_short)])
+        if self._faint:
+            log.warning(Flaw.FAINT.warning([self._name(row) for row in sorted(self._faint)]))
         return [row for row in range(len(self.given)) if row not in self._skipped]
+
+    def _name(self, row: int) -> str:
+        photo = self.given[row]
+        return str(photo) if isinstance(photo, str | os.PathLike) else f"image {row}"
 
     def _canvas(self, row: int) -> NDArray[np.uint8]:
         side = self._model.canvas_size
@@ -65,6 +73,8 @@ class Photos:
             return np.zeros((side, side, 3), np.uint8)
         if picture.cut_short:
             self._cut_short.add(row)
+        if picture.deep and picture.levels().flaw(self._model.decoding) is Flaw.FAINT:
+            self._faint.add(row)
         return picture.canvas(side)
 
     def _picture(self, photo: Photo) -> Picture:

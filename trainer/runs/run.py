@@ -72,7 +72,10 @@ class Run:
         try:
             return cls._checked(folder, state, record)
         except (ValueError, TypeError) as error:
-            raise RunError(f"The record of {folder.path} is damaged: {error}.") from error
+            raise RunError(
+                f"The record of {folder.path} is damaged: {error}. Copy it again, or remove the "
+                "run and train it again."
+            ) from error
 
     @classmethod
     def _checked(cls, folder: RunFolder, state: State, record: Record) -> Self:
