@@ -64,7 +64,7 @@ def measure(dataset, cache_dir):
     frozen = Encoder(copy.deepcopy(learner.backbone), learner.runtime)
 
     steps_a_use, by_uses = IMAGES_A_DOMAIN // BATCH_SIZE, {}
-    for step, batch in enumerate(batches.stream(range(USES[-1] * steps_a_use)), 1):
+    for step, batch in enumerate(batches.stream(range(1, USES[-1] * steps_a_use + 1)), 1):
         learner.step(batch)
         if (uses := step / steps_a_use) in USES:
             by_uses[int(uses)] = shares_of_exact(learner, frozen, batches)

@@ -25,7 +25,7 @@ class OurStep:
     def __init__(self, settings):
         self.spec = resolve(settings)[0]
         self.learner, self.batches = assemble(self.spec)
-        self.ahead = self.batches.read_ahead(range(10**9))
+        self.ahead = self.batches.read_ahead(range(1, 10**9))
         self.average = WeightSum(self.learner.predicting_parameters())
         self.seconds_waiting, self.seconds_rendering = [], []
 

@@ -84,7 +84,7 @@ def test_it_resumes_exactly_ignores_the_held_out_domain_and_predicts_as_it_repor
     images = images_for(model, use)
     labels = torch.from_numpy(images.index.labels.astype(np.int64))
     losses = [
-        F.cross_entropy(model.logits(images.pixels, rows), labels[rows])
+        F.cross_entropy(images.answers(model, rows).logits, labels[rows])
         for rows in images.split.validation
     ]
     assert np.mean(losses) == pytest.approx(unbroken.result["val_loss"], rel=1e-5)
