@@ -51,10 +51,11 @@ class Regression:
         del sample
         # More than a sample stays in 16 bits, and is widened a piece at a time: DomainNet fits.
         dtype = torch.float32 if len(rows) <= FAIR_SAMPLE else torch.float16
-        self._embeddings = [
-            ((examples.read(piece) - self._centre) / self._spread).to(dtype)
-            for piece in pieces(rows)
-        ]
+        # One block, since pieces kept among their temporaries leave the heap full of holes.
+        block = self._centre.new_empty(len(rows), len(self._centre), dtype=dtype)
+        self._embeddings = block.split(_ROWS_AT_ONCE)
+        for kept, piece in zip(self._embeddings, pieces(rows), strict=True):
+            kept.copy_(examples.read(piece).float().sub_(self._centre).div_(self._spread))
         labels = torch.from_numpy(examples.index.labels[rows].astype(np.int64))
         self._labels = labels.to(examples.device).split(_ROWS_AT_ONCE)
         self._count = len(rows)
