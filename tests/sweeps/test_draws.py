@@ -178,7 +178,7 @@ def test_more_draws_widen_a_search_and_each_method_has_its_own(dccl, flags, swee
     path = sweep_file("test_domain = 'red'\n[grid]\nalgorithm = ['swad', 'erm']")
     for draws in (2, 3):
         pretend_finished(path, draws=draws, **flags)
-        dccl("sweep", path, draws=draws, **flags)
+        assert f"Checking {draws} draws" in dccl("sweep", path, draws=draws, **flags).err
     (table,) = dccl("report", "--json").json["tables"]
     assert [row["label"] for row in table["rows"]] == [
         f"{name}, best of 3 draws by training-domain validation" for name in ("ERM", "SWAD")

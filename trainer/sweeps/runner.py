@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 
 
 def run_sweep(sweep: Sweep, placement: Placement) -> Plan:
+    if sweep.draws:
+        log.info(f"Checking {counted(sweep.draws, 'draw')} of each row. Many take minutes.")
     return _run(partial(plan_sweep, sweep), sweep.device, placement, is_search=sweep.choose)
 
 
