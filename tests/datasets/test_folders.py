@@ -170,6 +170,13 @@ def test_what_stands_between_a_domain_and_its_classes_is_passed_over(tmp_path, p
         assert (domain, label) == (path.split("/")[0], path.split("/")[-2])
 
 
+def test_a_stray_image_makes_no_class_of_what_wraps_the_classes(tmp_path, caplog):
+    clean = rows_of(listed(folders(tmp_path, ["field/images", "studio/images"])))
+    put(tmp_path, "field/images/preview.png")
+    assert rows_of(listed(tmp_path)) == clean
+    assert "field/images/preview.png" in caplog.text
+
+
 def test_pooled_splits_and_their_unlabelled_images_are_named(tmp_path, caplog):
     folders(tmp_path, ["a/train", "a/valid", "b/train"])
     put(tmp_path, "a/test/9.png")

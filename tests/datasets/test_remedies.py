@@ -1,7 +1,9 @@
 """Each remedy that a message gives is followed here, and must work."""
 
+import os
 import re
 import shlex
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -48,6 +50,16 @@ def test_a_folder_with_a_table_is_refused_with_the_table(tmp_path):
 def test_no_place_is_suggested_that_would_be_refused(tmp_path, places):
     root = folders(tmp_path / "odd", places)
     assert "--dataset" not in refusal(root / "lone" if len(places) == 1 else root)
+
+
+def test_splits_above_the_domains_are_moved_inside_them(tmp_path):
+    places = list(product(("train", "test"), ("day", "night")))
+    message = refusal(folders(tmp_path, ["/".join(place) for place in places]))
+    assert "<domain>/<split>/<class>/<image>" in message
+    assert "--dataset" not in message
+    for split, domain in places:
+        os.renames(tmp_path / split / domain, tmp_path / domain / split)
+    assert listed(tmp_path).domain_counts() == {"day": 12, "night": 12}
 
 
 def test_a_csv_fits_even_classes_named_as_splits(tmp_path):

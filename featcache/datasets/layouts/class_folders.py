@@ -66,6 +66,7 @@ def read(root: Path, imageless: Collection[str] = (), *, may_be_a_domain: bool =
     domains = {place[0] for place in places.values() if len(place) == _DEPTH}
     too_deep = [one for one in telling if len(places[one]) > _DEPTH and one[0] not in domains]
     if too_deep or not domains:
+        _check_outer_splits(root, too_deep)
         example = too_deep[0] if too_deep else max(telling, key=len)
         raise OtherLayoutError(
             f"{_EXPECTED} under {root}, but found images {counted(len(example), 'folder')} down, "
@@ -112,9 +113,21 @@ def _is_wrapping(inside: list[Folder], domain: Folder) -> bool:
         return False
     if len(names) > 1:
         return set(_splits(names)) == names
-    # A folder with images of its own is a class, even if it is named "train".
     (name,) = names
-    return (name,) not in inside and (is_split(name) or bare(name) in _WRAPPERS or name in domain)
+    if (name,) in inside:
+        # With images of its own it is a class, even "train", but for strays in a plain wrapper.
+        return bare(name) in _WRAPPERS and len({one[1] for one in inside if one[1:]}) > 1
+    return is_split(name) or bare(name) in _WRAPPERS or name in domain
+
+
+def _check_outer_splits(root: Path, too_deep: list[Folder]) -> None:
+    """No one split is suggested: it would read well, and the others' images would go unused."""
+    if len(splits := _splits({folder[0] for folder in too_deep})) > 1:
+        raise OtherLayoutError(
+            f"The folders {some(splits)} in {root} are splits, which may stand only inside a "
+            "domain, as <domain>/<split>/<class>/<image>.",
+            _tables(root),
+        )
 
 
 def _check_classes(found: Found) -> None:
