@@ -9,7 +9,7 @@ import torch
 from featcache.device.runtime import Runtime
 from trainer import TrainSettings, train
 from trainer.engine.plain_passes import plain_outputs
-from trainer.runs.model_file import read_start
+from trainer.runs.model_folders import read_start
 
 
 def probe(cache, **flags):

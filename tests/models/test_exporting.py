@@ -18,7 +18,7 @@ from timm.models import ResNet
 from trainer.inference.export import export
 from trainer.inference.model import open_model
 from trainer.inference.settings import UseSettings
-from trainer.runs.model_file import read_start
+from trainer.runs.model_folders import read_start
 
 WITHOUT_DCCL = """
 import json, sys

@@ -9,7 +9,7 @@ import torch
 from trainer.inference.model import open_model
 from trainer.inference.settings import UseSettings
 from trainer.runs.folder import RunError
-from trainer.runs.model_file import read_start
+from trainer.runs.model_folders import read_start
 
 
 @pytest.fixture

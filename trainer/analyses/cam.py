@@ -23,7 +23,7 @@ from trainer.inference.model import TrainedModel, open_model
 from trainer.inference.photos import Photos, image_files
 from trainer.inference.settings import UseSettings
 from trainer.runs.folder import Record
-from trainer.runs.model_file import SavedModel
+from trainer.runs.saved_model import SavedModel
 
 log = logging.getLogger(__name__)
 

@@ -27,7 +27,7 @@ from trainer.config.spec import Machine, RunSpec, images_a_step
 from trainer.config.teacher import Teacher
 from trainer.data.labels import without_label
 from trainer.data.splits import ALL_DOMAINS, Split, Splits, choose_protocol, holdouts
-from trainer.runs.model_file import Start, read_start
+from trainer.runs.model_folders import Start, read_start
 
 
 def resolve(

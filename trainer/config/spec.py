@@ -20,7 +20,7 @@ from trainer.data.splits import LEAVE_ONE_OUT, Holdout, Split
 from trainer.methods.base import Sizes
 from trainer.recipe import CHOSEN_DOMAINS, Recipe
 from trainer.runs.folder import Record, RunFolder
-from trainer.runs.model_file import Start
+from trainer.runs.model_folders import Start
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from featcache.text import counted, some
 from trainer.config.memo import Memo
 from trainer.config.spec import RunSpec
 from trainer.data.splits import Splits
-from trainer.runs.model_file import Start
+from trainer.runs.model_folders import Start
 
 USUAL_SOURCES = 8
 HEAVY_STEP = 1000  # images; the paper's largest has 160

@@ -21,7 +21,8 @@ from trainer.engine.validation import Scored, Scores, mean_scores
 from trainer.recipe import CHOSEN_DOMAINS
 from trainer.runs.calibration import Calibration, calibration_errors
 from trainer.runs.folder import Record
-from trainer.runs.model_file import SavedModel, SavedProbe, save_model
+from trainer.runs.model_file import save_model
+from trainer.runs.saved_model import SavedModel, SavedProbe
 from trainer.runs.seen import Seen
 
 Score = Callable[[Rows], Scores]

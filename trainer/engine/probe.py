@@ -15,7 +15,7 @@ from featcache.stores.table import Rows
 from trainer.config.spec import RunSpec
 from trainer.engine.linear import FAIR_SAMPLE, Examples, Regression, best_probe
 from trainer.engine.outcome import conclude
-from trainer.runs.model_file import SavedProbe
+from trainer.runs.saved_model import SavedProbe
 
 _START_PENALTY = 1e-3
 

@@ -25,8 +25,8 @@ from trainer.engine.probe import run_probe, start_from_probe
 from trainer.engine.selection import selector_for
 from trainer.engine.validation import Evaluator
 from trainer.runs.folder import Record
-from trainer.runs.model_file import trained_model
 from trainer.runs.run import Run
+from trainer.runs.saved_model import trained_model
 
 log = logging.getLogger(__name__)
 

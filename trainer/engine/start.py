@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from trainer.methods.base import Method
-from trainer.runs.model_file import SavedModel
+from trainer.runs.saved_model import SavedModel
 
 log = logging.getLogger(__name__)
 

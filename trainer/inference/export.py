@@ -24,7 +24,8 @@ from trainer.inference.settings import UseSettings
 from trainer.methods.pcl import PclClassifier
 from trainer.runs.export_folder import CONFIG, HEAD, HEAD_AS_TRAINED, WEIGHTS
 from trainer.runs.folder import Record, RunError
-from trainer.runs.model_file import SavedModel, additions, save_described
+from trainer.runs.model_file import additions, save_described
+from trainer.runs.saved_model import SavedModel
 
 # An export is for sharing, so it takes nothing from a record that names this machine's folders.
 _TRAINING = (

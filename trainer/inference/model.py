@@ -26,7 +26,8 @@ from trainer.methods.base import hook
 from trainer.runs.calibration import Calibration
 from trainer.runs.export_folder import is_export
 from trainer.runs.folder import Record, RunError
-from trainer.runs.model_file import SavedModel, read_models
+from trainer.runs.model_folders import read_models
+from trainer.runs.saved_model import SavedModel
 
 Domains = NDArray[np.integer]
 

@@ -28,7 +28,8 @@ from trainer.inference.model import Answers, TrainedModel, open_model, pooled
 from trainer.inference.settings import UseSettings
 from trainer.runs.export_folder import is_export
 from trainer.runs.folder import Record, RunError, RunFolder
-from trainer.runs.model_file import SavedModel, save_model
+from trainer.runs.model_file import save_model
+from trainer.runs.saved_model import SavedModel
 
 log = logging.getLogger(__name__)
 

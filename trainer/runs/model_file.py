@@ -1,7 +1,7 @@
 """`model.safetensors`: the selected weights, with all that it takes to use them."""
 
 import json
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,90 +12,21 @@ from torch import Tensor, nn
 from featcache.backbones.backbone import Backbone, backbone_with, load_backbone
 from featcache.backbones.description import Shapes
 from featcache.backbones.weights import untrained_network
-from featcache.cache.format.manifest import Manifest
 from featcache.datasets.images import canvas_size
-from featcache.datasets.index import Decoding, Index
 from featcache.errors import SettingsError
-from trainer.methods.base import Method, Sizes, built, overrides
+from trainer.methods.base import Sizes, built
 from trainer.methods.options import options_of
 from trainer.methods.pcl import PclClassifier
 from trainer.methods.registry import METHODS, find_method
 from trainer.recipe import LATER_FIELDS, Recipe
 from trainer.runs.calibration import Calibration
 from trainer.runs.checkpoint import checksum, save_tensors
-from trainer.runs.export_folder import HEAD, WEIGHTS, ExportFolder, is_export, read_export
-from trainer.runs.folder import FORMAT_VERSION, Record, RunError, RunFolder, refuse_newer
-from trainer.runs.seen import Seen, trained_domains
+from trainer.runs.export_folder import HEAD, WEIGHTS, ExportFolder
+from trainer.runs.folder import FORMAT_VERSION, Record, RunError, refuse_newer
+from trainer.runs.saved_model import SavedModel, SavedProbe, classifier_kind
+from trainer.runs.seen import Seen
 
 _PROBE_VERSION = 2  # a probe's file alone: version 1 held every backbone
-_ROUNDING = 0.01  # TF32 on a GPU, against fp32 on a CPU
-
-
-@dataclass(frozen=True)
-class SavedModel:
-    backbone: Backbone
-    classifier: nn.Module
-    classes: list[str]
-    decoding: Decoding
-    algorithm: str
-    # Where prediction takes the method's own code: the method, and what it is made from.
-    method: Method | None = None
-    sizes: Sizes | None = None
-    # The first release's files have neither.
-    calibration: Calibration | None = None
-    seen: Seen | None = None
-
-    def modules(self) -> nn.Module:
-        modules = {"backbone": self.backbone.network, "classifier": self.classifier}
-        return nn.ModuleDict(modules | ({"method": self.method} if self.method else {}))
-
-
-@dataclass(frozen=True)
-class SavedProbe:
-    """Its file names the frozen network and does not hold it. It loads as a `SavedModel`."""
-
-    cached: Manifest
-    classifier: nn.Linear
-    classes: list[str]
-    calibration: Calibration | None = None
-    seen: Seen | None = None
-
-
-@dataclass(frozen=True)
-class Start:
-    """A model to go on training from. None stands for what it does not say."""
-
-    model: SavedModel
-    record: Record
-    trained_hashes: frozenset[bytes] | None
-    trained_domains: frozenset[str] | None
-
-
-def trained_model(backbone: Backbone, method: Method, sizes: Sizes, index: Index) -> SavedModel:
-    name = method.recipe.algorithm
-    plain = SavedModel(backbone, method.classifier, list(index.classes), index.decoding, name)
-    is_plain = (
-        _kind(plain) != "other"
-        and not overrides(type(method), "predict_logits")
-        and not method.predicts_in_context
-        and not (overrides(type(method), "edit_backbone") and _is_edited(backbone, method))
-    )
-    return plain if is_plain else replace(plain, method=method, sizes=sizes)
-
-
-@torch.no_grad()
-def _is_edited(backbone: Backbone, method: Method) -> bool:
-    """An edit that acts only in training, as MixStyle's does, leaves a plain network."""
-    method.eval()
-    images = torch.rand(2, 3, backbone.image_size, backbone.image_size)
-    try:
-        expected = backbone.unfolded()(images).embedding
-    except SettingsError:  # it has other tensors
-        return True
-    found = backbone(images.to(backbone.mean.device)).embedding.cpu()
-    return found.shape != expected.shape or bool(
-        (found - expected).norm() > _ROUNDING * expected.norm()
-    )
 
 
 def save_model(path: Path, model: SavedModel | SavedProbe) -> None:
@@ -144,7 +75,7 @@ def _described(model: SavedModel) -> dict[str, Any]:
         "algorithm": model.algorithm,
         "backbone": backbone.name,
         "classes": model.classes,
-        "classifier": _kind(model),
+        "classifier": classifier_kind(model),
         "preprocessing": {
             "decoding": model.decoding,
             "canvas_size": canvas_size(backbone.image_size),
@@ -167,54 +98,12 @@ def _described(model: SavedModel) -> dict[str, Any]:
     return description
 
 
-def read_start(path: Path) -> Start:
-    record, (model, *others) = read_models(path, torch.device("cpu"))
-    if others:
-        raise RunError(
-            f"{path} is an ensemble, and --init takes one network. Name one of its runs."
-        )
-    hashes = model.seen.hashes if model.seen else None
-    return Start(model, record, hashes, trained_domains(model.seen, record))
-
-
-def read_models(
-    path: Path, device: torch.device, algorithm: str | None = None
-) -> tuple[Record, list[SavedModel]]:
-    """The record and the networks of a finished run, a soup or an export."""
-    folder = RunFolder(path)
-    if folder.is_finished:
-        record, files = folder.read_result(), [folder.model]
-    elif folder.is_soup:
-        record = folder.read_soup()
-        files = folder.soup_models(record["networks"])
-    elif is_export(path):
-        export = read_export(path)
-        return export.record, [_load_export(export, device)]
-    else:
-        raise RunError(_why_no_model(path))
-    return record, [load_model(file, device, algorithm) for file in files]
-
-
-def _why_no_model(path: Path) -> str:
-    if not path.exists():
-        return f"There is no folder {path}."
-    if path.is_file():
-        return f"{path} is a file. Name the folder of a run, a soup or an export."
-    if (path / "settings.json").is_file():
-        return f"The run {path} is unfinished. Repeat its `dccl train` command to finish it."
-    if inside := sorted(path.glob("*/result.json")):
-        return f"{path} holds runs. Name one of them, such as {inside[0].parent}."
-    if any(path.glob("*/settings.json")):
-        return f"None of the runs in {path} is finished."
-    return f"{path} is not the folder of a run, a soup or an export."
-
-
 def load_model(path: Path, device: torch.device, algorithm: str | None = None) -> SavedModel:
     """No code is loaded from a run. `algorithm` names the file of a method that needs its own."""
     return _loaded(path, *_read_described(path), device, algorithm)
 
 
-def _load_export(export: ExportFolder, device: torch.device) -> SavedModel:
+def load_export(export: ExportFolder, device: torch.device) -> SavedModel:
     file, head = export.path / WEIGHTS, {}
     own, weights = _read_described(file, may_be_bare=True)
     if export.description["classifier"] != "linear":
@@ -341,12 +230,3 @@ def _with_its_method(path: Path, description: dict[str, Any], algorithm: str | N
     return SavedModel(
         backbone, method.classifier, description["classes"], decoding, name, method, sizes
     )
-
-
-def _kind(model: SavedModel) -> str:
-    """Tensors alone cannot tell: a cosine head has those of a linear one."""
-    if model.method:
-        return "other"
-    if type(model.classifier) is nn.Linear:
-        return "linear"
-    return "pcl" if type(model.classifier) is PclClassifier else "other"

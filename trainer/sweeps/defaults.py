@@ -15,7 +15,7 @@ from featcache.settings import DEFAULT_BACKBONE, DEFAULT_IMAGE_SIZE, flag
 from trainer.config.settings import PROBE, TrainSettings
 from trainer.methods.registry import find_method
 from trainer.recipe import Recipe
-from trainer.runs.model_file import read_start
+from trainer.runs.model_folders import read_start
 from trainer.sweeps.definition import Combination, Values
 
 _DEFAULTS = {"backbone": full_name(DEFAULT_BACKBONE), "image_size": DEFAULT_IMAGE_SIZE}
