@@ -63,6 +63,11 @@ def test_latex_escapes_names(dccl, awkward):
     assert [len(re.findall(r"(?<!\\)&", row)) for row in rows] == [len(AWKWARD) + 2] * 2
 
 
+def test_latex_makes_no_dash_or_quote_of_a_name(dccl, runs):
+    runs.finished(dataset="day--night!`")
+    assert r"day-{}-night!\textasciigrave{}" in dccl("report", format="latex").out
+
+
 def test_csv_cells_are_no_formulas(dccl, awkward):
     lines = list(csv.DictReader(io.StringIO(dccl("report", format="csv").out)))
     assert [line["column"] for line in lines] == [*AWKWARD[:2], "'=1+1", AWKWARD[3], "mean"]
@@ -178,7 +183,9 @@ def test_a_line_under_another_is_drawn_wider(dccl, runs):
 def test_latex_compiles_within_the_page(dccl, runs, awkward):
     runs.finished(algorithm="erm", images_hash="other", dataset="[x] & *y*")
     runs.as_in_paper("PACS")
-    dccl("report", out="tables.tex")
+    for steps in range(1, 60):
+        runs.as_in_paper("PACS", steps=steps)
+    dccl("report", "--published", out="tables.tex")
     Path("paper.tex").write_text(
         r"\documentclass{article}\usepackage{booktabs,graphicx}"
         r"\begin{document}\input{tables}\end{document}"
@@ -186,3 +193,4 @@ def test_latex_compiles_within_the_page(dccl, runs, awkward):
     done = subprocess.run(["pdflatex", "-interaction=nonstopmode", "paper"], capture_output=True)
     assert done.returncode == 0, done.stdout
     assert rb"Overfull \hbox" not in done.stdout
+    assert b"Float too large" not in done.stdout

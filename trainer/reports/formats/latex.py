@@ -1,5 +1,7 @@
 """LaTeX tables to \\input into a document that loads booktabs and graphicx."""
 
+import re
+
 from trainer.reports.formats.text import marked_up
 from trainer.reports.report import Report
 from trainer.reports.sheet import Sheet, left_out, sheets_of
@@ -14,6 +16,7 @@ _ESCAPES = str.maketrans(
         "<": r"\textless{}",
         ">": r"\textgreater{}",
         "|": r"\textbar{}",
+        "`": r"\textasciigrave{}",
         "→": r"$\to$",
         "±": r"$\pm$",
     }
@@ -35,8 +38,11 @@ def _table(sheet: Sheet) -> list[str]:
     notes = [*sheet.notes, *(f"Missing from {item}." for item in sheet.missing)]
     return [
         r"\begin{table}",
-        r"  \centering\small",
-        rf"  \caption{{{_escaped(f'{sheet.title}. {sheet.caption}{sheet.of_bold}')}}}",
+        r"  \centering",
+        # A float cannot break, so what does not fit the page would be lost below its edge.
+        r"  \resizebox*{!}{\ifdim\totalheight>.98\textheight.98\textheight\else\totalheight\fi}{%",
+        r"  \begin{minipage}{\linewidth}\centering\small",
+        rf"  \caption{{{_escaped(f'{sheet.title}. {sheet.caption}{sheet.of_bold}')}}}\smallskip",
         r"  \resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
         rf"  \begin{{tabular}}{{{'l' * len(sheet.header)}}}",
         r"    \toprule",
@@ -46,9 +52,10 @@ def _table(sheet: Sheet) -> list[str]:
         r"    \bottomrule",
         r"  \end{tabular}}",
         *(rf"  \par\smallskip{{\footnotesize\raggedright {_escaped(it)}\par}}" for it in notes),
+        r"  \end{minipage}}",
         r"\end{table}",
     ]
 
 
 def _escaped(text: str) -> str:
-    return text.translate(_ESCAPES)
+    return re.sub("-(?=-)", "-{}", text.translate(_ESCAPES))  # or two hyphens make a dash
