@@ -19,6 +19,17 @@ def test_unfinished_planned_and_absent_runs_are_named(dccl, runs):
     )
 
 
+def test_rows_that_lack_the_same_runs_share_a_line(dccl, runs):
+    def missing():
+        return dccl("report").out.split("Missing:\n")[1].strip()
+
+    runs.finished("red", algorithm="erm")
+    runs.finished("red", algorithm="swad")
+    assert missing() == "every row: no run for seed 0 on blue, green"
+    runs.row()
+    assert missing() == "ERM; SWAD: no run for seed 0 on blue, green"
+
+
 @pytest.mark.parametrize("name", ["table", "markdown", "csv", "latex", "html"])
 def test_a_sweep_that_has_not_started_has_its_rows(dccl, runs, name):
     runs.planned("red", algorithm="miro")

@@ -84,7 +84,7 @@ def sheet_of(table: Table) -> Sheet:
         header=[*header, f"published {beside.title}"] if beside else header,
         lines=lines,
         notes=[visible(note) for note in _notes(table)],
-        missing=[visible(f"{row.label}: {_gaps(row, table)}") for row in table.rows if row.gaps],
+        missing=[visible(item) for item in _missing(table)],
         of_bold=f" Bold is the best measured figure of a column{among}." * bool(best),
     )
 
@@ -198,7 +198,7 @@ def _notes(table: Table) -> list[str]:
             "behind the error divides by n, as DomainBed's does."
         )
     if any("our definition" in row.label for row in table.rows):
-        notes.append("The paper names the methods marked 'our definition', and gives no formula.")
+        notes.append("Our definition marks a method that the paper names without a formula.")
     if published := [row for row in _with_quoted(table) if row.published]:
         mean = " Their mean over datasets is computed here." * table.is_overview
         notes.append(published_note(*published) + mean)
@@ -210,6 +210,16 @@ def skipped_note(row: Row) -> str:
     offered = row.search.size * len(row.picks) if row.search else 0
     skipped = offered - sum(pick.compared for pick in row.picks)
     return f"Skipped for want of a run or its log: {skipped:,} of {offered:,}." * bool(skipped)
+
+
+def _missing(table: Table) -> list[str]:
+    """Rows that lack the same runs share a line."""
+    lines = []
+    for rows in grouped([row for row in table.rows if row.gaps], lambda row: _gaps(row, table)):
+        are_all = len(rows) == len(table.rows) > 1
+        whose = "every row" if are_all else "; ".join(row.label for row in rows)
+        lines.append(f"{whose}: {_gaps(rows[0], table)}")
+    return lines
 
 
 def _gaps(row: Row, table: Table) -> str:
