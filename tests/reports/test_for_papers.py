@@ -87,6 +87,27 @@ def test_published_rows_stand_side_by_side_too_and_none_twice(dccl, runs):
     assert table["rows"][0]["published"]["domains"] == {"PACS": 0.891, "VLCS": 0.8}
 
 
+def test_a_published_line_says_nothing_of_how_ours_ran(dccl, runs):
+    runs.as_in_paper("PACS")
+    runs.as_in_paper("PACS", algorithm="miro", anchors="live", cache_identity=None)
+    for name in ("OfficeHome", "VLCS"):
+        runs.as_in_paper(name, algorithm="hfvae")
+    out = dccl("report").out
+    assert set(re.findall(r"(?m)^(.*) \(published\)", out)) == {
+        f"{name}, ResNet-50" for name in ("MIRO", "DCCL", "HFVAE")
+    }
+    assert " ".join(out.split()).count("Settings of the measured rows") == 3
+
+
+def test_of_the_ablation_only_the_tables_own_rows_are_quoted(dccl, runs):
+    runs.as_in_paper("OfficeHome", steps=300, pma=False, gt=False, positives="same-domain")
+    (table,) = dccl("report", "--published", "--json").json["tables"]
+    assert [row["label"] for row in table["published_rows"] if "CDC" in row["label"]] == [
+        "CDC only, ResNet-50",
+        "CDC only, ResNet-50, same-domain positives",
+    ]
+
+
 def test_every_built_in_method_has_a_readable_name():
     assert [name for name in METHODS if method_name({"algorithm": name}) == name] == []
 

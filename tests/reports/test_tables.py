@@ -148,7 +148,7 @@ def test_camelyon17_left_out_in_turn_has_a_worst_hospital(dccl, runs):
     outcome = dccl("report")
     assert line_of(outcome, "method").endswith("mean worst domain")
     assert line_of(outcome, "DCCL").endswith("80.0 50.0")
-    assert line_of(outcome, "DCCL (published)") == "96.7 90.9"
+    assert line_of(outcome, "DCCL, ResNet-50 (published)") == "96.7 90.9"
 
 
 @pytest.fixture

@@ -35,18 +35,14 @@ def _overview(tables: list[Table]) -> Table | None:
             description=about,
             runs=[run for row in across.values() for run in row.runs],
             figures=_figures(across, len(tables)),
-            published=_published(dict(across), len(tables)),
-            caveats=tuple(it for row in across.values() for it in row.caveats),
+            in_paper=_in_paper(across, len(tables)),
             search=next(iter(across.values())).search,
             picks=[pick for row in across.values() for pick in row.picks],
         )
         for across, about, label in zip(matched, described, labels.labels, strict=True)
     ]
     pairs = [(column, row) for column, table in by_column.items() for row in table.quoted]
-    quoted = [
-        Quoted(its[0][1].label, _published(dict(its), len(tables)), its[0][1].caveats)
-        for its in grouped(pairs, lambda pair: pair[1].label)
-    ]
+    quoted = [_joined(dict(its), len(tables)) for its in grouped(pairs, lambda it: it[1].label)]
     return dataclasses.replace(
         tables[0],
         dataset=" + ".join(table.dataset for table in tables),
@@ -113,6 +109,12 @@ def _figures(across: Across, datasets: int) -> dict[Source, Cells]:
     return {source: cells}
 
 
-def _published(across: dict[Column, Row | Quoted], datasets: int) -> dict[Column, float]:
+def _in_paper(across: Across, datasets: int) -> Quoted | None:
+    found = {column: row.in_paper for column, row in across.items() if row.in_paper}
+    return _joined(found, datasets) if found else None
+
+
+def _joined(across: dict[Column, Quoted], datasets: int) -> Quoted:
     each = {column: row.published[MEAN] for column, row in across.items() if MEAN in row.published}
-    return each | ({MEAN: statistics.fmean(each.values())} if len(each) == datasets else {})
+    mean = {MEAN: statistics.fmean(each.values())} if len(each) == datasets else {}
+    return dataclasses.replace(next(iter(across.values())), published=each | mean)

@@ -22,8 +22,8 @@ _SUMMARIES = {"mean": MEAN, "worst": WORST, "macro_f1": MACRO_F1}
 
 def published_for(
     run: Run, published_weights: Collection[str], draws: int | None = None
-) -> tuple[dict[Column, float], tuple[str, ...]]:
-    """Its figures, and what must be said of them. With `draws`, those of a search from it."""
+) -> Quoted | None:
+    """The paper's row of these settings. With `draws`, that of a search from them."""
     weights = filter(None, (run.setup["weights_hash"], run.setup["anchor_weights_hash"]))
     if not (
         _has_whole_benchmark(run)
@@ -31,12 +31,12 @@ def published_for(
         and all(its in published_weights for its in weights)
         and not {"teacher", "model_labelled"} & run.setup.keys()
     ):
-        return {}, ()
+        return None
     for figure in _figures():
         is_its = _is_of(figure, run) and figure["departures"] == _departures(run)
         if is_its and draws in (None, figure["draws"]) and (found := _columns(figure, run)):
-            return found, tuple(figure["caveats"])
-    return {}, ()
+            return _quoted(figure, found)
+    return None
 
 
 def quoted_beside(rows: list[Row]) -> list[Quoted]:
@@ -49,22 +49,30 @@ def quoted_beside(rows: list[Row]) -> list[Quoted]:
     for figure in _figures():
         algorithm, departures = figure["algorithm"], figure["departures"]
         is_variant = departures.keys() - {"label_ratio"} or algorithm in _VARIANTS
-        is_wanted = not is_variant or any(
-            run.setup["algorithm"] == algorithm and departures.items() <= _departures(run).items()
-            for run in runs
-        )
         if (
-            is_wanted
+            (not is_variant or any(_has_variant(run, figure) for run in runs))
             and figure["backbone"] in backbones
             and departures.get("label_ratio", 1.0) in ratios
             and not any(_is_of(figure, it) and _departures(it) == departures for it in shown)
             and (found := _columns(figure, runs[0]))
         ):
-            name = method_name(dict.fromkeys(TERMS, True) | departures | {"algorithm": algorithm})
-            others = (phrase(*pair) for pair in departures.items() if pair[0] not in TERMS)
-            label = ", ".join([name, backbone_name(figure["backbone"]), *others])
-            quoted.append(Quoted(label, found, tuple(figure["caveats"])))
+            quoted.append(_quoted(figure, found))
     return quoted
+
+
+def _quoted(figure: Record, columns: dict[Column, float]) -> Quoted:
+    others = (phrase(*pair) for pair in figure["departures"].items() if pair[0] not in TERMS)
+    label = ", ".join([_method_of(figure), backbone_name(figure["backbone"]), *others])
+    return Quoted(label, columns, tuple(figure["caveats"]))
+
+
+def _method_of(figure: Record) -> str:
+    return method_name(dict.fromkeys(TERMS, True) | figure["departures"] | figure)
+
+
+def _has_variant(run: Run, figure: Record) -> bool:
+    has_its_departures: bool = figure["departures"].items() <= _departures(run).items()
+    return has_its_departures and method_name(run.setup) == _method_of(figure)
 
 
 def _is_of(figure: Record, run: Run) -> bool:

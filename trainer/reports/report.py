@@ -146,14 +146,12 @@ class _TableMaker:
             figures |= {Source.ORACLE: measured} if self.oracle else {}
             gaps = [] if all(map(entries, pool)) else layout.gaps(pool, seeds)
             return Row(description=about, runs=pool, figures=figures, gaps=gaps)
-        published, caveats = published_for(pool[0], self.published_weights)
         return Row(
             description=about,
             runs=pool,
             figures={Source.MEASURED: measured},
             gaps=layout.gaps(pool, seeds),
-            published=published,
-            caveats=caveats,
+            in_paper=published_for(pool[0], self.published_weights),
         )
 
     def _chosen_row(
@@ -202,14 +200,13 @@ class _TableMaker:
             for run in candidates
         ]
         is_papers = search.rule is Rule.TRAINING_DOMAIN and search.is_drawn
-        published, caveats = published_for(candidates[0], self.published_weights, search.size)
+        in_paper = published_for(candidates[0], self.published_weights, search.size)
         return Row(
             description=about,
             runs=runs,
             figures={Source.ORACLE if search.rule is Rule.ORACLE else Source.MEASURED: cells},
             gaps=layout.gaps(runs + waiting, seeds),
-            published=published if is_papers else {},
-            caveats=caveats,
+            in_paper=in_paper if is_papers else None,
             chosen=chosen,
             search=search,
             picks=picks,

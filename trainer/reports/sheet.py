@@ -74,8 +74,8 @@ def sheet_of(table: Table) -> Sheet:
             kind = "chosen" if row.chosen is not None and source is Source.MEASURED else source
             bold = {at for at, it in enumerate(table.columns, 1) if (row.label, it) in best}
             lines.append(Line(visible(label), texts, kind, frozenset(bold)))
-        if row.published and not beside:
-            lines.append(_published_line(row, table, None))
+        if row.in_paper and row.published and not beside:
+            lines.append(_published_line(row.in_paper, table, None))
     lines += [_published_line(row, table, beside) for row in table.quoted]
     among = " among rows of one backbone, size and share of labels" * (len(blocks) > 1)
     return Sheet(
@@ -104,7 +104,7 @@ def _best(rows: list[Row], columns: list[Column]) -> set[tuple[str, Column]]:
     return best
 
 
-def _published_line(row: Row | Quoted, table: Table, beside: Column | None) -> Line:
+def _published_line(row: Quoted, table: Table, beside: Column | None) -> Line:
     figures = [_published_cell(row, column) for column in table.columns]
     if beside:
         figures = [*[""] * len(figures), _published_cell(row, beside)]
@@ -169,7 +169,7 @@ def _caption(table: Table) -> str:
         subject = "Mean accuracy over each run's test domains (sources → tests)"
     has_errors = any(_seeds(cells) > 1 for row in table.rows for cells in row.figures.values())
     spread = ": mean ± standard error over seeds" * has_errors
-    whose = " of the measured rows" * bool(table.quoted)
+    whose = " of the measured rows" * any(row.published for row in _with_quoted(table))
     settings = f" Settings{whose}: {in_sentences(table.shared)}." * bool(table.shared)
     return f"{subject} in percent{spread}.{settings}"
 

@@ -58,6 +58,15 @@ class Gap:
     state: State
 
 
+@dataclass(frozen=True)
+class Quoted:
+    """A published row, under the paper's name for it."""
+
+    label: str
+    published: dict[Column, float]  # in percent
+    caveats: tuple[str, ...]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Row:
     label: str = ""  # given once all rows are known
@@ -65,25 +74,23 @@ class Row:
     runs: list[Run]
     figures: dict[Source, Cells]
     gaps: list[Gap] = field(default_factory=list)
-    published: dict[Column, float] = field(default_factory=dict)  # in percent
-    caveats: tuple[str, ...] = ()  # of the published figures
+    in_paper: Quoted | None = None  # the row that has the same settings
     chosen: dict[str, str] | None = None  # a search's row: its choice for each held-out domain
     search: Search | None = None  # if it is under one of DomainBed's rules
     picks: list[Pick] = field(default_factory=list)
 
     @property
+    def published(self) -> dict[Column, float]:
+        return self.in_paper.published if self.in_paper else {}
+
+    @property
+    def caveats(self) -> tuple[str, ...]:
+        return self.in_paper.caveats if self.in_paper else ()
+
+    @property
     def held_out(self) -> Cells | None:
         """None where the held-out scores are withheld."""
         return self.figures.get(Source.MEASURED, self.figures.get(Source.ORACLE))
-
-
-@dataclass(frozen=True)
-class Quoted:
-    """A published row that has no measured one beside it."""
-
-    label: str
-    published: dict[Column, float]  # in percent
-    caveats: tuple[str, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,7 +103,7 @@ class Table:
     shared: list[str]  # phrases that hold for every row, or say for which they do
     columns: list[Column]
     rows: list[Row]
-    quoted: list[Quoted] = field(default_factory=list)
+    quoted: list[Quoted] = field(default_factory=list)  # with no measured row beside them
     is_detail: bool = False  # one column of another table, by test domain
     is_overview: bool = False  # its columns are datasets
 
