@@ -104,6 +104,12 @@ def test_a_method_with_a_backbone_of_its_own_keeps_it(sweep_file, shapes):
         assert [one.values["backbone"] for one in combinations] == backbones
 
 
+def test_a_cache_that_is_named_gives_every_method_its_backbone(dccl, sweep_file, shared_cache):
+    path = sweep_file("test_domain = 'red'\n[grid]\nalgorithm = ['erm', 'erm++']")
+    jobs = dccl("sweep", path, "--dry-run", "--json", cache=shared_cache).json["jobs"]
+    assert [job["settings"]["backbone"] for job in jobs] == ["test_resnet"] * 2
+
+
 def test_the_positives_preset_is_cdc_alone(dry_run):
     rows = by_label(dry_run("positives", seed=0)).values()
     assert {(row["pma"], row["gt"]) for row in rows} == {(False, False)}

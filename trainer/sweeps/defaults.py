@@ -43,7 +43,8 @@ def completed(combinations: list[Combination]) -> list[Combination]:
         if not (caches[place] or "dataset" in values):
             raise SettingsError("Name the images with --dataset: no cache has views to tune from.")
         method = find_method(values.get("algorithm", Recipe.algorithm)).method
-        own = {"backbone": method.default_backbone} if method.default_backbone else {}
+        has_own = method.default_backbone and "cache" not in values
+        own = {"backbone": method.default_backbone} if has_own else {}
         if "init" in values:
             own = {"backbone": read_start(Path(values["init"]).expanduser()).model.backbone.name}
         unsaid = _unsaid(own | values, agreed, caches[place]) | own
