@@ -40,6 +40,7 @@ def test_train_and_sweep_both_refuse_to_guess_between_caches(dccl, shapes, tiny,
         ({"probe_init": True}, "one linear layer, unlike pcl's"),
         ({"algorithm": "own.py"}, "rate_factors for no parameter"),
         ({"algorithm": "pcl", "batch_size": 1, "dataset": "two"}, "needs two images a step"),
+        ({"algorithm": "erm++", "batch_size": 1, "dataset": "two"}, "needs two images a step"),
     ],
 )
 def test_planning_refuses_what_a_job_would(dccl, shapes, tiny, flags, message):

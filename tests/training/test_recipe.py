@@ -67,6 +67,7 @@ def test_the_recipe_reaches_optimizers_that_a_method_makes_itself(train):
 def test_a_warm_up_keeps_the_rate_factors(train):
     warming, slow = train(steps=1, lr=0.004, warmup=4), train(steps=1, lr=0.001)
     torch.testing.assert_close(warming.weights, slow.weights, atol=1e-7, rtol=0)
+    assert "--warmup 4 outlasts the run's 1 step" in warming.messages
 
 
 def test_frozen_parameters_stay_to_the_bit_through_decay_and_averaging(train, pretrained):

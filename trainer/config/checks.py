@@ -98,7 +98,8 @@ def _check_method(spec: RunSpec) -> None:
         raise SettingsError(
             f"{name} optimizes tensors that are no parameter of its own. Register them."
         )
-    if spec.images_a_step < 2 and any(isinstance(one, nn.BatchNorm1d) for one in method.modules()):
+    has_own_norm = any(isinstance(one, nn.BatchNorm1d) for one in method.modules())
+    if spec.images_a_step < 2 and (has_own_norm or method.live_batch_norm):
         raise SettingsError(
             f"The batch norm of {name} needs two images a step. Raise --batch-size."
         )

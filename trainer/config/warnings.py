@@ -30,6 +30,12 @@ def warnings_of(specs: list[RunSpec], splits: Splits, memo: Memo) -> Iterator[st
         return
     yield from _of_heavy_reuse(max(specs, key=_draws_of_an_image))
     yield from _of_heavy_step(max(specs, key=lambda spec: spec.images_a_step))
+    shortest = min((spec.objective.recipe for spec in specs), key=lambda recipe: recipe.steps)
+    if shortest.warmup > shortest.steps:
+        yield (
+            f"--warmup {shortest.warmup} outlasts the run's {counted(shortest.steps, 'step')}, so "
+            "the learning rate never reaches --lr."
+        )
     if start := specs[0].start:
         yield from _of_start(start, specs)
     yield from _of_views(specs[0])
