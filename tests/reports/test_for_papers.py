@@ -108,6 +108,13 @@ def test_of_the_ablation_only_the_tables_own_rows_are_quoted(dccl, runs):
     ]
 
 
+@pytest.mark.parametrize(("size", "label"), [(None, "ARM, batches of 8 a domain"), (8, "ARM")])
+def test_arms_own_batch_size_is_told_where_it_differs(runs, rows, size, label):
+    for algorithm in ("erm", "arm"):
+        runs.finished(algorithm=algorithm, batch_size=size)
+    assert list(rows()) == ["ERM", label]
+
+
 def test_every_built_in_method_has_a_readable_name():
     assert [name for name in METHODS if method_name({"algorithm": name}) == name] == []
 

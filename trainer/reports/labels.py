@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from featcache.text import counted
 from trainer.config.settings import PROBE, TEACHER_WEIGHT
-from trainer.reports.methods import OUR_DEFINITIONS, TERMS, backbone_name, method_name
+from trainer.reports.methods import ALWAYS_SPELT, OUR_DEFINITIONS, TERMS, backbone_name, method_name
 from trainer.runs.run import Run
 from trainer.runs.search import PAPER_GRID, Pool, grouped
 
@@ -149,7 +149,8 @@ def description_of(
         traits["weights_hash"] = f"weights {setup['weights_hash'][:_SHORT_HASH]}"
     traits |= {"image_size": f"{setup['image_size']} px", "precision": setup["precision"]}
     switches = TERMS if setup["algorithm"] == "dccl" else ()  # these are in the method's name
-    named = {name: setup[name] for name in (*spelt, *_MARKS[1:]) if name in setup}
+    spelt = (*spelt, *ALWAYS_SPELT.get(setup["algorithm"], ()), *_MARKS[1:])
+    named = {name: setup[name] for name in spelt if name in setup}
     for name, value in (named | run.departures).items():
         if name not in (*switches, "teacher_hash") and (name, value) != (
             "w_teacher",

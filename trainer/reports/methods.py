@@ -11,6 +11,9 @@ TERMS = ("cdc", "pma", "gt")
 # The paper's appendix names these and gives no formula.
 OUR_DEFINITIONS = ("moco", "byol", "swav", "hfvae", "introvae")
 
+# Where a method's default is not that of the rows beside it, a table says so.
+ALWAYS_SPELT = {"arm": ("batch_size",)}
+
 _YOUR_OWN = None
 _BEFORE_YOURS = (
     *("ERM", "IRM", "VREx", "GroupDRO", "Mixup", "MLDG", "Fish", "MMD", "CORAL", "DANN", "CDANN"),
