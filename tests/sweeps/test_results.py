@@ -59,7 +59,7 @@ def test_a_search_over_any_setting_shows_only_its_winners_test_scores(dccl, flag
     assert "99.0" in dccl("report").out
 
     shown = dccl("sweep", path, **flags).out
-    assert all(text in shown for text in ("lr=0.001 (validation)", "70.0", "25.0", "lr=5e-05;"))
+    assert all(text in shown for text in ("lr 0.001 (validation)", "70.0", "25.0", "lr 5e-05;"))
     assert "99.0" not in shown + dccl("status").out
     for outcome in (dccl("sweep", path, "--json", **flags), dccl("status", "--json")):
         jobs = outcome.json["jobs"]
@@ -79,6 +79,11 @@ def test_a_sweep_that_is_no_search_shows_every_row_by_its_name(dccl, flags, swee
     assert {"slow 1 25.0 25.0 25.0 25.0", "[b]fast 1 99.0 99.0 99.0 99.0"} <= set(lines)
 
 
+def test_rows_without_a_name_are_called_as_in_a_report(dccl, flags):
+    pretend_finished("positives", seed=0, **flags)
+    assert "CDC only, same-domain positives" in dccl("sweep", "positives", seed=0, **flags).out
+
+
 def test_two_datasets_of_one_name_have_a_table_and_a_winner_each(dccl, tiny, sweep_file):
     for parent in "ab":
         write_dataset(Path(parent, "photos"))
@@ -96,8 +101,8 @@ def test_two_datasets_of_one_name_have_a_table_and_a_winner_each(dccl, tiny, swe
         ("photos (b/photos)", "lr=0.001", 0.75),
     ]
     first, second = dccl("sweep", path, **tiny).out.split("photos (b/photos), leave")
-    assert all(text in first for text in ("photos (a/photos), leave", "25.0", "lr=5e-05."))
-    assert all(text in second for text in ("75.0", "lr=0.001."))
+    assert all(text in first for text in ("photos (a/photos), leave", "25.0", "lr 5e-05."))
+    assert all(text in second for text in ("75.0", "lr 0.001."))
 
 
 def test_a_damaged_result_lets_nothing_win_and_fails_the_sweep(dccl, flags, sweep_file):

@@ -110,7 +110,7 @@ def plan_sweep(sweep: Sweep, native_precision: NativePrecision) -> Plan:
         wishes = {name: wish(reader) for name, reader in its.items()}
         needed = {name: caches[key] for name, key in wishes.items()}
         notes = {"cache_wish": None} | {f"{name}_wish": key for name, key in wishes.items()}
-        resolver = _Resolver(needed, notes, memo)
+        resolver = _Resolver(needed, notes | {"is_named": row.is_named}, memo)
         for settings in _for_each_source(under_rule(row.settings, sweep.rule), resolver):
             variant = dataclasses.replace(row, settings=settings)
             resolved.append((variant, resolver, resolver(settings)))

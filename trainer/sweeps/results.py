@@ -1,7 +1,6 @@
 """How a sweep stands: its jobs, its table, and in a search the winners."""
 
 import dataclasses
-import re
 import statistics
 from pathlib import Path
 
@@ -15,8 +14,6 @@ from trainer.reports.report import Report, build_report
 from trainer.runs.folder import Record, RunFolder
 from trainer.runs.search import grids, rankings
 from trainer.sweeps.plan import Plan
-
-_ONLY_AN_ALGORITHM = re.compile(r"algorithm=[^,]+(, draw \d+)?")
 
 
 def listing(plan: Plan) -> Record:
@@ -50,7 +47,7 @@ def summary(plan: Plan, *, choose: bool = False) -> Record:
 
 
 def report(plan: Plan) -> Report:
-    """Of the sweep's own runs, under its names for the rows."""
+    """Of the sweep's own runs, under the names that its file gives the rows."""
     found = Inventory()
     for order in plan.runs.values():
         found.add(RunFolder(Path(order["makes"])), order["heading"])
@@ -60,9 +57,8 @@ def report(plan: Plan) -> Report:
         dataclasses.replace(run, searches=frozenset(own.get(run.path.name) or grids(run)))
         for run in found.runs
     ]
-    # Rows that go by their algorithm alone read better under the report's names.
-    is_named = any(not _ONLY_AN_ALGORITHM.fullmatch(it) for it in _labels(plan).values())
-    return build_report(found, names=_labels(plan) if is_named else None)
+    named = (order for order in plan.runs.values() if order["is_named"])
+    return build_report(found, names={Path(order["makes"]): order["label"] for order in named})
 
 
 def finished_results(plan: Plan) -> list[Record]:

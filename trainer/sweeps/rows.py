@@ -35,6 +35,7 @@ class Row:
     settings: TrainSettings
     cache_settings: Values
     values: Values = field(default_factory=dict)  # all that the user gave it
+    is_named: bool = False  # or else its label only spells out settings
 
     @property
     def teacher(self) -> "Row | None":
@@ -65,7 +66,7 @@ def fitted(combinations: list[Combination]) -> list[Row]:
         taken.update(values.items())
         label = combination.label(values) or settings.algorithm or Recipe.algorithm
         of_cache = {key: values[key] for key in CACHE_KEYS if key in values}
-        rows.append(Row(label, settings, of_cache, values))
+        rows.append(Row(label, settings, of_cache, values, is_named=bool(combination.name)))
     for setting, refusal in refusals.items():
         if setting not in taken:
             raise refusal
