@@ -65,7 +65,8 @@ class Search:
             if self.rule is Rule.ORACLE:
                 scored = [(statistics.fmean(own[-1].smaller.values()), own[-1])]
             else:
-                scored = list(zip(self._left_out_scores(number, run), own, strict=False))
+                left_out = self._left_out_scores(number, run)
+                scored = [(statistics.fmean(its[it.step] for its in left_out), it) for it in own]
             score, best = max(scored, key=lambda pair: pair[0])  # the earliest of equals
             accuracies = {name: best.larger[name] for name in run.test_domains}
         except (RunError, OSError, LookupError, ValueError, TypeError, AttributeError):
@@ -74,12 +75,13 @@ class Search:
         at_best = dataclasses.replace(run, scores=scores, test_by_domain=accuracies)
         return Pick(at_best, number, best.step, score)
 
-    def _left_out_scores(self, number: int, run: Run) -> list[float]:
-        """At each checkpoint, the mean accuracy on a source by the run that went without it."""
+    def _left_out_scores(self, number: int, run: Run) -> list[dict[int | None, float]]:
+        """For each source, its accuracy at each step of the run that went without it."""
         sources = frozenset(run.train_domains)
         without = {it: self.validators[number, run.seed, sources - {it}, it] for it in sources}
-        curves = [[it.larger[name] for it in _checkpoints(its)] for name, its in without.items()]
-        return [statistics.fmean(scores) for scores in zip(*curves, strict=False)]
+        return [
+            {it.step: it.larger[name] for it in _checkpoints(its)} for name, its in without.items()
+        ]
 
 
 def searches_under_rules(runs: Iterable[Run]) -> list[Search]:

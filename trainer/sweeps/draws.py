@@ -22,6 +22,11 @@ def under_rule(settings: TrainSettings, rule: Rule | None) -> TrainSettings:
         return settings
     if settings.track_test is False:
         raise SettingsError(f"The {rule} rule reads what --track-test logs. Leave that on.")
+    if rule is Rule.LEAVE_ONE_OUT and settings.epochs:
+        raise SettingsError(
+            f"The {rule} rule compares runs step by step, and --epochs gives each a length of its "
+            "own. Give --steps."
+        )
     return dataclasses.replace(settings, track_test=True)
 
 
@@ -55,6 +60,12 @@ def validators_of(specs: list[RunSpec], rule: Rule, resolve: Resolve) -> list[Ru
             f"The {rule} rule needs held-out domains, and an official split has none. Choose by "
             f"{Rule.TRAINING_DOMAIN}, or add --protocol leave-one-out."
         )
+    for spec in specs if rule is Rule.ORACLE else ():
+        if not any(len(smaller) for _, smaller in spec.split.held_out.values()):
+            raise SettingsError(
+                f"The {rule} rule reads a fifth of the held-out domain, and {spec.holdout.name} "
+                "has too few images for that."
+            )
     if rule is not Rule.LEAVE_ONE_OUT:
         return []
     if any(len(spec.split.sources) < 2 for spec in specs):
