@@ -74,10 +74,18 @@ def test_a_probe_has_nothing_to_draw(jobs):
         ("choose = 'oracle'\ntrack_test = false", "reads what --track-test logs"),
         ("choose = 'leave-one-out'\ntrain_domain = 'red'", "so it needs two"),
         ("choose = 'leave-one-out'\npositives = 'same-domain'", "on one source fewer"),
+        ("choose = 'leave-one-out'\nepochs = 2", "step by step"),
     ],
 )
 def test_a_rule_that_cannot_work_is_refused(dccl, flags, sweep_file, text, message):
     assert message in dccl("sweep", sweep_file(text), "--dry-run", fails=True, **flags).err
+
+
+def test_the_oracle_needs_a_smaller_part(dccl, flags, shapes, sweep_file):
+    for path in sorted(shapes.glob("red/*/*"))[4:]:
+        path.unlink()
+    path = sweep_file(f"{ERM}choose = 'oracle'\ntest_domain = 'red'")
+    assert "red has too few" in dccl("sweep", path, "--dry-run", fails=True, **flags).err
 
 
 @pytest.fixture
@@ -144,6 +152,13 @@ def test_leaving_one_out_scores_by_the_other_sources_and_never_by_the_test(dccl,
     assert "its log: 1 of 2" in " ".join(dccl("report").out.split())
 
 
+def test_leaving_one_out_never_scores_a_step_by_another(dccl, searched):
+    folders, _ = searched("leave-one-out")
+    validator = RunFolder(folders[-1])
+    validator.write_metrics(validator.read_metrics()[1:])
+    assert [(pick["draw"], pick["compared"]) for pick in only_row(dccl)["picks"]] == [(0, 1)]
+
+
 def test_leaving_one_out_serves_sets_of_sources_that_overlap(dccl, flags, shapes, sweep_file):
     shutil.copytree(write_dataset(Path("more"), seed=1) / "red", shapes / "pink")
     path = sweep_file(
@@ -195,12 +210,16 @@ def test_a_row_that_is_only_partly_a_draw_keeps_all_of_its_runs(dccl, flags, swe
     assert [gap["test_domain"] for gap in best["missing"]] == ["blue", "green"]
 
 
-def test_a_search_keeps_a_draw_that_another_folder_has_too(dccl, flags, sweep_file):
+def test_a_draw_that_another_folder_has_too_is_in_the_search_and_has_its_own_row(
+    dccl, flags, sweep_file
+):
     path = sweep_file("algorithm = 'erm'\ntest_domain = 'red'")
     for more in ({"out": "runs/main"}, {"out": "runs/search", "draws": 2}):
         pretend_finished(path, lambda it: (0.9 - draw_of(it) / 2, 0.5), **flags | more)
         dccl("sweep", path, **flags | more)
-    assert [(pick["draw"], pick["compared"]) for pick in only_row(dccl)["picks"]] == [(0, 2)]
+    plain, best = dccl("report", "--json").json["tables"][0]["rows"]
+    assert (plain["label"], plain["domains"]["red"]["mean"]) == ("ERM", 0.5)
+    assert [(pick["draw"], pick["compared"]) for pick in best["picks"]] == [(0, 2)]
 
 
 def test_an_unfinished_search_says_so_beside_other_datasets_and_in_csv(dccl, flags, sweep_file):

@@ -55,7 +55,11 @@ class Inventory:
             if run.state is State.FINISHED
         ]
         kept = [
-            dataclasses.replace(its[0], searches=frozenset().union(*(it.searches for it in its)))
+            dataclasses.replace(
+                its[0],
+                searches=frozenset().union(*(it.searches for it in its)),
+                is_also_plain=not all(it.searches for it in its),
+            )
             for its in copies
         ]
         return kept, repeats

@@ -24,7 +24,17 @@ from trainer.reports.published import published_for, quoted_beside
 from trainer.reports.table import Layout, Row, Source, Table
 from trainer.runs.rules import Search, searches_under_rules
 from trainer.runs.run import Run, State
-from trainer.runs.search import PAPER_GRID, Pool, Rule, entries, grids, grouped, rankings, searches
+from trainer.runs.search import (
+    PAPER_GRID,
+    Pool,
+    Rule,
+    entries,
+    grids,
+    grouped,
+    is_only_entered,
+    rankings,
+    searches,
+)
 
 _BY_RULE = {
     Rule.TRAINING_DOMAIN: "by training-domain validation",
@@ -67,7 +77,7 @@ def build_report(
 
 def _has_a_row(run: Run) -> bool:
     roles = {entry.only_validates for entry in entries(run)}
-    return bool(grids(run)) or roles != {True}
+    return bool(grids(run)) or run.is_also_plain or roles != {True}
 
 
 @dataclass(frozen=True)
@@ -90,7 +100,7 @@ class _TableMaker:
         first, layout = runs[0], Layout(runs)
         seeds = sorted({run.seed for run in runs})
         every = sorted(grouped(runs, Run.setup_key), key=lambda pool: place(pool[0]))
-        plain = [pool for pool in every if any(grids(run) or not entries(run) for run in pool)]
+        plain = [pool for pool in every if any(grids(it) or not is_only_entered(it) for it in pool)]
         pools = every if self.oracle else plain  # a rule's candidates are many
         contests = searches(plain, under_rules=False)
         candidates = {pool[0].path for search in contests for pool in search}
@@ -98,7 +108,7 @@ class _TableMaker:
         rows, closing = [], []
         for pool in pools:
             about = dataclasses.replace(described[pool[0].setup_key()], name=self._name(pool))
-            is_candidate = pool[0].path in candidates or all(map(entries, pool))
+            is_candidate = pool[0].path in candidates or all(map(is_only_entered, pool))
             rows.append(self._row(about, pool, layout, seeds, is_candidate=is_candidate))
             for search in (search for search in contests if search[-1] is pool):
                 rivals = [described[its[0].setup_key()] for its in search]
@@ -144,7 +154,7 @@ class _TableMaker:
         if is_candidate:
             figures = {Source.VALIDATION: layout.cells(pool, "val")}
             figures |= {Source.ORACLE: measured} if self.oracle else {}
-            gaps = [] if all(map(entries, pool)) else layout.gaps(pool, seeds)
+            gaps = [] if all(map(is_only_entered, pool)) else layout.gaps(pool, seeds)
             return Row(description=about, runs=pool, figures=figures, gaps=gaps)
         return Row(
             description=about,

@@ -60,6 +60,7 @@ class Run:
     scores: dict[str, float]  # 0 to 1; empty until finished
     test_by_domain: dict[str, float]  # accuracy; empty until finished
     record: Record  # as it was read
+    is_also_plain: bool = False  # a copy of it is in no search
 
     @classmethod
     def read(cls, folder: RunFolder, heading: Record | None = None) -> Self:

@@ -51,6 +51,11 @@ def grids(run: Run) -> set[str]:
     return {name for name in run.searches if not _ENTRY.fullmatch(name)}
 
 
+def is_only_entered(run: Run) -> bool:
+    """Whether it was asked for under a rule, and never for its own sake."""
+    return bool(entries(run)) and not run.is_also_plain
+
+
 def grouped(runs: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[Item]]:
     groups = defaultdict(list)
     for run in runs:
