@@ -13,6 +13,7 @@ from cli import analyze, cache, data, demo, methods, models, report, service, sw
 from cli.repeats import RepeatsChecked
 from cli.terminal import MessageHandler, messages, progress_bar, say, tell
 from featcache import __version__
+from featcache.device import memory
 from featcache.device.allocator import keep_freed_memory
 from featcache.errors import DcclError, explained
 from featcache.progress import logged, shown_by
@@ -68,6 +69,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(error.exit_code)
     except OSError as error:
         tell(f"Error: {explained(error)}", "red")
+        sys.exit(1)
+    except (MemoryError, RuntimeError) as error:
+        if not memory.is_out_of_memory(error):
+            raise
+        tell(f"Error: Memory ran out. {memory.REMEDY}", "red")
         sys.exit(1)
 
 

@@ -24,6 +24,11 @@ LOADER_WORKERS = min(16, os.cpu_count())
 EVALUATION_BATCH = 128
 
 
+def as_torch_has_it():
+    """A plain program leaves TF32 on for convolutions, and is much faster for it."""
+    return torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=True)
+
+
 def taps(resnet, images):
     maps = [resnet.maxpool(resnet.act1(resnet.bn1(resnet.conv1(images))))]
     for stage in (resnet.layer1, resnet.layer2, resnet.layer3, resnet.layer4):
@@ -48,6 +53,7 @@ class PlainDccl(nn.Module):
             for name, factor in factors.items()
         )
 
+    @as_torch_has_it()
     def step(self, first, second, labels):
         recipe, related = self.recipe, same(labels)
         first_z, _ = taps(self.tuned, first)
@@ -98,6 +104,7 @@ class Files(Dataset):
         return *(self.transform(image) for _ in range(self.views)), self.labels[row]
 
 
+@as_torch_has_it()
 def plain_run(spec, split):
     """Validates as often as ours does and tests once. It saves nothing, and averages every step."""
     model, recipe, device = (

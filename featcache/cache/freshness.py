@@ -16,6 +16,7 @@ from featcache.datasets.index import Listing
 from featcache.datasets.indexer import changes, dark_images
 from featcache.datasets.listings import Use
 from featcache.datasets.sources import list_dataset
+from featcache.device.memory import PassSize
 from featcache.device.runtime import Runtime, upload
 from featcache.errors import CacheError, DatasetError, first_few
 from featcache.stores.table import Rows
@@ -25,8 +26,8 @@ from featcache.views.parameters import plain_views
 log = logging.getLogger(__name__)
 
 # Of the distance between stored and recomputed anchors, over their length. In a ResNet-50, rounding
-# gives up to 0.013 in fp16 and 0.08 in bf16, and a wrong view over 0.5. A GPU may compute fp32
-# convolutions in TF32, which has the digits of fp16.
+# gives up to 0.013 in fp16 and 0.08 in bf16, and a wrong view over 0.5. An older fp32 cache from a
+# GPU holds TF32, which has the digits of fp16.
 _TOLERANCES = {"fp32": 0.05, "fp16": 0.05, "bf16": 0.25}
 
 
@@ -119,11 +120,15 @@ def check_anchors(cache: Cache, backbone: Backbone, runtime: Runtime, rows: Rows
     check_weights(cache, backbone)
     exact = Frozen(backbone, dataclasses.replace(runtime, precision="fp32"))
     numbers = np.arange(len(rows)) % max(1, cache.identity.views)
-    size = runtime.inference_batch(backbone.image_size)
-    batches = [slice(start, start + size) for start in range(0, len(rows), size)]
-    errors = np.concatenate(
-        [_errors(cache, exact, rows[batch], numbers[batch]) for batch in batches]
-    )
+
+    def all_errors(size: int) -> NDArray[np.float32]:
+        batches = [slice(start, start + size) for start in range(0, len(rows), size)]
+        return np.concatenate(
+            [_errors(cache, exact, rows[batch], numbers[batch]) for batch in batches]
+        )
+
+    with runtime.selected():
+        errors = PassSize(runtime.inference_batch(backbone.image_size)).attempt(all_errors)
     # Pooled maps alone move less, under rounding and between views alike.
     tolerance = _TOLERANCES[cache.identity.precision] * (1 if cache.identity.probes else 0.5)
     if errors.max() > tolerance:

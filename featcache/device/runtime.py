@@ -5,7 +5,7 @@ import logging
 import platform
 import re
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -64,9 +64,14 @@ class Runtime:
         fitting = max(1, _BATCH_PIXELS[self.device.type] // image_size**2)
         return min(_LARGEST_BATCH, 1 << (fitting.bit_length() - 1))
 
-    def selected(self) -> AbstractContextManager[object]:
-        """Within this, new events, streams and seeds are this device's."""
-        return torch.cuda.device(self.device) if self.is_cuda else nullcontext()
+    @contextmanager
+    def selected(self) -> Iterator[None]:
+        """Within this, new events, streams and seeds are this device's, and fp32 is not TF32."""
+        if not self.is_cuda:
+            yield
+            return
+        with torch.cuda.device(self.device), _without_tf32():
+            yield
 
     @contextmanager
     def tuned(self) -> Iterator[None]:
@@ -85,6 +90,22 @@ def upload(array: NDArray[Any], device: torch.device) -> Tensor:
     # A field of a single record counts as contiguous, yet has a stride that torch refuses.
     tensor = torch.from_numpy(array.copy() if array.size == 1 else np.ascontiguousarray(array))
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """torch lets cuDNN round fp32 to TF32, which has only the digits of fp16."""
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    # Read in the new way and set in the old: any other mix of torch's two interfaces can raise.
+    precisions = {cudnn: cudnn.conv.fp32_precision, matmul: matmul.fp32_precision}  # type: ignore[attr-defined]
+    backends: list[Any] = [backend for backend in precisions if precisions[backend] == "tf32"]
+    for backend in backends:
+        backend.allow_tf32 = False
+    try:
+        yield
+    finally:
+        for backend in backends:
+            backend.allow_tf32 = True
 
 
 def _device(name: str) -> torch.device:

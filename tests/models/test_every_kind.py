@@ -8,7 +8,7 @@ import torch
 
 from featcache.device.runtime import Runtime
 from trainer import TrainSettings, train
-from trainer.engine.plain_passes import plain_outputs
+from trainer.engine.plain_passes import PlainPasses
 from trainer.runs.model_folders import read_start
 
 
@@ -91,8 +91,8 @@ def test_a_context_is_a_shuffled_batch_of_one_domain():
         seen.append((255 * images[:, 0, 0, 0]).round().long())
         return [seen[-1]]
 
-    runtime = Runtime.choose("cpu", "fp32")
-    (found,) = plain_outputs(compute, pixels, rows, 2, runtime, 1, contexts=rows // 250)
+    passes = PlainPasses(2, Runtime.choose("cpu", "fp32"), 1, in_context=True)
+    (found,) = passes.outputs(compute, pixels, rows, rows // 250)
     assert found.tolist() == list(range(200))
     assert [len(batch) for batch in seen] == [64, 64, 22, 50]
     assert seen[0].max() > 100

@@ -8,6 +8,7 @@ import safetensors.torch
 import timm
 import torch
 from PIL import Image
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from tests.rehearsal.steps import BRIEF
 
@@ -27,6 +28,24 @@ def test_predict_follows_the_cpu(dccl, on_cuda, runs, images):
     )
     assert len(found) == 12
     assert found == pytest.approx(on_cpu, abs=0.01)
+
+
+def test_no_command_computes_in_tf32(dccl, runs, cache, images, network):
+    def switches():
+        return torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32
+
+    def note(module, inputs):
+        if any(weight.is_cuda for weight in module.parameters(recurse=False)):
+            seen.add(switches())
+
+    seen, before, flags = set(), switches(), {"device": "cuda", "precision": "fp32"}
+    with register_module_forward_pre_hook(note):
+        dccl("cache", "build", dataset=images, views=0, **network, **flags)
+        dccl("cache", "verify", cache, device="cuda")
+        dccl("train", cache=cache, **BRIEF, **flags)
+        dccl("predict", runs[0], images / "red", **flags)
+    assert seen == {(False, False)}
+    assert switches() == before == (True, False)
 
 
 def test_timm_loads_the_export_of_a_run_on_the_device(dccl, runs):

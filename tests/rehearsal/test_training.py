@@ -8,6 +8,7 @@ import torch
 
 from tests.rehearsal.steps import after_steps, waits_refused_in_steps
 from tests.training.method_cases import CASES, as_toml
+from trainer.engine import assembly
 
 pytestmark = pytest.mark.cuda
 
@@ -100,3 +101,13 @@ def test_a_stopped_run_resumes(train):
     assert resumed.result["resumed_from"] == 1
     assert resumed.losses == pytest.approx(unbroken.losses, rel=0.02)
     assert resumed.result["val_loss"] == pytest.approx(unbroken.result["val_loss"], rel=0.02)
+
+
+@pytest.mark.parametrize("too_small", [False, True])
+def test_cuda_graphs_give_way_to_checkpointing_that_turns_itself_on(train, monkeypatch, too_small):
+    modes = set()
+    monkeypatch.setattr(torch, "compile", lambda work, mode, **_: modes.add(mode) or work)
+    monkeypatch.setattr(assembly, "needs_checkpointing", lambda *_: too_small)
+    run = train(cuda_graphs=True)
+    assert ("reduce-overhead" in modes) != too_small
+    assert ("CUDA graphs stay off" in run.messages) == too_small

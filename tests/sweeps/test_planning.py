@@ -33,7 +33,7 @@ def by_label(plan):
 @pytest.mark.parametrize(
     ("preset", "rows", "seeds", "caches"),
     [
-        ("main", 5, 3, [("aggressive", 4)]),
+        ("main", 6, 3, [("aggressive", 4)]),
         ("ablation", 10, 3, [("aggressive", 4), ("standard", 4)]),
         ("label-ratio", 10, 3, [("aggressive", 64)]),
         ("positives", 3, 3, [("aggressive", 4)]),
@@ -115,6 +115,11 @@ def test_the_positives_preset_is_cdc_alone(dry_run):
     assert {(row["pma"], row["gt"]) for row in rows} == {(False, False)}
 
 
+def test_a_flag_may_take_away_the_term_that_a_variant_changes(dry_run):
+    assert by_label(dry_run("main", seed=0))["DCCL, GT on the other view"]["gt_view"] == "other"
+    assert len(dry_run("main", seed=0, gt=False, test_domain="red")["jobs"]) == 5
+
+
 def test_repeated_flags_are_each_in_turn_but_domains_are_one_set(dccl, shapes, tiny):
     words = "--algorithm erm --algorithm pcl --seed 3 --seed 4 --test-domain red --test-domain blue"
     plan = dccl("sweep", "main", *words.split(), "--dry-run", "--json", dataset=shapes, **tiny).json
@@ -189,9 +194,8 @@ def test_a_cache_that_fits_is_used_and_says_what_the_sweep_does_not(dccl, shared
 def test_a_named_cache_serves_the_rows_that_it_fits(dccl, shared_cache):
     plan = dccl("sweep", "main", "--dry-run", "--json", cache=shared_cache, seed=0).json
     caches = {label: settings.get("cache") for label, settings in by_label(plan).items()}
-    assert caches == dict.fromkeys(("ERM", "SWAD", "PCL", "DCCL"), str(shared_cache)) | {
-        "MIRO": None
-    }
+    served = ("ERM", "SWAD", "PCL", "DCCL", "DCCL, GT on the other view")
+    assert caches == dict.fromkeys(served, str(shared_cache)) | {"MIRO": None}
 
 
 def test_a_larger_cache_built_later_starts_no_run_over(dccl, dry_run, shapes, tiny, sweep_file):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from featcache.backbones.backbone import load_backbone
+from featcache.backbones.backbone import Frozen, load_backbone
 from featcache.device.runtime import Runtime, upload
 from featcache.device.transfer import sent_ahead
 from featcache.sketch import signs
@@ -43,6 +43,46 @@ def test_a_small_cards_defaults_serve_one_run_after_another(train):
     )
     assert small.metrics[-1]["losses"] == pytest.approx(usual.metrics[-1]["losses"], rel=0.03)
     assert len(list(Path("runs").glob("*/result.json"))) == 3
+
+
+@pytest.mark.cuda(needs="Inductor")
+def test_asking_for_cuda_graphs_with_checkpointing_does_not_crash(train):
+    flags = {"device": "cuda", "grad_checkpointing": True}
+    usual, both = train(out="usual", **flags), train(cuda_graphs=True, **flags)
+    assert both.metrics[-1]["losses"] == pytest.approx(usual.metrics[-1]["losses"], rel=0.01)
+
+
+@pytest.mark.cuda(needs="cuDNN")
+def test_fp32_has_all_of_its_digits(random_weights):
+    backbone, images = (
+        load_backbone("resnet18", 64, random_weights("resnet18")),
+        torch.rand(32, 3, 64, 64),
+    )
+    on_cpu = Frozen(backbone, Runtime.choose("cpu", "fp32"))(images).embedding
+    runtime = Runtime.choose("cuda", "fp32")
+    with runtime.tuned():
+        on_gpu = Frozen(backbone.cuda(), runtime)(images.cuda()).embedding.cpu()
+    assert (on_gpu - on_cpu).norm() < 2e-5 * on_cpu.norm()
+
+
+@pytest.mark.cuda(needs="memory")
+def test_a_build_and_a_prediction_fit_themselves_to_a_full_card(dccl, train, live):
+    large = {name: live[name] for name in ("dataset", "backbone", "weights")}
+    large |= {"image_size": 224, "device": "cuda", "precision": "fp32"}
+    run = train(cache=None, **large).result["path"]
+    predict = ("predict", run, *[live["dataset"]] * 3, "--json")
+    usual = [answer["probability"] for answer in dccl(*predict).json]
+    torch.cuda.empty_cache()
+    allowed = torch.cuda.memory_reserved() + 300e6
+    torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
+    try:
+        built, predicted = dccl("cache", "build", "--json", views=1, **large), dccl(*predict)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert "Memory ran out. Going on" in built.err
+    assert "Memory ran out. Going on" in predicted.err
+    assert [answer["probability"] for answer in predicted.json] == pytest.approx(usual, abs=1e-4)
+    dccl("cache", "verify", built.json["path"], sample=54)
 
 
 @pytest.mark.cuda(needs="streams")

@@ -1,6 +1,7 @@
 """What makes a run faster or smaller must not change what it learns."""
 
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -83,6 +84,35 @@ def test_a_broken_compiler_stops_only_a_run_that_asked_for_it(train, monkeypatch
     unasked = train(out="unasked")
     assert "goes on without it" in unasked.messages
     assert unasked.model_bytes == train(compile=False).model_bytes
+
+
+TWICE = """
+import torch
+from torch.nn import functional as F
+
+from trainer import Method
+
+
+class Twice(Method):
+    def forward(self, encode, batch):
+        images = batch.fresh[0].requires_grad_()
+        ce = F.cross_entropy(self.classifier(encode(images).embedding), batch.labels)
+        (slopes,) = torch.autograd.grad(ce, images, {keep}=True)
+        return dict(ce=ce, penalty=slopes.square().sum())
+"""
+
+
+@pytest.mark.parametrize("keep", ["create_graph", "retain_graph"])
+def test_a_second_backward_pass_through_the_backbone_goes_on_uncompiled(train, monkeypatch, keep):
+    Path("twice.py").write_text(TWICE.format(keep=keep))
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    monkeypatch.setattr(assembly, "compiling_pays", lambda *_: True)
+    unasked = train(algorithm="twice.py", out="unasked")
+    assert unasked.model_bytes == train(algorithm="twice.py", compile=False).model_bytes
+    if keep == "create_graph":
+        assert "goes on without it" in unasked.messages
+        assert "Use --no-compile" in train(fails=True, algorithm="twice.py", compile=True, out="on")
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])

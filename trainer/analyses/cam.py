@@ -110,7 +110,7 @@ def draw_cam(
         return {"path": None, "images": [], "tap": None}
     columns = min(_COLUMNS, len(subjects))
     lines, shown = math.ceil(len(subjects) / columns), []
-    with drawing(out, 1.35 * columns, 3.3 * lines) as figure:
+    with model.runtime.selected(), drawing(out, 1.35 * columns, 3.3 * lines) as figure:
         for place, (path, truth, canvas, known) in enumerate(subjects):
             image = plain_images(canvas[None], model.image_size)
             prediction, heat = activation_maps(member, image, known)

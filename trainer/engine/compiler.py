@@ -1,6 +1,7 @@
 """torch.compile for the parts of a step, with a way back for a run that did not ask for it."""
 
 import logging
+import re
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
@@ -18,6 +19,8 @@ log = logging.getLogger(__name__)
 
 # One run of the paper's protocol: 5,000 steps of 96 images, in however many views.
 _COMPILE_FROM_PIXELS = 5000 * 96 * 224**2
+# A compiled pass can be differentiated only once, and torch says so in plain RuntimeErrors.
+_SECOND_BACKWARD = re.compile("support double backward|donated buffer")
 
 
 def compiling_pays(runtime: Runtime, images: int, image_size: int) -> bool:
@@ -50,13 +53,16 @@ class Compiler:
         """If compiling fails within `work`, do it again without."""
         try:
             return work()
-        except TorchDynamoException as error:
+        except RuntimeError as error:
+            if not (isinstance(error, TorchDynamoException) or _SECOND_BACKWARD.search(str(error))):
+                raise
             cause = "torch.compile failed: " + str(error).strip().partition("\n")[0]
             if self._is_required:
                 raise SettingsError(f"{cause}\nUse --no-compile.") from error
-            log.warning(f"{cause}\nTraining goes on without it.")
-            self.is_on = False
-            return work()
+        # Past the handler, whose traceback holds the activations of the failed step.
+        log.warning(f"{cause}\nTraining goes on without it.")
+        self.is_on = False
+        return work()
 
     def begin_step(self) -> None:
         if self.cuda_graphs:

@@ -39,6 +39,10 @@ class Learner:
                 f"Gradient checkpointing stays off: {method.recipe.algorithm} needs whole batches."
             )
             encode.checkpointed = False
+        if encode.checkpointed and compiler.cuda_graphs:
+            # A recomputed pass frees other tensors than the recorded one: pytorch/pytorch#154306.
+            log.warning("CUDA graphs stay off, since they crash with gradient checkpointing.")
+            compiler.cuda_graphs = False
         if vars(type(method)).get("compiles_whole") and not encode.checkpointed:
             vars(method)["forward"] = compiler(method.forward)
         elif not is_eager:

@@ -1,6 +1,5 @@
 """A step too large for its machine: refused beforehand where that is plain, else explained."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -8,13 +7,12 @@ from rich.filesize import decimal
 
 from featcache.backbones.backbone import Backbone
 from featcache.datasets.images import canvas_size
+from featcache.device.memory import is_out_of_memory
 from trainer.config.spec import RunSpec
 from trainer.config.warnings import HEAVY_STEP, USUAL_SOURCES, fewer_sources
 from trainer.engine.encoder import activation_bytes
 from trainer.runs.folder import RunError
 
-# Only torch's own CUDA allocator raises a class of its own; the CPU's and the libraries' do not.
-_OUT_OF_MEMORY = re.compile("allocate memory|out of memory|ALLOC_FAILED")
 _SHARE_KEPT_BY_CHECKPOINTING = 1 / 8
 _COPIES_WHILE_RENDERING = 4
 
@@ -43,7 +41,7 @@ def explaining_memory(spec: RunSpec) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        if not (isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error))):
+        if not is_out_of_memory(error):
             raise
         raise RunError(
             f"The run ran out of memory on {spec.runtime.hardware}. {_remedy(spec)}"

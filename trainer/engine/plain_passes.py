@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from featcache.device.memory import PassSize
 from featcache.device.runtime import Runtime
 from featcache.device.transfer import ReadOnDevice, sent_ahead
 from featcache.stores.table import Rows
@@ -17,35 +18,56 @@ from featcache.views.renderer import render
 _CONTEXT = 64  # images, as in DomainBed
 
 
-def plain_outputs(
-    compute: Callable[[Tensor], Sequence[Tensor]],
-    pixels: ReadOnDevice,
-    rows: Rows,
-    image_size: int,
-    runtime: Runtime,
-    threads: int,
-    contexts: NDArray[np.integer] | None = None,
-) -> list[Tensor]:
-    """Each of the results of `compute`, for all rows in their order, on the CPU.
+class PlainPasses:
+    """`in_context` is for a model whose answer depends on the rest of the batch."""
 
-    `contexts` gives each row's domain, for a model whose answer depends on the rest of the batch.
-    """
-    if contexts is None:
-        batches = _pieces(np.arange(len(rows)), runtime.inference_batch(image_size))
-    else:
-        # In a folder's order a batch is nearly one class, and would give the label away.
-        domains = (np.flatnonzero(contexts == domain) for domain in np.unique(contexts))
-        shuffled = (np.random.RandomState(0).permutation(places) for places in domains)
-        batches = [batch for places in shuffled for batch in _pieces(places, _CONTEXT)]
-    ahead = sent_ahead(pixels, [rows[places] for places in batches], threads, runtime.device)
-    with closing(ahead):
-        results = [compute(plain_images(canvases, image_size)) for canvases in ahead]
-    order = torch.from_numpy(np.argsort(np.concatenate(batches)))
-    return [torch.cat(column).cpu()[order] for column in zip(*results, strict=True)]
+    def __init__(
+        self, image_size: int, runtime: Runtime, threads: int, *, in_context: bool = False
+    ) -> None:
+        self._image_size = image_size
+        self._runtime = runtime
+        self._threads = threads
+        self._in_context = in_context
+        images = _CONTEXT if in_context else runtime.inference_batch(image_size)
+        self._size = PassSize(images, fixed=in_context)
+
+    def outputs(
+        self,
+        compute: Callable[[Tensor], Sequence[Tensor]],
+        pixels: ReadOnDevice,
+        rows: Rows,
+        domains: NDArray[np.integer],
+    ) -> list[Tensor]:
+        """Each of the results of `compute`, for all rows in their order, on the CPU."""
+        done: list[Rows] = []
+        results: list[Sequence[Tensor]] = []
+
+        def compute_the_rest(size: int) -> None:
+            if self._in_context:
+                batches = _contexts(domains, size)
+            else:
+                batches = _pieces(np.arange(sum(map(len, done)), len(rows)), size)
+            wanted = [rows[places] for places in batches]
+            with closing(sent_ahead(pixels, wanted, self._threads, self._runtime.device)) as ahead:
+                for places, canvases in zip(batches, ahead, strict=True):
+                    results.append(compute(plain_images(canvases, self._image_size)))
+                    done.append(places)
+
+        with self._runtime.selected():
+            self._size.attempt(compute_the_rest)
+        order = torch.from_numpy(np.argsort(np.concatenate(done)))
+        return [torch.cat(column).cpu()[order] for column in zip(*results, strict=True)]
 
 
 def plain_images(canvases: Tensor, image_size: int) -> Tensor:
     return render(canvases, plain_views(*canvases.shape[:2]), image_size)
+
+
+def _contexts(domains: NDArray[np.integer], size: int) -> list[Rows]:
+    # In a folder's order a batch is nearly one class, and would give the label away.
+    by_domain = (np.flatnonzero(domains == domain) for domain in np.unique(domains))
+    shuffled = (np.random.RandomState(0).permutation(places) for places in by_domain)
+    return [batch for places in shuffled for batch in _pieces(places, size)]
 
 
 def _pieces(places: Rows, size: int) -> list[Rows]:

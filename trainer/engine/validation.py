@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from featcache.datasets.index import Index
 from featcache.device.runtime import Runtime
 from featcache.device.transfer import ReadOnDevice
 from featcache.stores.table import Rows
-from trainer.engine.plain_passes import plain_outputs
+from trainer.engine.plain_passes import PlainPasses
 from trainer.methods.base import Method, hook
 
 
@@ -43,6 +44,11 @@ class Evaluator:
     runtime: Runtime
     threads: int
 
+    @cached_property
+    def _passes(self) -> PlainPasses:
+        size, in_context = self.backbone.image_size, self.method.predicts_in_context
+        return PlainPasses(size, self.runtime, self.threads, in_context=in_context)
+
     @torch.no_grad()
     def score(self, rows: Rows) -> Scored:
         rows = np.sort(rows)  # neighbours share a shard
@@ -50,14 +56,8 @@ class Evaluator:
         modes = {module: module.training for module in self.method.modules()}
         self.method.eval()
         predict = hook(self.method, "predict_logits")
-        (logits,) = plain_outputs(
-            lambda images: [predict(frozen, images)],
-            self.pixels,
-            rows,
-            self.backbone.image_size,
-            self.runtime,
-            self.threads,
-            self.index.domain_ids[rows] if self.method.predicts_in_context else None,
+        (logits,) = self._passes.outputs(
+            lambda images: [predict(frozen, images)], self.pixels, rows, self.index.domain_ids[rows]
         )
         for module, was_training in modes.items():
             module.training = was_training

@@ -20,7 +20,7 @@ from featcache.device.runtime import Runtime
 from featcache.device.transfer import ReadOnDevice
 from featcache.progress import track
 from featcache.stores.table import Rows
-from trainer.engine.plain_passes import plain_outputs
+from trainer.engine.plain_passes import PlainPasses
 from trainer.inference.settings import UseSettings
 from trainer.methods.base import hook
 from trainer.runs.calibration import Calibration
@@ -101,6 +101,11 @@ class TrainedModel:
     def _frozen(self) -> list[Frozen]:
         return [Frozen(member.backbone, self.runtime) for member in self.members]
 
+    @cached_property
+    def _passes(self) -> PlainPasses:
+        in_context = self.predicts_in_context
+        return PlainPasses(self.image_size, self.runtime, loader_threads(), in_context=in_context)
+
     @torch.no_grad()
     def __call__(self, images: Tensor) -> Answers:
         logits = [
@@ -132,17 +137,14 @@ class TrainedModel:
         rows: Rows,
         domains: Domains,
     ) -> list[Tensor]:
-        contexts = domains if self.predicts_in_context else None
-        with track("Classifying", len(rows), "images") as advance, self.runtime.selected():
+        with track("Classifying", len(rows), "images") as advance:
 
             def counted(images: Tensor) -> Sequence[Tensor]:
                 results = compute(images)
                 advance(len(images))
                 return results
 
-            return plain_outputs(
-                counted, pixels, rows, self.image_size, self.runtime, loader_threads(), contexts
-            )
+            return self._passes.outputs(counted, pixels, rows, domains)
 
 
 def pooled(members: list[Answers]) -> Answers:

@@ -41,6 +41,7 @@ class Combination:
     own: Values  # the variant's, each of which must have an effect
     shared: Values  # the rest, left out where they have none
     shown: tuple[str, ...]  # the keys that tell it from others of its name
+    flagged: frozenset[str] = frozenset()  # the keys that the command line set
 
     @property
     def values(self) -> Values:
@@ -125,7 +126,7 @@ def _sweep(document: Values, overrides: Values, axes: dict[str, list[Any]]) -> S
             said = changed if name else values
             shown = tuple(key for key in dict.fromkeys([*said, *apart]) if key not in _PLACES)
             rest = {key: value for key, value in shared.items() if key not in own}
-            combinations.append(Combination(name, own, rest, shown))
+            combinations.append(Combination(name, own, rest, shown, frozenset(flagged)))
     whole = {
         key: value for key, value in (common | overrides).items() if key in _OF_THE_WHOLE_SWEEP
     }

@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 
 # Whether one of these has an effect depends only on those before it.
 _SWITCHES = ("cdc", "pma", "anchor_backbone", "anchor_weights", "gt", "augment", "cache")
+# As flags, these may take away the method or the term that a variant's own setting is for.
+_OF_THE_OBJECTIVE = {"algorithm", "cdc", "pma", "gt", "anchor_backbone"}
 _OF_TUNING = ("epochs", "init", "teacher", *TEACHER_KEYS, "w_teacher", *LATER_FIELDS)
 # All but the algorithm.
 _OPTIONAL = list(dict.fromkeys([*_SWITCHES, *_OF_TUNING, *RECIPE_FIELDS[1:], *CACHE_KEYS]))
@@ -59,9 +61,10 @@ def fitted(combinations: list[Combination]) -> list[Row]:
         every = combination.values
         settings, refused = _fit(every)
         for key, refusal in refused.items():
-            if key in combination.own:
+            if key not in combination.own:
+                refusals.setdefault((key, every[key]), refusal)
+            elif not combination.flagged & _OF_THE_OBJECTIVE:
                 raise SettingsError(f"In the variant {combination.label(every)!r}: {refusal}")
-            refusals.setdefault((key, every[key]), refusal)
         values = {key: value for key, value in every.items() if key not in refused}
         taken.update(values.items())
         label = combination.label(values) or settings.algorithm or Recipe.algorithm

@@ -13,6 +13,7 @@ from torch import Tensor
 from featcache.backbones.backbone import Frozen, load_backbone
 from featcache.cache.format.identity import Identity
 from featcache.cache.outputs import Outputs, downloaded, frozen_outputs
+from featcache.device.memory import PassSize
 from featcache.device.runtime import Runtime, upload
 from featcache.errors import CacheError
 from featcache.progress import Advance
@@ -35,43 +36,48 @@ class Passes:
     def outputs(self, canvases: Tensor, places: Rows, views: Views, probes: int) -> Outputs:
         """On the host, for each of `views` of the canvas at its place."""
         identity, runtime = self.identity, self.runtime
-        size = runtime.inference_batch(identity.image_size)
+        pieces: list[list[Tensor]] = []
 
-        def compute() -> list[list[Tensor]]:
-            pieces = []
+        def compute_the_rest(frozen: Frozen, size: int) -> None:
+            for start in range(sum(len(piece[0]) for piece in pieces), len(views), size):
+                count = min(size, len(views) - start)
+                # Kernels round differently at other batch sizes. A short batch is filled up,
+                # so that an image's anchors do not depend on how many others there are.
+                rows = start + np.arange(size) % count
+                batch = canvases[upload(places[rows], runtime.device)]
+                outputs = frozen_outputs(
+                    frozen, batch, views[rows], probes if identity.taps else None
+                )
+                pieces.append([values[:count] for values in outputs])
+                self.advance(count)
+
+        def compute() -> None:
             with _network_lock, runtime.tuned():
-                frozen = frozen_network(
+                frozen, size = frozen_network(
                     identity.backbone,
                     identity.image_size,
                     self.weights_file,
                     identity.weights,
                     runtime,
                 )
-                for start in range(0, len(views), size):
-                    count = min(size, len(views) - start)
-                    # Kernels round differently at other batch sizes. A short batch is filled up,
-                    # so that an image's anchors do not depend on how many others there are.
-                    rows = start + np.arange(size) % count
-                    batch = canvases[upload(places[rows], runtime.device)]
-                    outputs = frozen_outputs(
-                        frozen, batch, views[rows], probes if identity.taps else None
-                    )
-                    pieces.append([values[:count] for values in outputs])
-                    self.advance(count)
-            return pieces
+                size.attempt(functools.partial(compute_the_rest, frozen))
 
-        pieces = _gpu_thread.submit(compute).result() if runtime.is_cuda else compute()
+        if runtime.is_cuda:
+            _gpu_thread.submit(compute).result()
+        else:
+            compute()
         return downloaded(Outputs(*map(torch.cat, zip(*pieces, strict=True))), identity.backbone)
 
 
 @functools.lru_cache(maxsize=1)
 def frozen_network(
     name: str, image_size: int, weights_file: Path | None, weights_hash: str, runtime: Runtime
-) -> Frozen:
+) -> tuple[Frozen, PassSize]:
     backbone = load_backbone(name, image_size, weights_file, quiet=True)
     if backbone.pretrained_hash != weights_hash:
         raise CacheError(
             f"A worker found other weights for {name} than the build began with. "
             "Name one file that every machine sees with --weights."
         )
-    return Frozen(backbone.to(runtime.device), runtime)
+    size = PassSize(runtime.inference_batch(image_size))
+    return Frozen(backbone.to(runtime.device), runtime), size
