@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: demo test lint wheels
+.PHONY: demo test lint wheels pieces
 
 demo: .venv/.installed
 	.venv/bin/dccl demo
@@ -16,6 +16,9 @@ lint: .venv/.installed-dev
 
 wheels: | .venv/bin/pip
 	.venv/bin/python -m benchmarks.gpu.wheels
+
+pieces: .venv/.installed
+	.venv/bin/python -m benchmarks.gpu.pack
 
 .venv/bin/pip:
 	$(PYTHON) -m venv .venv

@@ -17,8 +17,9 @@ _SHARED_OPTIONS = ("backbone", "image_size", "device", "precision")
 @dataclass(frozen=True)
 class Inputs:
     options: Namespace
-    work: Path
+    scratch: Path
     images: int
+    deadline: float  # by `time.monotonic`, when the stage is killed
 
     def build_settings(self) -> BuildSettings:
         return BuildSettings(**self._shared())
@@ -40,13 +41,13 @@ class Inputs:
         return {name: getattr(self.options, name) for name in _SHARED_OPTIONS} | {
             "dataset": self._once(f"images-{self.images}", self._write_images),
             "weights": self.options.weights or self._once("w.safetensors", self._write_weights),
-            "cache_dir": self.work / f"caches-{self.images}",
+            "cache_dir": self.scratch / f"caches-{self.images}",
         }
 
     def _once(self, name: str, write: Callable[[Path], Path]) -> Path:
-        path = self.work / name
+        path = self.scratch / name
         if not path.exists():
-            write(self.work / f"unfinished-{name}").rename(path)
+            write(self.scratch / f"unfinished-{name}").rename(path)
         return path
 
     def _write_images(self, root: Path) -> Path:

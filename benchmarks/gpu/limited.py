@@ -10,9 +10,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
+OUT_OF_TIME = os.EX_TEMPFAIL  # the exit code of a command that stopped by itself, to be resumed
+
 
 def run_limited(
-    command: Sequence[str], environment: Mapping[str, str], seconds: float, log: Path
+    command: Sequence[str], environment: Mapping[str, str], seconds: float | None, log: Path
 ) -> str:
     """Its outcome. What it prints goes to the screen and to the log."""
     with subprocess.Popen(
@@ -28,7 +30,7 @@ def run_limited(
         copying = threading.Thread(target=_copy, args=(process.stdout, log))
         copying.start()
         try:
-            return "failed" if process.wait(seconds) else "done"
+            return {0: "done", OUT_OF_TIME: "out of time"}.get(process.wait(seconds), "failed")
         except subprocess.TimeoutExpired:
             return "out of time"
         finally:

@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 import logging
+import math
 import statistics
 import sys
 import time
 import traceback
 from argparse import Namespace
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from torch._dynamo.utils import counters
@@ -19,6 +20,7 @@ from benchmarks.figures import gpu_memory, machine
 from benchmarks.gpu.cuda_tests import run_cuda_tests
 from benchmarks.gpu.inputs import Inputs
 from benchmarks.gpu.options import parse
+from benchmarks.gpu.paper import run_paper
 from benchmarks.gpu.profiling import profile_steps
 from benchmarks.gpu.record import StageRecord
 from benchmarks.speed.building import time_build
@@ -37,11 +39,15 @@ STEP_FLAGS = {
     "compiled": {"compile": True},
     "graphs": {"compile": True, "cuda_graphs": True},
 }
-_UNRECORDED_OPTIONS = ("stages", "out", "limit", "within", "wheels")
+_UNRECORDED_OPTIONS = ("stages", "out", "limit", "within", "wheels", "pieces", "work")
 
 
 def tests(_: Inputs, record: StageRecord) -> None:
     run_cuda_tests(record)
+
+
+def paper(inputs: Inputs, record: StageRecord) -> None:
+    run_paper(inputs.options, inputs.deadline, record)
 
 
 def step(inputs: Inputs, record: StageRecord) -> None:
@@ -62,7 +68,9 @@ def profile(inputs: Inputs, record: StageRecord) -> None:
 
 def build(inputs: Inputs, record: StageRecord) -> None:
     # Apart from the caches that earlier stages left, whose shards a build would take over.
-    settings = dataclasses.replace(inputs.build_settings(), cache_dir=inputs.work / "timed-cache")
+    settings = dataclasses.replace(
+        inputs.build_settings(), cache_dir=inputs.scratch / "timed-cache"
+    )
     record.add(**time_build(settings)[1])
 
 
@@ -81,7 +89,7 @@ def ratio(inputs: Inputs, record: StageRecord) -> None:
 
 
 MEASURES: dict[str, Callable[[Inputs, StageRecord], None]] = {
-    **{measure.__name__: measure for measure in (tests, profile, build, run, ratio)},
+    **{measure.__name__: measure for measure in (tests, paper, profile, build, run, ratio)},
     **dict.fromkeys(STEP_FLAGS, step),
 }
 
@@ -93,7 +101,7 @@ def _step_settings(inputs: Inputs, way: str) -> TrainSettings:
 
 def _run_settings(inputs: Inputs, stage: str, steps: int) -> TrainSettings:
     flags = {name: getattr(inputs.options, name) for name in ("compile", "cuda_graphs")}
-    return inputs.train_settings(steps=steps, out=inputs.work / stage, **flags)
+    return inputs.train_settings(steps=steps, out=inputs.scratch / stage, **flags)
 
 
 def _time_step_alone(settings: TrainSettings, rounds: int, record: StageRecord) -> None:
@@ -134,7 +142,7 @@ def _recorded_progress(record: StageRecord) -> Display:
     return display
 
 
-def measure(stage: str, work: Path, options: Namespace) -> None:
+def measure(stage: str, scratch: Path, options: Namespace, deadline: float = math.inf) -> None:
     record = StageRecord(options.out, stage)
     runtime = Runtime.choose(options.device, options.precision)
     print(f"== {stage}, on {runtime}")
@@ -144,18 +152,18 @@ def measure(stage: str, work: Path, options: Namespace) -> None:
         if name not in _UNRECORDED_OPTIONS
     }
     record.add(machine=machine(runtime), settings=given | {"precision": runtime.precision})
-    with runtime.selected():
-        MEASURES[stage](Inputs(options, work, options.images), record)
+    with nullcontext() if stage == "tests" else runtime.selected():
+        MEASURES[stage](Inputs(options, scratch, options.images, deadline), record)
 
 
-def main(stage: str, work: str, *words: str) -> None:
+def main(stage: str, scratch: str, deadline: str, *words: str) -> None:
     keep_freed_memory()
     if stage != "tests":  # they read the messages themselves
         logging.basicConfig(format="%(message)s")
         for package in ("featcache", "trainer"):
             logging.getLogger(package).setLevel(logging.INFO)
     try:
-        measure(stage, Path(work), parse(words))
+        measure(stage, Path(scratch), parse(words), float(deadline))
     except DcclError as error:
         if error.__cause__:  # the machine may be gone before anyone can look again
             traceback.print_exception(error.__cause__)

@@ -61,4 +61,5 @@ def test_a_vision_transformer_goes_through_both_stages(on_cuda, train, images, r
     with waits_refused_in_steps():
         run = train(cache=built["path"])
     assert run.result["anchors"] == "cache"
+    pytest.importorskip("matplotlib")
     assert len(on_cuda("analyze", "cam", run.result["path"], images=1).json["images"]) == 1

@@ -63,6 +63,7 @@ def test_a_soup_scores_as_it_says(on_cuda, runs, kind):
 
 
 def test_connectivity_follows_the_cpu(dccl, on_cuda, runs):
+    pytest.importorskip("sklearn")
     words = "analyze", "connectivity", runs[0]
     on_cpu = dccl(*words, "--json", device="cpu").json["by_class"]
     assert on_cuda(*words).json["by_class"] == pytest.approx(on_cpu, abs=0.05)

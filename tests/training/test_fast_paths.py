@@ -66,6 +66,17 @@ def test_checkpointing_keeps_the_gradients_and_drops_the_activations(random_weig
     assert images.nbytes < len(images) * activation_bytes(backbone, CPU) < usual_bytes
 
 
+@pytest.mark.parametrize("sides", [(32, 32, 32), (32, 16)])
+def test_views_in_one_pass_give_the_same_features(random_weights, sides):
+    encode = Encoder(load_backbone("test_resnet", 32, random_weights("test_resnet")), CPU)
+    views, passes = [torch.rand(4, 3, side, side) for side in sides], []
+    apart = encode.each(views)
+    encode.joins_views = True
+    encode.backbone.register_forward_hook(lambda *_: passes.append(1))
+    torch.testing.assert_close(encode.each(views), apart, atol=1e-5, rtol=1e-4)
+    assert len(passes) == len(set(sides))
+
+
 @pytest.mark.parametrize("flags", [{}, {"compile": True}])
 def test_checkpointed_and_compiled_runs_give_the_same_losses(train, monkeypatch, flags):
     # Traced in full, taps included, but without the minutes that generating kernels takes.

@@ -31,6 +31,7 @@ class Encoder:
         self.backbone = backbone
         self.checkpointed = checkpointed
         self.dropout = dropout
+        self.joins_views = False  # in one pass, which is right only if no image affects another
         self.forward: Callable[[Tensor, Folded], Features] = backbone  # or that, compiled
         self._runtime = runtime
 
@@ -40,7 +41,11 @@ class Encoder:
     def each(self, views: Sequence[Tensor]) -> list[Features]:
         folded = self.backbone.folded(self._runtime.dtype)
         encode = self._in_pieces if self.checkpointed and torch.is_grad_enabled() else self._whole
-        return [self._dropped_out(encode(images, folded)) for images in views]
+        if self.joins_views and len(views) > 1 and len({view.shape for view in views}) == 1:
+            encoded = _by_view(encode(torch.cat(list(views)), folded), len(views))
+        else:
+            encoded = [encode(images, folded) for images in views]
+        return [self._dropped_out(features) for features in encoded]
 
     def autocast(self) -> torch.autocast:
         return self._runtime.autocast()
@@ -63,6 +68,14 @@ class Encoder:
     def _whole(self, images: Tensor, folded: Folded) -> Features:
         with self.autocast():
             return self.forward(images, folded)
+
+
+def _by_view(joined: Features, views: int) -> list[Features]:
+    maps = [layer.chunk(views) for layer in joined.maps]
+    return [
+        Features(embedding, [layer[view] for layer in maps])
+        for view, embedding in enumerate(joined.embedding.chunk(views))
+    ]
 
 
 def needs_checkpointing(backbone: Backbone, runtime: Runtime, images_a_step: int) -> bool:

@@ -43,6 +43,9 @@ class Learner:
             # A recomputed pass frees other tensors than the recorded one: pytorch/pytorch#154306.
             log.warning("CUDA graphs stay off, since they crash with gradient checkpointing.")
             compiler.cuda_graphs = False
+        # On a GPU one pass for all views halves the kernels, and the graph to compile.
+        is_plain = not (is_eager or self._live_norms or overrides(type(method), "edit_backbone"))
+        encode.joins_views = runtime.is_cuda and is_plain and not encode.checkpointed
         if vars(type(method)).get("compiles_whole") and not encode.checkpointed:
             vars(method)["forward"] = compiler(method.forward)
         elif not is_eager:
