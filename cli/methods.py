@@ -17,15 +17,12 @@ def methods(
 ) -> Answer:
     """List the methods with their options."""
     from trainer.config.objective import describe_methods
-    from trainer.methods.registry import METHODS, find_method
 
     described = describe_methods(names or [])
-    for method, name in zip(described, names or METHODS, strict=True):
-        method["title"] = vars(find_method(name).method).get("title")
     yield described
     for method in described:
         title = f" ({method['title']})" if method["title"] else ""
         say(f"{method['name']}{title}: {method['summary']}".removesuffix(": "), "bold")
         if method["options"]:
-            rows = [[one["name"], one["default"], one["help"]] for one in method["options"]]
+            rows = [[row["name"], row["default"], row["help"]] for row in method["options"]]
             print_table(["option", "default", "meaning"], rows, text_columns=3)

@@ -11,6 +11,7 @@ import typer
 
 from cli.terminal import JsonFlag, print_json
 from featcache.settings import Rule, Settings, flag, value_type
+from trainer.config.settings import SHORT_FORMS
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 Answer = Iterator[object]
@@ -30,6 +31,16 @@ def with_options(
     return lambda command: _extended(
         command, [one for one in _parameters(settings) if not only or one.name in only]
     )
+
+
+def with_short_forms(command: Command) -> Command:
+    """Give a command the flags that are short for `--set`. They reach it in its `**flags`."""
+    panel = "Methods' options, which `dccl methods dccl dccl-paper pcl` explains"
+    parameters = []
+    for name, kind in SHORT_FORMS.items():
+        value = "true or false" if kind is bool else _METAVARS[kind]
+        parameters.append(_flag(name, kind, f"Short for --set {name}={value}.", panel))
+    return _extended(command, parameters)
 
 
 def with_json(command: Callable[..., Answer]) -> Callable[..., None]:
@@ -68,16 +79,22 @@ def _parameters(settings: type[Settings]) -> Iterator[inspect.Parameter]:
             notes.append(f"One of {', '.join(rule.choices)}.")
         if default := settings.shown_default(name):
             notes.append(f"Default: {default}.")
-        option = typer.Option(
-            flag(name) + (f"/{flag('no_' + name)}" if kind is bool else ""),
-            help=" ".join(notes),
-            metavar=_METAVARS.get(kind),
-            show_default=False,
-            rich_help_panel=panel,
-        )
-        # Every option defaults to None, so that a flag that was given can be told from a default.
-        taken: Any = GenericAlias(list, kind) if rule.repeats else kind
-        yield _keyword(name, Annotated[taken | None, option], None)
+        yield _flag(name, kind, " ".join(notes), panel, repeats=rule.repeats)
+
+
+def _flag(
+    name: str, kind: type, help: str, panel: str | None, *, repeats: bool = False
+) -> inspect.Parameter:
+    option = typer.Option(
+        flag(name) + (f"/{flag('no_' + name)}" if kind is bool else ""),
+        help=help,
+        metavar=_METAVARS.get(kind),
+        show_default=False,
+        rich_help_panel=panel,
+    )
+    # Every option defaults to None, so that a flag that was given can be told from a default.
+    taken: Any = GenericAlias(list, kind) if repeats else kind
+    return _keyword(name, Annotated[taken | None, option], None)
 
 
 def _keyword(name: str, annotation: object, default: object) -> inspect.Parameter:

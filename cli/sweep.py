@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 from rich.filesize import decimal
 
-from cli.options import SetOption, given, with_options
+from cli.options import SetOption, given, with_options, with_short_forms
 from cli.service import DetachFlag, SchedulerOption, WorkersOption, show_submitted
 from cli.terminal import JsonFlag, print_json, print_table, say
 from featcache.errors import one_line
@@ -21,6 +21,7 @@ def _axis(what: str, metavar: str = "TEXT") -> Any:
     return typer.Option(help=f"{what} Repeat it for each of several.", metavar=metavar)
 
 
+@with_short_forms
 @with_options(BuildSettings, only=CACHE_KEYS)
 @with_options(TrainSettings, only=[name for name in TrainSettings.flags() if name not in _AXES])
 def sweep(

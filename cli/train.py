@@ -5,12 +5,13 @@ from typing import Annotated, Any
 
 import typer
 
-from cli.options import Answer, SetOption, given, with_json, with_options
+from cli.options import Answer, SetOption, given, with_json, with_options, with_short_forms
 from cli.service import DetachFlag, SchedulerOption, WorkersOption, show_submitted
 from cli.terminal import print_table, say
 from featcache.errors import one_line
-from trainer.config.settings import PROBE, TrainSettings, read_config, with_assignments
+from trainer.config.settings import TrainSettings, read_config, with_assignments
 from trainer.jobs.placement import Placement
+from trainer.method_table import PROBE
 from trainer.reports.table import by_domain, domain_columns
 from trainer.runs.folder import RunFolder
 from trainer.runs.run import Run
@@ -22,6 +23,7 @@ _OF_A_PROBE = (
 )
 
 
+@with_short_forms
 @with_options(TrainSettings)
 @with_json
 def train(

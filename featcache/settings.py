@@ -2,13 +2,13 @@
 
 import dataclasses
 import difflib
-import math
+import functools
 import os
 import typing
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from featcache.errors import BadValueError, SettingsError, one_line
 
@@ -68,8 +68,13 @@ class Settings:
         for name, field in self.flags().items():
             value = getattr(self, name)
             if value is not None or field.metadata["default"] is not None:
-                value = checked(value, value_type(field), field.metadata["rule"], flag(name))
-                object.__setattr__(self, name, value)
+                object.__setattr__(self, name, self.checked(name, value))
+
+    @classmethod
+    def checked(cls, name: str, value: Any) -> Any:
+        """The value as that setting holds it."""
+        field = cls.__dataclass_fields__[name]
+        return checked(value, value_type(field), field.metadata["rule"], flag(name))
 
     @classmethod
     def flags(cls) -> dict[str, dataclasses.Field[Any]]:
@@ -106,47 +111,61 @@ def no_such_setting(name: str, known: Iterable[str]) -> str:
     return f"There is no setting {name!r}.{nearest(name, known)}"
 
 
-_TYPE_NAMES = {
-    int: "a whole number",
-    float: "a number",
-    bool: "true or false",
-    str: "text",
-    Path: "a path",
+# What a value must be, by the kind of pydantic's error.
+_EXPECTED = {
+    "int_type": "a whole number",
+    "float_type": "a number",
+    "bool_type": "true or false",
+    "string_type": "text",
+    "is_instance_of": "a path",
+    "finite_number": "finite",
+    "greater_than": "above {gt:g}",
+    "greater_than_equal": "at least {ge:g}",
+    "less_than_equal": "at most {le:.20g}",
 }
 
 
 def checked(value: Any, kind: type, rule: Rule, name: str) -> Any:
-    def refuse(expected: str, hint: str = "") -> typing.NoReturn:
-        raise BadValueError(f"{name} must be {expected}, not {value!r}.{hint}")
+    from pydantic import ValidationError  # here, so that help stays quick
 
     if rule.repeats and isinstance(value, list | tuple) and value:
         single = dataclasses.replace(rule, repeats=False)
-        values = tuple(dict.fromkeys(checked(one, kind, single, name) for one in value))
+        values = tuple(dict.fromkeys(checked(item, kind, single, name) for item in value))
         return values if len(values) > 1 else values[0]
-    if type(value) is int and abs(value) > _LARGEST_WHOLE_NUMBER:
-        refuse("smaller")
     if kind is Path and isinstance(value, str | Path):
         return Path(value).expanduser()
-    if kind is str and isinstance(value, Path):
-        value = str(value)
-    if kind is float and type(value) is int:
-        value = float(value)
-    if not isinstance(value, kind) or isinstance(value, bool) != (kind is bool):
-        refuse(_TYPE_NAMES[kind])
-    if isinstance(value, str) and rule.choices:
-        if value not in rule.choices and value.lower() not in rule.choices:
-            refuse(f"one of {', '.join(rule.choices)}", nearest(value, rule.choices))
-        return value if value in rule.choices else value.lower()
-    if isinstance(value, int | float):
-        if not math.isfinite(value):
-            refuse("finite")
-        if rule.minimum is not None and value < rule.minimum:
-            refuse(f"at least {rule.minimum}")
-        if rule.above is not None and value <= rule.above:
-            refuse(f"above {rule.above}")
-        if rule.maximum is not None and value > rule.maximum:
-            refuse(f"at most {rule.maximum}")
-    return value
+    if kind is str and isinstance(value, str | Path):
+        return _chosen(str(value), rule.choices, name)
+    try:
+        return _validator(kind, rule).validate_python(value, strict=True)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        expected = _EXPECTED[problem["type"]].format(**problem.get("ctx", {}))
+        raise BadValueError(f"{name} must be {expected}, not {value!r}.") from error
+
+
+@functools.cache
+def _validator(kind: type, rule: Rule) -> Any:
+    from pydantic import Field, TypeAdapter
+
+    limits: dict[str, Any] = {}
+    if kind is float:
+        limits = {"ge": rule.minimum, "gt": rule.above, "le": rule.maximum, "allow_inf_nan": False}
+    elif kind is int:
+        most = _LARGEST_WHOLE_NUMBER if rule.maximum is None else rule.maximum
+        limits = {"ge": rule.minimum, "gt": rule.above, "le": most}
+    annotated: Any = Annotated[kind, Field(**limits)]
+    return TypeAdapter(annotated)
+
+
+def _chosen(text: str, choices: tuple[str, ...], name: str) -> str:
+    if not choices or text in choices:
+        return text
+    if text.lower() not in choices:
+        raise BadValueError(
+            f"{name} must be one of {', '.join(choices)}, not {text!r}.{nearest(text, choices)}"
+        )
+    return text.lower()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -34,7 +34,16 @@ BOTTOM_UP = [
     *(f"featcache.{name}" for name in ["cache", "anchors", "dataset"]),
     *(
         f"trainer.{name}"
-        for name in ["recipe", "losses", "methods", "data", "runs", "config", "engine"]
+        for name in [
+            "method_table",
+            "recipe",
+            "losses",
+            "methods",
+            "data",
+            "runs",
+            "config",
+            "engine",
+        ]
     ),
     *(f"trainer.{name}" for name in ["jobs", "reports", "sweeps", "inference", "analyses"]),
     "cli",

@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 CHOSEN_DOMAINS = "chosen-domains"  # the protocol of any sources and targets but leave-one-out
 SELECTIONS = ("swad", "best-validation", "last", "best-average")
@@ -11,10 +11,7 @@ SELECTIONS = ("swad", "best-validation", "last", "best-average")
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """The defaults are the paper's for VLCS; a known benchmark brings its own differences.
-
-    `TrainSettings` describes each field.
-    """
+    """`TrainSettings` describes each field. A known benchmark or a method may change a default."""
 
     algorithm: str = "dccl"
     steps: int = 5000
@@ -27,9 +24,6 @@ class Recipe:
     tolerance: float = 0.3
     probe_init: bool = False
     track_test: bool = False
-    config: Any = None  # the method's `Config`
-
-    # These came later. One enters a run's name and record only when it is not at this value.
     optimizer: str = "adam"
     weight_decay: float = 0.0
     dropout: float = 0.0
@@ -39,37 +33,20 @@ class Recipe:
     flip: bool = True
     train_only: str | None = None
     domains_per_step: int | None = None
+    config: Any = None  # the method's options, as its `Config`
 
-    # The options that were released as flags, which any method may read here. Their order is
-    # part of runs' names. A new option goes in its method's `Config` alone.
-    cdc: bool = True
-    pma: bool = True
-    gt: bool = True
-    w_cdc: float = 1.0
-    w_pma: float = 1.0
-    w_gt: float = 0.05
-    temperature: float = 0.1
-    pma_temperature: float = 0.2
-    head_layers: int = 1
-    positives: str = "any"
-    gt_view: str = "same"
-    anchor_backbone: str | None = None
-    paper_lambda: float = 1.0
-    paper_beta: float = 0.05
-    pcl_width: int = 512
-    pcl_alignment: bool = False
+    if not TYPE_CHECKING:  # so that mypy holds our own methods to `config`
 
-    def __post_init__(self) -> None:
-        if self.config is not None:  # a method may have replaced a flag's value
-            names = [field.name for field in dataclasses.fields(self.config)]
-            flags = {name: getattr(self, name) for name in names if name in RECIPE_FIELDS}
-            object.__setattr__(self, "config", dataclasses.replace(self.config, **flags))
+        def __getattr__(self, name):
+            """A method that borrows `options` reads them here."""
+            if name in getattr(self.config, "__dataclass_fields__", ()):
+                return getattr(self.config, name)
+            raise AttributeError(f"{name!r} is no setting, and no option of {self.algorithm}.")
 
 
-_FIELDS = tuple(field.name for field in dataclasses.fields(Recipe))
-RELEASED_OPTIONS = _FIELDS[_FIELDS.index("cdc") :]
-RECIPE_FIELDS = _FIELDS[: _FIELDS.index("config")] + RELEASED_OPTIONS
-LATER_FIELDS = _FIELDS[_FIELDS.index("config") + 1 : _FIELDS.index("cdc")]
+RECIPE_DEFAULTS = {
+    field.name: field.default for field in dataclasses.fields(Recipe) if field.name != "config"
+}
 
 
 def seed_hash(*values: int | str) -> int:

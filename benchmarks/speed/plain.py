@@ -55,24 +55,24 @@ class PlainDccl(nn.Module):
 
     @as_torch_has_it()
     def step(self, first, second, labels):
-        recipe, related = self.recipe, same(labels)
+        config, related = self.recipe.config, same(labels)
         first_z, _ = taps(self.tuned, first)
         second_z, maps = taps(self.tuned, second)
         with torch.no_grad():
             frozen_z, frozen_maps = taps(self.frozen, second)
         ce = F.cross_entropy(self.classifier(first_z), labels)
         cdc = supervised_contrast(
-            self.cdc_head(first_z), self.cdc_head(second_z), related, recipe.temperature
+            self.cdc_head(first_z), self.cdc_head(second_z), related, config.temperature
         )
         pma = supervised_contrast(
-            self.pma_head(second_z), self.pma_head(frozen_z), related, recipe.pma_temperature
+            self.pma_head(second_z), self.pma_head(frozen_z), related, config.pma_temperature
         )
         gt = sum(
             ((tuned - frozen).square() / v[:, None, None] + v.log()[:, None, None]).mean() / 2
             for tuned, frozen, v in zip(maps, frozen_maps, self.variances(), strict=True)
         )
         self.optimizer.zero_grad()
-        (ce + recipe.w_cdc * cdc + recipe.w_pma * pma + recipe.w_gt * gt).backward()
+        (ce + config.w_cdc * cdc + config.w_pma * pma + config.w_gt * gt).backward()
         self.optimizer.step()
         return {"ce": ce.item(), "cdc": cdc.item(), "pma": pma.item(), "gt": gt.item()}
 

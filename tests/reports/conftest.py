@@ -8,9 +8,9 @@ import pytest
 
 from featcache.datasets.catalogue import CATALOGUE
 from trainer.config.objective import resolve_objective
-from trainer.config.settings import TrainSettings
+from trainer.config.settings import SHORT_FORMS, TrainSettings
 from trainer.engine.run import train
-from trainer.recipe import RECIPE_FIELDS, RELEASED_OPTIONS
+from trainer.recipe import RECIPE_DEFAULTS
 from trainer.runs.folder import RunFolder
 
 
@@ -87,7 +87,8 @@ class Runs:
 
     def _record(self, **changes):
         flags = {
-            name: changes.pop(name) for name in {*RECIPE_FIELDS, *RELEASED_OPTIONS} & {*changes}
+            name: changes.pop(name)
+            for name in ({*RECIPE_DEFAULTS, *SHORT_FORMS} - {"selection"}) & {*changes}
         }
         record = self._real.read_result() | changes
         objective = resolve_objective(TrainSettings(use_cache=True, **flags), record["benchmark"])

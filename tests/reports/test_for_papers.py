@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.reports.test_tables import line_of
-from trainer.methods.registry import METHODS
+from trainer.method_table import METHODS
 from trainer.reports.curves import plots_of
 from trainer.reports.formats.pdf import draw
 from trainer.reports.inventory import runs_under

@@ -11,7 +11,7 @@ from tests.datasets import miniatures
 from tests.sweeps.pretend import pretend_finished
 from trainer.config.resolver import resolve
 from trainer.config.settings import TrainSettings
-from trainer.methods.registry import METHODS
+from trainer.method_table import METHODS
 from trainer.sweeps.defaults import completed
 from trainer.sweeps.definition import read_sweep
 from trainer.sweeps.rows import fitted

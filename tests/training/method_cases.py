@@ -1,6 +1,6 @@
 """For each built-in method, what brings all of its state into play within three steps."""
 
-from trainer.methods.registry import METHODS
+from trainer.method_table import METHODS
 
 _OPTIONS = {
     "irm": {"anneal_steps": 1},

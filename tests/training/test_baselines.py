@@ -26,12 +26,13 @@ from trainer import Batch, Optimizers, Sizes, TrainSettings
 from trainer.config.objective import resolve_objective
 from trainer.engine.encoder import Encoder
 from trainer.losses.generative import divergence
+from trainer.method_table import METHODS
 from trainer.methods import sampling
 from trainer.methods.base import built, optimizers_of
 from trainer.methods.baselines import dmg, eisnet, er, mixstyle, mixup, padain, sagnet, selfreg
 from trainer.methods.baselines.coral import Coral
 from trainer.methods.baselines.mmd import Mmd
-from trainer.methods.registry import METHODS
+from trainer.methods.registry import find_method
 from trainer.methods.spaces import drawn
 from trainer.methods.variants import hfvae, introvae, swav
 
@@ -59,7 +60,7 @@ def recipe_of(name, **values):
 def made(name, *, width=WIDTH, classes=CLASSES, sources=SOURCES, **values):
     shapes = Shapes(dict.fromkeys(STAGES, 2), width, True)
     sizes = Sizes(classes, shapes, shapes, tuple("abcd"[:sources]))
-    return METHODS[name](recipe_of(name, **values), sizes)
+    return find_method(name).method(recipe_of(name, **values), sizes)
 
 
 class Flat(nn.Linear):
@@ -492,7 +493,9 @@ def on_a_resnet(random_weights):
     def build(name, **values):
         backbone = load_backbone("test_resnet", 48, random_weights("test_resnet"))
         sizes = Sizes(CLASSES, backbone.shapes, backbone.shapes, ("a", "b", "c"))
-        method, backbone = built(METHODS[name], recipe_of(name, **values), sizes, backbone)
+        method, backbone = built(
+            find_method(name).method, recipe_of(name, **values), sizes, backbone
+        )
         return method, Encoder(backbone, Runtime.choose("cpu", "fp32")), torch.rand(12, 3, 48, 48)
 
     return build
@@ -516,7 +519,7 @@ def test_styles_change_in_training_alone_and_by_chance(on_a_resnet, name, option
 def test_those_that_edit_stages_refuse_a_transformer(name):
     shapes = Shapes(dict.fromkeys(("patch_embed", "blocks.0", "blocks.1"), 2), 2, False)
     with pytest.raises(SettingsError, match="ResNet or a RegNet"):
-        METHODS[name](recipe_of(name), Sizes(2, shapes, shapes, ("a", "b")))
+        find_method(name).method(recipe_of(name), Sizes(2, shapes, shapes, ("a", "b")))
 
 
 @torch.no_grad()
@@ -774,15 +777,18 @@ def test_introvae():
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_method_has_a_title_and_takes_its_own_draws(name):
-    assert vars(METHODS[name])["title"]
+    assert METHODS[name].title
     for draw in (1, 2):
-        values = drawn(METHODS[name], None, draw, 0)
+        values = drawn(find_method(name).method, None, draw, 0)
         recipe = recipe_of(name, **values)
         assert values.items() <= (vars(recipe) | vars(recipe.config or recipe)).items()
 
 
 def test_the_baselines_draws_are_seeded_by_domainbeds_names():
-    near([drawn(METHODS[name], None, 1, 0)["gamma"] for name in ("coral", "mmd")], [1.422757] * 2)
-    assert "batch_size" not in drawn(METHODS["arm"], None, 1, 0)
-    for method in METHODS.values():
+    near(
+        [drawn(find_method(name).method, None, 1, 0)["gamma"] for name in ("coral", "mmd")],
+        [1.422757] * 2,
+    )
+    assert "batch_size" not in drawn(find_method("arm").method, None, 1, 0)
+    for _, method, *_ in map(find_method, METHODS):
         assert method.search_names.keys() <= drawn(method, None, 1, 0).keys()

@@ -5,10 +5,11 @@ import pytest
 import torch
 
 from featcache.cache.reader import open_cache
-from trainer import Dccl, DcclPaper, Pcl, Recipe, SelfContrast
 from trainer.config.objective import resolve_objective
-from trainer.config.settings import TrainSettings
+from trainer.config.settings import SHORT_FORMS, TrainSettings
 from trainer.engine.probe import start_from_probe
+from trainer.method_table import METHODS
+from trainer.methods.registry import find_method
 
 
 @pytest.mark.parametrize(
@@ -151,9 +152,11 @@ def test_benchmarks_get_the_papers_settings(benchmark, algorithm, expected):
     assert not objective.departures
 
 
-@pytest.mark.parametrize("method", [Dccl, DcclPaper, Pcl, SelfContrast])
-def test_a_flags_default_in_the_recipe_is_that_of_its_method(method):
-    """The help and older method files read the recipe's, without the method."""
-    defaults = vars(method.Config())
-    assert defaults
-    assert defaults == {name: getattr(Recipe, name) for name in defaults}
+def test_each_short_form_is_a_built_in_option_of_its_type():
+    kinds = {
+        (name, option.kind)
+        for algorithm in METHODS
+        for name, option in options_of(find_method(algorithm).method.Config).items()
+        if name in SHORT_FORMS
+    }
+    assert kinds == set(SHORT_FORMS.items())

@@ -4,11 +4,12 @@ import json
 import re
 import signal
 import sys
+from dataclasses import make_dataclass
 from pathlib import Path
 
 import pytest
 
-from trainer import TrainSettings
+from trainer import Dccl, TrainSettings
 from trainer import train as train_from_python
 from trainer.config.objective import resolve_objective
 
@@ -76,8 +77,13 @@ def test_an_option_is_the_same_from_a_flag_a_file_and_python(train, mine, brief,
     assert train_from_python(settings) == [by_flag.result]
 
 
-def test_a_released_flag_and_set_reach_the_same_option(train):
-    assert train(set="w-gt=0.5", steps=1).result == train(w_gt=0.5, steps=1).result
+def test_a_short_form_and_set_reach_the_same_option(train, brief, shared_cache):
+    by_flag = train(w_gt=0.5, steps=1).result
+    assert train(set="w-gt=0.5", steps=1).result == by_flag
+    by_keyword = TrainSettings(
+        **brief | {"steps": 1}, cache=shared_cache, test_domain="red", w_gt=0.5
+    )
+    assert train_from_python(by_keyword) == [by_flag]
 
 
 @pytest.mark.parametrize(
@@ -110,10 +116,10 @@ def test_a_bad_declaration_is_named(train, mine, declaration, message):
 
 
 def test_a_benchmark_brings_the_methods_own_defaults(mine):
-    objective = resolve_objective(TrainSettings(dataset="any", algorithm="mine.py"), "PACS")
-    assert (objective.recipe.config.alpha, objective.hashed["alpha"]) == (0.3, 0.3)
-    assert objective.recipe.config.w_gt == 0.01
-    assert not objective.departures
+    resolved = resolve_objective(TrainSettings(dataset="any", algorithm="mine.py"), "PACS")
+    assert (resolved.recipe.config.alpha, resolved.hashed["alpha"]) == (0.3, 0.3)
+    assert resolved.recipe.config.w_gt == 0.01
+    assert not resolved.departures
 
 
 def test_methods_lists_the_options(dccl, mine):
@@ -238,24 +244,29 @@ class Own(Swad):
     assert (resumed.metrics, resumed.model_bytes) == (unbroken.metrics, unbroken.model_bytes)
 
 
-def test_an_older_method_keeps_its_own_use_of_newer_names(train):
-    Path("own.py").write_text("""\
-import dataclasses
-from trainer.methods.dccl import Dccl
-class Own(Dccl):
-    config = {"temperature": 0.7}
-    class Config: pass
-    def __init__(self, recipe, sizes):
-        super().__init__(recipe, sizes)
-        self.recipe = dataclasses.replace(recipe, **self.config)
-    def train_step(self, images, labels): pass
-    def predict_logits(self, embeddings): pass
-    def forward(self, encode, batch):
-        return super().forward(lambda images: encode(images), batch)
-""")
-    own, usual = train(algorithm="own.py", steps=1), train(temperature=0.7, steps=1)
-    assert own.metrics[0]["losses"] == usual.metrics[0]["losses"]
-    assert "does not call train_step" in own.messages
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (
+            "def train_step(self, images, labels): pass",
+            "train_step must take (self, encode, batch,",
+        ),
+        ("class Config: pass", "Config must be a @dataclass(frozen=True)"),
+        ("Config = Miro.Config", "write Config(Dccl.Config)"),
+        ("options = ('gamma',)", "and not 'gamma'. Declare that one"),
+    ],
+)
+def test_what_the_loop_could_not_use_is_refused(train, line, message):
+    Path("own.py").write_text(f"from trainer import Dccl, Miro\nclass Own(Dccl):\n    {line}")
+    assert message in train(fails=True, algorithm="own.py")
+
+
+def test_a_new_option_of_dccl_needs_only_its_field(train, monkeypatch):
+    usual = train(steps=1).result["path"]
+    wider = make_dataclass("Config", [("w_new", float, 0.0)], bases=(Dccl.Config,), frozen=True)
+    monkeypatch.setattr(Dccl, "Config", wider)
+    assert train(steps=1).result["path"] == usual
+    assert train(steps=1, set="w_new=2").result["departures"]["w_new"] == 2
 
 
 def test_a_neighbour_shadows_nothing_that_is_installed(train):

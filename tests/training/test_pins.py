@@ -1,6 +1,7 @@
 """What must not move: the names of runs and caches, first losses, and stopped checkpoints.
 
-`samples/pinned` was recorded with the release at commit 6c33e83. Never record it again.
+In `samples/pinned`, `names.json` was recorded with the release at commit 92e322e, and the rest with
+that at 6c33e83. Never record them again.
 """
 
 import json
@@ -9,12 +10,18 @@ from pathlib import Path
 
 import pytest
 
+from featcache.cache.format.identity import digest
+from featcache.datasets.catalogue import CATALOGUE
 from tests.training import sample_network  # noqa: F401
 from trainer.config.objective import resolve_objective
+from trainer.config.resolver import resolve
 from trainer.config.settings import TrainSettings
+from trainer.sweeps.definition import read_sweep
+from trainer.sweeps.rows import fitted
 
 PINNED = Path(__file__).with_name("samples") / "pinned"
 PINS = json.loads((PINNED / "pins.json").read_text())
+NAMES = json.loads((PINNED / "names.json").read_text())
 
 
 @pytest.fixture(autouse=True)
@@ -48,7 +55,7 @@ def test_a_cache_keeps_its_identity(dccl, augment):
     assert found == PINS["caches"][augment]
 
 
-@pytest.mark.parametrize("pin", PINS["runs"], ids=lambda pin: pin["folder"])
+@pytest.mark.parametrize("pin", [*PINS["runs"], NAMES["borrower"]], ids=lambda pin: pin["folder"])
 def test_a_run_keeps_its_name_and_its_first_losses(dccl, pin):
     trained_as_pinned(dccl, pin, "runs")
 
@@ -65,3 +72,33 @@ def test_each_benchmark_keeps_its_defaults(algorithm):
     usual = resolve_objective(settings).in_effect
     for benchmark, differences in PINS["recipes"][algorithm].items():
         assert resolve_objective(settings, benchmark).in_effect == usual | differences
+
+
+def test_every_method_keeps_its_names(dccl):
+    build(dccl, "aggressive")
+    for flags, name in NAMES["methods"]:
+        (spec,) = resolve(TrainSettings(**PINS["network"], **flags, test_domain="red"))
+        assert spec.folder.path.name == name, flags
+
+
+@pytest.mark.parametrize("algorithm", NAMES["benchmarks"])
+def test_a_method_keeps_its_hashed_recipe_on_every_benchmark(algorithm):
+    settings = TrainSettings(dataset="any", algorithm=algorithm)
+    recipes = [resolve_objective(settings, benchmark).hashed for benchmark in sorted(CATALOGUE)]
+    assert digest(recipes)[:10] == NAMES["benchmarks"][algorithm]
+
+
+@pytest.mark.parametrize("preset", NAMES["presets"])
+def test_a_preset_keeps_its_rows_and_their_names(dccl, preset):
+    pinned = NAMES["presets"][preset]
+    flags = PINS["network"] | pinned["flags"]
+    jobs = dccl("sweep", preset, "--dry-run", "--json", seed=0, **flags).json["jobs"]
+    planned = [[job["label"], job["name"]] for job in jobs]
+    assert planned[: len(pinned["jobs"])] == pinned["jobs"]
+
+
+@pytest.mark.parametrize("preset", NAMES["preset_recipes"])
+def test_a_preset_of_other_weights_or_images_keeps_its_hashed_recipes(preset):
+    rows = fitted(read_sweep(preset, {"dataset": "any", "seed": 0}).combinations)
+    found = [[row.label, digest(resolve_objective(row.settings).hashed)[:10]] for row in rows]
+    assert found == NAMES["preset_recipes"][preset]

@@ -18,7 +18,7 @@ from tests.pictures import write_dataset
 from trainer import TrainSettings
 from trainer.config.resolver import resolve
 from trainer.engine.assembly import assemble
-from trainer.engine.teacher import Teaching
+from trainer.engine.teacher import CachedTeacher
 
 SAM = str(Path(__file__).parents[2] / "examples/methods/sam.py")
 
@@ -85,9 +85,9 @@ def test_any_method_is_taught_and_few_need_another_pass(spec_of, monkeypatch, al
     learner, batches = assemble(spec_of(algorithm=algorithm, **flags))
     (batch,), made, forward = batches.stream([1]), [], Backbone.forward
     monkeypatch.setattr(Backbone, "forward", lambda *given: made.append(1) or forward(*given))
-    before = learner.head.weight.clone()
+    before = learner.teacher.head.weight.clone()
     assert "teacher" in learner.step(batch)
-    assert not torch.equal(learner.head.weight, before)
+    assert not torch.equal(learner.teacher.head.weight, before)
     assert len(made) == passes
 
 
@@ -124,16 +124,16 @@ def test_no_dropped_label_reaches_training(spec_of):
 
 def test_labels_are_drawn_by_the_probes_probabilities(spec_of):
     spec = spec_of()
-    teaching = Teaching(spec)
+    cached = CachedTeacher(spec)
     with torch.no_grad():
-        teaching.probe.weight.zero_()
-        teaching.probe.bias.copy_(torch.tensor([0.2, 0.5, 0.3]).log())
+        cached.probe.weight.zero_()
+        cached.probe.bias.copy_(torch.tensor([0.2, 0.5, 0.3]).log())
     known, unknown = (
         spec.split.labelled[0][0],
         np.setdiff1d(*spec.split.train[:1], spec.split.labelled[0])[0],
     )
     seeds = np.random.PCG64(0).random_raw(2000)
-    labels = teaching.lesson(np.array([known, unknown] * 1000), seeds).labels
+    labels = cached.outputs(np.array([known, unknown] * 1000), seeds).labels
     assert set(labels[::2]) == {spec.index.labels[known]}
     assert np.allclose(np.bincount(labels[1::2]) / 1000, [0.2, 0.5, 0.3], atol=0.05)
 

@@ -13,7 +13,7 @@ from featcache.errors import SettingsError
 from trainer.config.memo import Memo
 from trainer.config.spec import RunSpec
 from trainer.config.tuned import tune_only
-from trainer.config.warnings import SMALLER_STEP, warnings_of
+from trainer.config.warnings import SMALLER_STEP, split_warnings, training_warnings
 from trainer.data.splits import Splits
 from trainer.methods.base import built, optimizers_of
 
@@ -21,18 +21,26 @@ from trainer.methods.base import built, optimizers_of
 _CHECK_WHOLE_UP_TO = 4 * 10**9
 
 
-def check_runs(specs: list[RunSpec], splits: Splits, memo: Memo) -> None:
-    for spec in specs:
-        _check_recorded_defaults(spec)
-    unfinished = [spec for spec in specs if not spec.folder.is_finished]
-    for spec in unfinished:
-        if not spec.objective.is_probe:
-            _check_tuning(spec, memo)
-    for message in warnings_of(unfinished, splits, memo):
+def check_splits(specs: list[RunSpec], splits: Splits, memo: Memo) -> None:
+    for message in split_warnings(_unfinished(specs), splits, memo):
         memo.warn(message)
 
 
-def _check_tuning(spec: RunSpec, memo: Memo) -> None:
+def check_fine_tuning(specs: list[RunSpec], memo: Memo) -> None:
+    for spec in specs:
+        _check_recorded_defaults(spec)
+    unfinished = _unfinished(specs)
+    for spec in unfinished:
+        _check_run(spec, memo)
+    for message in training_warnings(unfinished):
+        memo.warn(message)
+
+
+def _unfinished(specs: list[RunSpec]) -> list[RunSpec]:
+    return [spec for spec in specs if not spec.folder.is_finished]
+
+
+def _check_run(spec: RunSpec, memo: Memo) -> None:
     objective, cache, split = spec.objective, spec.cache, spec.split
     alike = (objective.files_hash, json.dumps(objective.in_effect | {"seed": None}))
     memo.once((alike, spec.networks, len(split.train)), lambda: _check_method(spec))
@@ -60,16 +68,15 @@ def _check_recorded_defaults(spec: RunSpec) -> None:
 def _check_method(spec: RunSpec) -> None:
     recipe, needs, groups = spec.objective.recipe, spec.objective.needs, spec.split.train
     name, backbone = recipe.algorithm, spec.networks.for_checks
-    if (
-        recipe.positives != "any"
-        and len(np.unique(spec.index.domain_ids[np.concatenate(groups)])) == 1
-    ):
-        raise SettingsError(
-            f"--positives {recipe.positives} needs two source domains, and there is one."
-        )
     sources = spec.images_a_step // recipe.batch_size
-    if recipe.positives != "any" and sources == 1 < len(groups):
-        raise SettingsError(f"--positives {recipe.positives} needs two domains in a step.")
+    positives = spec.objective.in_effect.get("positives", "any")
+    if positives != "any":
+        if len(np.unique(spec.index.domain_ids[np.concatenate(groups)])) == 1:
+            raise SettingsError(
+                f"--positives {positives} needs two source domains, and there is one."
+            )
+        if sources == 1 < len(groups):
+            raise SettingsError(f"--positives {positives} needs two domains in a step.")
     if sources < needs.sources:
         raise SettingsError(
             f"{name} needs {needs.sources} source domains, and a batch has {sources}."
@@ -88,17 +95,13 @@ def _check_method(spec: RunSpec) -> None:
         if recipe.train_only:
             tune_only(copy.deepcopy(backbone), recipe.train_only)
         optimizers = optimizers_of(method, backbone).values()
-    tuned = {
-        one
-        for optimizer in optimizers
-        for group in optimizer.param_groups
-        for one in group["params"]
-    }
-    if tuned - {*method.parameters(), *backbone.parameters()}:
+    parameter_groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    optimized = {parameter for group in parameter_groups for parameter in group["params"]}
+    if optimized - {*method.parameters(), *backbone.parameters()}:
         raise SettingsError(
             f"{name} optimizes tensors that are no parameter of its own. Register them."
         )
-    has_own_norm = any(isinstance(one, nn.BatchNorm1d) for one in method.modules())
+    has_own_norm = any(isinstance(module, nn.BatchNorm1d) for module in method.modules())
     if spec.images_a_step < 2 and (has_own_norm or method.live_batch_norm):
         raise SettingsError(
             f"The batch norm of {name} needs two images a step. Raise --batch-size."

@@ -1,46 +1,35 @@
-"""From settings to a method and its recipe, refusing any setting that would do nothing."""
+"""From settings to a method and its recipe, and which settings have an effect on them."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from featcache.errors import BadValueError, SettingsError
-from featcache.settings import BuildSettings, flag, no_such_setting, value_type
-from trainer.config.settings import TrainSettings
+from featcache.settings import BuildSettings, flag, no_such_setting
+from trainer.config.settings import SHORT_FORMS, TEACHER_KEYS, TrainSettings, conflicts
+from trainer.method_table import METHODS
 from trainer.methods import Dccl, Method, Miro, Needs, Pcl
 from trainer.methods.options import Option, options_of
-from trainer.methods.probe import Probe
-from trainer.methods.registry import METHODS, find_method
-from trainer.recipe import LATER_FIELDS, RECIPE_FIELDS, RELEASED_OPTIONS, Recipe
+from trainer.methods.registry import FoundMethod, benchmark_defaults, config_class, find_method
+from trainer.recipe import RECIPE_DEFAULTS, Recipe
+from trainer.runs.naming import recorded_recipe, without_defaults
 
-_PAPER_PROTOCOL: dict[str, dict[str, Any]] = {
+_PAPER_PROTOCOL: dict[str | None, dict[str, Any]] = {
     "VLCS": {"eval_every": 50, "tolerance": 0.2},
     "DomainNet": {"steps": 15_000, "eval_every": 500},
 }
-_OF_A_PROBE = {"algorithm", "seed", "label_ratio", "track_test"}
-_OF_TUNING = ("epochs", "init", "teacher")
 _VALIDATIONS_IN_EPOCHS = 10
 _FLAGS = TrainSettings.flags()
+# The settings whose effect depends on the method, beside its options.
+_OF_THE_METHOD = {*RECIPE_DEFAULTS, "epochs", "init", "teacher"}
 # Keys that a TOML file or a run's record has another use for.
 _RESERVED = {
     *_FLAGS,
     *BuildSettings.flags(),
-    "name",
-    "grid",
-    "variant",
-    "choose",
-    "draws",
-    "teacher_backbone",
-    "teacher_image_size",
-    "teacher_weights",
-    "metric",
+    *TEACHER_KEYS,
+    *("name", "grid", "variant", "choose", "draws", "metric"),
 }
-
-
-class NoEffectError(SettingsError):
-    def __init__(self, message: str, names: list[str]) -> None:
-        super().__init__(message)
-        self.names = names
 
 
 @dataclass(frozen=True)
@@ -48,7 +37,7 @@ class Objective:
     method: type[Method]
     files_hash: str | None
     recipe: Recipe
-    in_effect: dict[str, Any]  # the recipe's fields and the options that matter to this method
+    in_effect: dict[str, Any]  # the settings and options that matter to this method, as recorded
     departures: dict[str, Any]  # those of them that are not the paper's
 
     @property
@@ -57,134 +46,153 @@ class Objective:
 
     @property
     def selection(self) -> str:
-        return selection_of(self.method, self.recipe)
+        return self.recipe.selection or self.method.selection
 
     @property
-    def is_probe(self) -> bool:
-        return self.method is Probe
+    def anchor_backbone(self) -> str | None:
+        return self.in_effect.get("anchor_backbone")
 
-    def noting(self, **facts: Any) -> "Objective":
+    @property
+    def hashed(self) -> dict[str, Any]:
+        """An option at its default is left out, so that adding one starts no run over."""
+        return without_defaults(self.in_effect, _option_defaults(self.method))
+
+    def with_facts(self, **facts: Any) -> "Objective":
         """With more that decides the result. None is the neutral value, and is left out."""
         facts = {name: value for name, value in facts.items() if value is not None}
         return replace(self, in_effect=self.in_effect | facts, departures=self.departures | facts)
 
-    def lasting(self, epochs: int, steps_an_epoch: float, eval_every: int | None) -> "Objective":
+    def in_epochs(self, epochs: int, steps_an_epoch: float, eval_every: int | None) -> "Objective":
         """Runs of as many epochs compare, although each held-out domain leaves other steps."""
         steps = math.ceil(epochs * steps_an_epoch)
         usual = min(self.recipe.eval_every, max(1, steps // _VALIDATIONS_IN_EPOCHS))
         recipe = replace(self.recipe, steps=steps, eval_every=eval_every or usual)
         derived = ("steps",) if eval_every else ("steps", "eval_every")
-        in_effect = {name: one for name, one in self.in_effect.items() if name not in derived}
-        return replace(self, recipe=recipe, in_effect=in_effect).noting(epochs=epochs)
+        in_effect = {name: value for name, value in self.in_effect.items() if name not in derived}
+        return replace(self, recipe=recipe, in_effect=in_effect).with_facts(epochs=epochs)
 
-    @property
-    def hashed(self) -> dict[str, Any]:
-        """An option at its default is left out, so that adding one starts no run over."""
-        options = options_of(self.method.Config)
-        return {
-            name: value
-            for name, value in self.in_effect.items()
-            if name in RECIPE_FIELDS or name not in options or value != options[name].default
-        }
+
+def unused_settings(values: Mapping[str, Any], benchmark: str | None = None) -> dict[str, str]:
+    """Those of these settings and options that would have no effect, each with the reason.
+
+    `dccl train` refuses them. A sweep leaves them out of the rows where they have none.
+    """
+    found = find_method(values.get("algorithm", Recipe.algorithm))
+    options = _declared_options(found.method)
+    used = _in_effect(found.method, _recipe(found, values, benchmark))
+    switches = sorted(_spelt(name, False) for name in used if values.get(name) is False)
+    unused = {}
+    for name, value in values.items():
+        if name in used or name in _FLAGS.keys() - _OF_THE_METHOD:
+            continue
+        if name in (*_FLAGS, *SHORT_FORMS, *options):
+            method = " ".join([found.name, *switches])
+            unused[name] = f"{_spelt(name, value)} would have no effect on {method}. Leave it out."
+        else:
+            known = ", ".join(options) or "none; a nested frozen dataclass Config declares them"
+            problem = no_such_setting(name, [*options, *SHORT_FORMS, *_RESERVED])
+            unused[name] = f"{problem} The options of {found.name}: {known}."
+    return unused | conflicts({name: values[name] for name in values if name not in unused})
 
 
 def resolve_objective(settings: TrainSettings, benchmark: str | None = None) -> Objective:
-    name, method, files_hash = find_method(settings.algorithm or Recipe.algorithm)
-    options = _declared_options(method)
-    if unknown := [key for key in settings.options if key not in options]:
-        known = ", ".join(options) or "none; a nested frozen dataclass Config declares them"
-        problem = no_such_setting(unknown[0], [*options, *_RESERVED])
-        raise NoEffectError(f"{problem} The options of {name}: {known}.", unknown)
-    standard = _defaults(method, benchmark) | {"algorithm": name, "augment": method.augment}
-    flags = (*RECIPE_FIELDS, *LATER_FIELDS)
-    given = {key: value for key in flags if (value := getattr(settings, key)) is not None}
-    given |= settings.options
-    implied = {"algorithm": name} | ({"gt": False} if settings.anchor_backbone else {})
-    values: dict[str, Any] = standard | given | implied
-    values |= {key: option.checked(values[key]) for key, option in options.items()}
-    try:
-        config = method.Config(**{key: values[key] for key in options}) if options else None
-    except ValueError as error:
-        raise BadValueError(f"{name} refuses its options: {error}") from error
-    # A method's option may have a later flag's name. The flag then sets that option alone.
-    later = [key for key in LATER_FIELDS if key not in options]
-    recipe = Recipe(**{key: values[key] for key in (*RECIPE_FIELDS, *later)}, config=config)
-
-    used = set(flags).difference(RELEASED_OPTIONS) | method.options_in_effect(recipe)
-    if selection_of(method, recipe) != "swad":
-        used -= {"tolerance"}
-    if method is Probe:
-        used = _OF_A_PROBE
-        given |= {key: value for key in _OF_TUNING if (value := getattr(settings, key))}
-    if idle := [key for key in given if key not in used]:
-        terms_off = sorted(_spelt(key, False) for key in used if given.get(key) is False)
-        raise NoEffectError(
-            f"{', '.join(_spelt(key, given[key]) for key in idle)} would have no effect on "
-            f"{' '.join([name, *terms_off])}. Leave {'it' if len(idle) == 1 else 'them'} out.",
-            idle,
-        )
-    in_effect = {key: values[key] for key in (*RECIPE_FIELDS, *sorted(options)) if key in used}
-    neutral = {key: getattr(Recipe, key) for key in later} | {"selection": method.selection}
-    in_effect |= {key: values[key] for key in later if values[key] not in (None, neutral[key])}
-    departures = {key: value for key, value in in_effect.items() if value != standard[key]}
-    return Objective(method, files_hash, recipe, in_effect, departures)
-
-
-def selection_of(method: type[Method], recipe: Recipe) -> str:
-    return recipe.selection or method.selection
+    given = settings.as_mapping()
+    if unused := unused_settings(given, benchmark):
+        raise SettingsError("\n".join(unused.values()))
+    found = find_method(given.get("algorithm", Recipe.algorithm))
+    method = found.method
+    if given.get("anchor_backbone"):
+        given["gt"] = False  # the two networks' maps differ
+    recipe = _recipe(found, given, benchmark)
+    values = {name: getattr(recipe, name) for name in RECIPE_DEFAULTS}
+    values |= {name: getattr(recipe.config, name) for name in _declared_options(method)}
+    values["selection"] = recipe.selection or method.selection
+    neutral = RECIPE_DEFAULTS | {"selection": method.selection}
+    used = _in_effect(method, recipe)
+    in_effect = recorded_recipe({name: values[name] for name in values if name in used}, neutral)
+    usual = _defaults(found, benchmark)
+    departures = {name: value for name, value in in_effect.items() if value != usual[name]}
+    return Objective(method, found.files_hash, recipe, in_effect, departures)
 
 
 def describe_methods(algorithms: list[str]) -> list[dict[str, Any]]:
     """What `dccl methods` shows."""
-    described = []
-    for name, method, _ in map(find_method, algorithms or METHODS):
-        options, defaults, rows = _declared_options(method), _defaults(method, None), []
-        for key in dict.fromkeys([*options, *(one for one in method.options if one in _FLAGS)]):
-            rule = _FLAGS[key].metadata["rule"] if key in _FLAGS else options[key].rule
-            notes = [(key in options and options[key].rule.help) or rule.help]
-            notes += [f"One of {', '.join(rule.choices)}."] if rule.choices else []
-            notes += [
-                f"{benchmark}: {its[key]}."
-                for benchmark, its in method.benchmark_defaults.items()
-                if key in its
-            ]
-            rows.append({"name": key, "default": defaults[key], "help": " ".join(notes).strip()})
-        summary = (method.__doc__ or "").strip().partition("\n")[0]
-        described.append({"name": name, "summary": summary, "options": rows})
-    return described
-
-
-def _declared_options(method: type[Method]) -> dict[str, Option]:
-    options = options_of(method.Config)
-    for name, option in options.items():
-        is_that_flag = name in RELEASED_OPTIONS and option.kind is value_type(_FLAGS[name])
-        if name in _RESERVED and not (is_that_flag or name in LATER_FIELDS):
-            raise SettingsError(f"{name} is a setting already. Rename {method.__name__}'s option.")
-    return options
+    return [
+        {
+            "name": found.name,
+            "summary": (found.method.__doc__ or "").strip().partition("\n")[0],
+            "options": [
+                {"name": name, "default": option.default, "help": _help(found.method, name, option)}
+                for name, option in _declared_options(found.method).items()
+            ],
+            "title": found.title,
+        }
+        for found in map(find_method, algorithms or METHODS)
+    ]
 
 
 def paper_settings(benchmark: str | None) -> dict[str, Any]:
     """Where the paper's protocol and its methods depart from their defaults on this benchmark."""
-    dccl, miro, pcl = (
-        dict(one.benchmark_defaults.get(benchmark or "", {})) for one in (Dccl, Miro, Pcl)
-    )
+    dccl, miro, pcl = (benchmark_defaults(method, benchmark) for method in (Dccl, Miro, Pcl))
     prefixed = {f"miro_{name}": value for name, value in miro.items()}
-    return _PAPER_PROTOCOL.get(benchmark or "", {}) | dccl | prefixed | pcl
+    return _PAPER_PROTOCOL.get(benchmark, {}) | dccl | prefixed | pcl
 
 
-def _defaults(method: type[Method], benchmark: str | None) -> dict[str, Any]:
-    own = {name: option.default for name, option in options_of(method.Config).items()}
-    usual = {name: getattr(Recipe, name) for name in (*RECIPE_FIELDS, *LATER_FIELDS)} | own
-    if unknown := {name for one in method.benchmark_defaults.values() for name in one} - {*usual}:
+def _recipe(found: FoundMethod, given: Mapping[str, Any], benchmark: str | None) -> Recipe:
+    values: dict[str, Any] = {**_defaults(found, benchmark), **given, "algorithm": found.name}
+    options = {
+        name: option.checked(
+            values[name], flag(name) if name in SHORT_FORMS else f"The option {name}"
+        )
+        for name, option in _declared_options(found.method).items()
+    }
+    try:
+        config = config_class(found.method)(**options)
+    except ValueError as error:
+        raise BadValueError(f"{found.name} refuses its options: {error}") from error
+    return Recipe(**{name: values[name] for name in RECIPE_DEFAULTS}, config=config)
+
+
+def _in_effect(method: type[Method], recipe: Recipe) -> set[str]:
+    return (_OF_THE_METHOD | _declared_options(method).keys()) - method.settings_without_effect(
+        recipe
+    )
+
+
+def _declared_options(method: type[Method]) -> dict[str, Option]:
+    options = options_of(config_class(method))
+    if taken := options.keys() & _RESERVED:
+        raise SettingsError(
+            f"{min(taken)} is a setting already. Rename {method.__name__}'s option."
+        )
+    return options
+
+
+def _option_defaults(method: type[Method]) -> dict[str, Any]:
+    return {name: option.default for name, option in _declared_options(method).items()}
+
+
+def _defaults(found: FoundMethod, benchmark: str | None) -> dict[str, Any]:
+    method = found.method
+    usual = RECIPE_DEFAULTS | _option_defaults(method) | _PAPER_PROTOCOL.get(benchmark, {})
+    named = {name for changes in method.benchmark_defaults.values() for name in changes}
+    if unknown := named - usual.keys():
         raise SettingsError(f"In benchmark_defaults: {no_such_setting(min(unknown), usual)}")
-    # A method that reads a flag without declaring it gets what the paper's methods get.
-    paper = {name: value for name, value in paper_settings(benchmark).items() if name not in own}
-    for ancestor in reversed(method.__mro__):
-        paper |= vars(ancestor).get("benchmark_defaults", {}).get(benchmark, {})
-    return usual | dict(method.defaults(paper))
+    own = {"algorithm": found.name, "augment": method.augment, **method.recipe_defaults}
+    return usual | own | benchmark_defaults(method, benchmark)
+
+
+def _help(method: type[Method], name: str, option: Option) -> str:
+    notes = [option.rule.help]
+    if option.rule.choices:
+        notes.append(f"One of {', '.join(option.rule.choices)}.")
+    for benchmark, changes in method.benchmark_defaults.items():
+        if name in changes:
+            notes.append(f"{benchmark}: {changes[name]}.")
+    return " ".join(notes).strip()
 
 
 def _spelt(name: str, value: Any) -> str:
-    if name not in _FLAGS:
+    if name not in (*_FLAGS, *SHORT_FORMS):
         return f"{name}={value}"
     return flag(f"no_{name}" if value is False else name)

@@ -18,11 +18,11 @@ from featcache.device.prefetch import loader_threads
 from featcache.device.runtime import Runtime
 from featcache.errors import SettingsError
 from featcache.settings import DEFAULT_BACKBONE, DEFAULT_IMAGE_SIZE, several
-from trainer.config.checks import check_runs
+from trainer.config.checks import check_fine_tuning, check_splits
 from trainer.config.memo import Memo
 from trainer.config.networks import Networks
 from trainer.config.objective import Objective, resolve_objective
-from trainer.config.settings import TEACHER_WEIGHT, TrainSettings
+from trainer.config.settings import TEACHER_WEIGHT, TrainSettings, is_probe
 from trainer.config.spec import Machine, RunSpec, images_a_step
 from trainer.config.teacher import Teacher
 from trainer.data.labels import without_label
@@ -49,8 +49,6 @@ def resolve(
     request = cache_request(settings)
     if settings.takes_cache and cache is None:
         cache = select_cache(request, settings.cache)
-    if cache and settings.is_probe:  # the embeddings have been computed
-        runtime = dataclasses.replace(runtime, precision=cache.identity.precision)
     images = (settings.dataset, settings.data_dir, settings.skip_unreadable)
     listing = cache.index if cache else memo.once(("listing", images), lambda: _listed(settings))
     protocol = choose_protocol(listing, settings.protocol)
@@ -63,7 +61,7 @@ def resolve(
         (whole, settings.unlabelled), lambda: without_label(whole, settings.unlabelled)
     )
     taught_by = _teacher(settings, teacher, index, memo)
-    objective = resolve_objective(settings, index.benchmark).noting(
+    objective = resolve_objective(settings, index.benchmark).with_facts(
         unlabelled=settings.unlabelled,
         init=start and _hash_of(start),
         **(taught_by.facts if taught_by else {}),
@@ -72,7 +70,7 @@ def resolve(
         cache,
         settings.backbone or objective.method.default_backbone or DEFAULT_BACKBONE,
         settings.weights,
-        settings.anchor_backbone,
+        objective.anchor_backbone,
         settings.anchor_weights,
         cache.identity.image_size if cache else settings.image_size or DEFAULT_IMAGE_SIZE,
         start.model.backbone if start else None,
@@ -106,7 +104,12 @@ def resolve(
         )
         for holdout, split in zip(runs, map(splits.of, runs), strict=True)
     ]
-    check_runs(specs, splits, memo)
+    if cache and is_probe(given):  # its precision is that of the cached embeddings
+        runtime = dataclasses.replace(runtime, precision=cache.identity.precision)
+        specs = [dataclasses.replace(spec, runtime=runtime) for spec in specs]
+    else:
+        check_fine_tuning(specs, memo)
+    check_splits(specs, splits, memo)
     return specs
 
 
@@ -135,10 +138,10 @@ def _hash_of(start: Start) -> str:
 def _on_split(objective: Objective, settings: TrainSettings, split: Split) -> Objective:
     # By the settings and not by this split, so that all runs of a row have one recipe.
     if settings.teacher and (settings.unlabelled or objective.recipe.label_ratio < 1):
-        objective = objective.noting(model_labelled=True)
+        objective = objective.with_facts(model_labelled=True)
     if settings.epochs:
         steps_an_epoch = sum(map(len, split.train)) / images_a_step(objective.recipe, split)
-        objective = objective.lasting(settings.epochs, steps_an_epoch, settings.eval_every)
+        objective = objective.in_epochs(settings.epochs, steps_an_epoch, settings.eval_every)
     return objective
 
 
@@ -158,18 +161,18 @@ def _teacher(
 def cache_request(settings: TrainSettings) -> CacheRequest:
     """What a cache must be to serve these settings."""
     objective = resolve_objective(settings)
-    is_other = settings.anchor_backbone is not None
+    is_other = objective.anchor_backbone is not None
     backbone = settings.backbone or (None if settings.cache else objective.method.default_backbone)
     return CacheRequest(
         dataset=settings.dataset,
         data_dir=settings.data_dir,
         cache_dir=settings.cache_dir,
-        backbone=settings.anchor_backbone if is_other else backbone,
+        backbone=objective.anchor_backbone if is_other else backbone,
         weights=settings.anchor_weights if is_other else settings.weights,
         image_size=settings.image_size,
         augment=objective.recipe.augment if objective.needs.anchors else None,
         flip=objective.recipe.flip if objective.needs.anchors else None,
-        views=0 if settings.is_probe else None,
+        views=0 if is_probe(settings.as_mapping()) else None,
     )
 
 

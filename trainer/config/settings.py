@@ -11,17 +11,33 @@ from typing import Any, Self
 
 from featcache.errors import SettingsError
 from featcache.settings import SharedSettings, nearest, no_such_setting, setting, value_type
-from trainer.recipe import LATER_FIELDS, RECIPE_FIELDS, RELEASED_OPTIONS, SELECTIONS, Recipe
+from trainer.method_table import PROBE
+from trainer.recipe import RECIPE_DEFAULTS, SELECTIONS
+
+TEACHER_WEIGHT = 10.0
+# In a sweep, these describe the teacher's cache.
+TEACHER_KEYS = {f"teacher_{name}": name for name in ("backbone", "image_size", "weights")}
+# Methods' options that have a flag too: `--w-gt X` is short for `--set w_gt=X`.
+SHORT_FORMS: dict[str, type] = {
+    **dict.fromkeys(("cdc", "pma", "gt"), bool),
+    **dict.fromkeys(("w_cdc", "w_pma", "w_gt", "temperature", "pma_temperature"), float),
+    "head_layers": int,
+    **dict.fromkeys(("positives", "gt_view", "anchor_backbone"), str),
+    **dict.fromkeys(("paper_lambda", "paper_beta"), float),
+    "pcl_width": int,
+    "pcl_alignment": bool,
+}
 
 _TRUTHS = {"true": "True", "false": "False"}
-PROBE = "probe"
-TEACHER_WEIGHT = 10.0
 _BY_BENCHMARK = ("steps", "eval_every", "tolerance")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, init=False)
 class TrainSettings(SharedSettings):
-    """The flags of `dccl train`, with _ for -. None takes the cache's, the paper's or a default."""
+    """The flags of `dccl train`, with _ for -. None takes the cache's, the paper's or a default.
+
+    Any other keyword is an option of the method, as those in `options` are.
+    """
 
     use_cache: bool = setting(False, "Train from the one cache that fits.", panel="Data")
     cache: Path | None = setting(None, "Train from this cache.")
@@ -86,35 +102,11 @@ class TrainSettings(SharedSettings):
     algorithm: str | None = setting(
         None, "One that `dccl methods` lists, or your own FILE.py.", panel="Method"
     )
-    cdc: bool | None = setting(None, "Cross-domain contrast.")
-    pma: bool | None = setting(None, "Pre-trained model anchoring.")
-    gt: bool | None = setting(None, "Generative transformation.")
-    w_cdc: float | None = setting(None, "CDC's weight.", above=0)
-    w_pma: float | None = setting(None, "PMA's weight.", above=0)
-    w_gt: float | None = setting(None, "GT's weight.", above=0)
-    temperature: float | None = setting(None, "CDC's temperature.", above=0)
-    pma_temperature: float | None = setting(None, "PMA's temperature.", above=0)
-    head_layers: int | None = setting(None, "Layers of each projection head.", minimum=1, maximum=2)
-    positives: str | None = setting(
-        None, "Where CDC's positives come from.", choices=("any", "same-domain", "other-domains")
-    )
-    gt_view: str | None = setting(
-        None,
-        "The tuned view that GT compares; the authors' program takes the other.",
-        choices=("same", "other"),
-    )
-    anchor_backbone: str | None = setting(
-        None, "Take PMA's anchors from another timm model; GT is then off."
-    )
-    anchor_weights: Path | None = setting(None, "That model's weights.")
-    paper_lambda: float | None = setting(None, "dccl-paper: the contrastive weight.", above=0)
-    paper_beta: float | None = setting(None, "dccl-paper: the generative weight.", above=0)
-    pcl_width: int | None = setting(None, "pcl: the encoder's output.", minimum=1, maximum=2**16)
-    pcl_alignment: bool | None = setting(None, "pcl: add the positive-alignment loss.")
+    anchor_weights: Path | None = setting(None, "The weights of --anchor-backbone.")
     probe_init: bool | None = setting(
         None, "Start the classifier from a linear probe on the cache."
     )
-    init: Path | None = setting(None, "Go on from the model of this run or export.")
+    init: Path | None = setting(None, "Warm-start from the model of this run or export.")
     teacher: Path | None = setting(None, "Also learn the embeddings in this cache, of any network.")
     w_teacher: float | None = setting(
         None, "The teacher's weight.", above=0, shown_default=f"{TEACHER_WEIGHT:g}"
@@ -149,58 +141,39 @@ class TrainSettings(SharedSettings):
     # The method's own, as `--set` gives them. Only the method can check them.
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict, hash=False)
 
-    def __post_init__(self) -> None:
-        options = dict(self.options)
-        for name in options.keys() & self.flags():
-            object.__setattr__(self, name, options.pop(name))
-        object.__setattr__(self, "options", options)
-        super().__post_init__()
+    def __init__(self, /, *, options: Mapping[str, Any] | None = None, **keywords: Any) -> None:
+        values = keywords | dict(options or {})
+        for name, field in self.flags().items():
+            value = values.pop(name) if name in values else field.default_factory()  # type: ignore[operator]
+            object.__setattr__(self, name, value)
+        not_given = {name for name in SHORT_FORMS if values.get(name) is None}
+        object.__setattr__(self, "options", {k: v for k, v in values.items() if k not in not_given})
+        self.__post_init__()
         if self.dataset is None and not self.takes_cache:
-            slips = [name for name in options if nearest(name, ("dataset", "use_cache"))]
+            slips = [name for name in self.options if nearest(name, ("dataset", "use_cache"))]
             raise SettingsError(
                 no_such_setting(slips[0], self.flags())
                 if slips
                 else "Name the images with --dataset, or train with --use-cache."
             )
-        if self.track_test and self.protocol == "all-domains":
-            raise SettingsError("--track-test has no effect: --protocol all-domains has no test.")
-        if self.epochs and self.steps:
-            raise SettingsError("--epochs and --steps both say how long to train. Give one.")
-        if self.init and self.probe_init:
-            raise SettingsError("--init and --probe-init both start the classifier. Give one.")
-        if self.w_teacher and not self.teacher:
-            raise SettingsError("--w-teacher has no effect without --teacher.")
         if self.cuda_graphs and self.compile is False:
             raise SettingsError("--cuda-graphs replays a compiled step. Drop --no-compile.")
-        if self.anchor_weights and not self.anchor_backbone:
-            raise SettingsError("--anchor-weights has no effect without --anchor-backbone.")
-        if self.anchor_backbone and self.gt:
-            raise SettingsError("--gt cannot go with --anchor-backbone: their maps differ.")
-        if self.probe_init and (self.anchor_backbone or not self.takes_cache):
-            raise SettingsError(
-                "--probe-init reads the tuned backbone's cached embeddings: it needs --use-cache, "
-                "and no --anchor-backbone."
-            )
-
-    @property
-    def is_probe(self) -> bool:
-        return (self.algorithm or "").lower() == PROBE
+        if problems := conflicts(self.as_mapping()):
+            raise SettingsError("\n".join(problems.values()))
 
     @property
     def takes_cache(self) -> bool:
-        return self.use_cache or self.cache is not None or self.is_probe
+        return takes_cache(self.as_mapping())
 
     @classmethod
     def shown_default(cls, name: str) -> str | None:
-        is_in_recipe = name in (*RECIPE_FIELDS, *LATER_FIELDS) and name != "augment"
-        if not is_in_recipe or getattr(Recipe, name) is None:
+        if name == "augment" or RECIPE_DEFAULTS.get(name) is None:
             return super().shown_default(name)
-        unless = "method's" if name in RELEASED_OPTIONS else "benchmark's" * (name in _BY_BENCHMARK)
-        return str(getattr(Recipe, name)).lower() + (unless and f", or the {unless}")
+        default = str(RECIPE_DEFAULTS[name]).lower()
+        return f"{default}, or the benchmark's" if name in _BY_BENCHMARK else default
 
     @classmethod
     def from_mapping(cls, values: Mapping[str, Any]) -> Self:
-        """A key that is no flag is taken for an option of the method."""
         flat = dict(values)
         nested = flat.pop("options") if isinstance(flat.get("options"), dict) else {}
         return cls(options=flat | nested)
@@ -209,9 +182,47 @@ class TrainSettings(SharedSettings):
         return super().as_mapping() | dict(self.options)
 
 
+# The type of each value that has a flag.
+FLAG_TYPES = {
+    name: value_type(field) for name, field in TrainSettings.flags().items()
+} | SHORT_FORMS
+
+
+def is_probe(values: Mapping[str, Any]) -> bool:
+    return bool(values.get("algorithm", "").lower() == PROBE)
+
+
+def takes_cache(values: Mapping[str, Any]) -> bool:
+    return bool(values.get("use_cache") or values.get("cache") or is_probe(values))
+
+
+def conflicts(values: Mapping[str, Any]) -> dict[str, str]:
+    """The settings that others leave without effect under any method, each with the reason."""
+    given = {name for name, value in values.items() if value}
+    problems = {}
+    if "track_test" in given and values.get("protocol") == "all-domains":
+        problems["track_test"] = "--track-test has no effect: --protocol all-domains has no test."
+    if {"epochs", "steps"} <= given:
+        problems["steps"] = "--epochs and --steps both say how long to train. Give one."
+    if "w_teacher" in given and "teacher" not in given:
+        problems["w_teacher"] = "--w-teacher has no effect without --teacher."
+    if "anchor_weights" in given and "anchor_backbone" not in given:
+        problems["anchor_weights"] = "--anchor-weights has no effect without --anchor-backbone."
+    if {"anchor_backbone", "gt"} <= given:
+        problems["gt"] = "--gt cannot go with --anchor-backbone: their maps differ."
+    if {"init", "probe_init"} <= given:
+        problems["probe_init"] = "--init and --probe-init both start the classifier. Give one."
+    elif "probe_init" in given and ("anchor_backbone" in given or not takes_cache(values)):
+        problems["probe_init"] = (
+            "--probe-init reads the backbone's own cached embeddings: it needs --use-cache, and no "
+            "--anchor-backbone."
+        )
+    return problems
+
+
 def with_assignments(flags: dict[str, Any], assignments: list[str]) -> dict[str, Any]:
     """The flags, and what each `--set NAME=VALUE` adds. Quotes keep a value as text."""
-    values, fields = dict(flags), TrainSettings.flags()
+    values = dict(flags)
     for assignment in assignments:
         name, equals, text = (part.strip() for part in assignment.partition("="))
         name = name.replace("-", "_")
@@ -220,7 +231,7 @@ def with_assignments(flags: dict[str, Any], assignments: list[str]) -> dict[str,
         if name in values:
             raise SettingsError(f"{name} is given twice. Keep one.")
         values[name] = text
-        if name not in fields or value_type(fields[name]) not in (str, Path):
+        if FLAG_TYPES.get(name) not in (str, Path):
             with suppress(ValueError, SyntaxError):
                 values[name] = ast.literal_eval(_TRUTHS.get(text.lower(), text))
     return values
@@ -229,12 +240,12 @@ def with_assignments(flags: dict[str, Any], assignments: list[str]) -> dict[str,
 def read_config(path: Path) -> dict[str, Any]:
     """A run's settings. `no_gt = true` is `gt = false`, as --no-gt is on the command line."""
     values = read_toml(path)
-    for field in TrainSettings.flags().values():
-        negation = f"no_{field.name}"
-        if value_type(field) is bool and isinstance(values.get(negation), bool):
-            if field.name in values:
-                raise SettingsError(f"{path} has both {field.name} and {negation}. Keep one.")
-            values[field.name] = not values.pop(negation)
+    for name, kind in FLAG_TYPES.items():
+        negation = f"no_{name}"
+        if kind is bool and isinstance(values.get(negation), bool):
+            if name in values:
+                raise SettingsError(f"{path} has both {name} and {negation}. Keep one.")
+            values[name] = not values.pop(negation)
     return values
 
 

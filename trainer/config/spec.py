@@ -1,12 +1,10 @@
 """One run, resolved: what will run, on what, and what it will be called."""
 
-import re
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from featcache.backbones.backbone import Backbone
-from featcache.cache.format.identity import digest
 from featcache.cache.reader import Cache
 from featcache.datasets.catalogue import CATALOGUE
 from featcache.datasets.index import Index
@@ -21,6 +19,7 @@ from trainer.methods.base import Sizes
 from trainer.recipe import CHOSEN_DOMAINS, Recipe
 from trainer.runs.folder import Record, RunFolder
 from trainer.runs.model_folders import Start
+from trainer.runs.naming import run_name
 
 
 @dataclass(frozen=True)
@@ -88,17 +87,8 @@ class RunSpec:
 
     @cached_property
     def folder(self) -> RunFolder:
-        recipe = self.objective.recipe
-        terms_off = [f"no_{name}" for name, on in self.objective.departures.items() if on is False]
-        words = [
-            self.index.name,
-            recipe.algorithm,
-            *terms_off[:5],
-            self.test_domain,
-            f"seed{recipe.seed}",
-        ]
-        readable = "-".join(re.sub(r"[^\w-]+", "_", word).strip("-")[:24] for word in words)
-        return RunFolder(self.out / f"{readable}-{digest(self._deciding())[:10]}")
+        name = run_name(self.index.name, self._deciding(), self.objective.departures)
+        return RunFolder(self.out / name)
 
     def heading(self) -> Record:
         """What a run's `settings.json` and `result.json` both say."""
@@ -112,7 +102,7 @@ class RunSpec:
             "images": len(index),
             "domains": self._domains,
             "seed": objective.recipe.seed,
-            "steps": 0 if objective.is_probe else objective.recipe.steps,
+            "steps": objective.recipe.steps,
             "selection": objective.selection,
             "metric": self.metric,
             **self._deciding(),
@@ -129,8 +119,7 @@ class RunSpec:
         return labelled_domains(self.index) if has_gaps else self.index.domains
 
     def _deciding(self) -> Record:
-        """All that decides the result, and no more. Finished runs are found by the hash of this,
-        so a new key may enter only when it is not at its neutral value."""
+        """All that decides the result, and no more."""
         cache, takes_anchors, holdout = self.cache, self.objective.needs.anchors, self.holdout
         reads_cache = takes_anchors or self.objective.recipe.probe_init
         backbone, weights, anchor_weights = self.networks.identity

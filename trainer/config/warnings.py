@@ -20,13 +20,16 @@ HEAVY_STEP = 1000  # images; the paper's largest has 160
 SMALLER_STEP = "lower --batch-size, or name fewer sources with --train-domain"
 
 
-def warnings_of(specs: list[RunSpec], splits: Splits, memo: Memo) -> Iterator[str]:
+def split_warnings(specs: list[RunSpec], splits: Splits, memo: Memo) -> Iterator[str]:
     if not specs:
         return
     yield from memo.once(("unsaid", splits), lambda: iter(splits.warnings))
     for spec in specs:
         yield from memo.once((splits, spec.holdout), partial(_of_overlap, spec, splits, memo))
-    if specs[0].objective.is_probe:
+
+
+def training_warnings(specs: list[RunSpec]) -> Iterator[str]:
+    if not specs:
         return
     yield from _of_heavy_reuse(max(specs, key=_draws_of_an_image))
     yield from _of_heavy_step(max(specs, key=lambda spec: spec.images_a_step))

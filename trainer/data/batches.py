@@ -22,13 +22,13 @@ from trainer.methods.base import Anchored, Batch
 from trainer.recipe import Recipe
 
 
-class Lesson(NamedTuple):
+class TeacherOutputs(NamedTuple):
     labels: NDArray[np.int64]  # the true ones where they may be read, else a probe's
     targets: NDArray[np.float32]  # the teacher's embeddings, standardised
 
 
-class Lessons(Protocol):
-    def lesson(self, rows: Rows, seeds: Seeds) -> Lesson: ...
+class TeacherSource(Protocol):
+    def outputs(self, rows: Rows, seeds: Seeds) -> TeacherOutputs: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +57,7 @@ class Batches:
     image_size: int
     device: torch.device
     threads: int
-    teacher: Lessons | None = None
+    teacher: TeacherSource | None = None
     render_table: Callable[[Tensor, Tensor, int], Tensor] = render_table  # or that, compiled
 
     def stream(self, steps: Iterable[int]) -> Generator[Batch, None, None]:
@@ -100,8 +100,8 @@ class Batches:
         fetched = self.anchors.fetch(rows, words(len(rows))) if self.anchors else None
         if fetched:
             views.append(fetched.views)
-        lesson = self.teacher.lesson(rows, words(len(rows))) if self.teacher else None
-        labels = lesson.labels if lesson else self.index.labels[rows].astype(np.int64)
+        taught = self.teacher.outputs(rows, words(len(rows))) if self.teacher else None
+        labels = taught.labels if taught else self.index.labels[rows].astype(np.int64)
         return Unrendered(
             step,
             canvases,
@@ -109,5 +109,5 @@ class Batches:
             upload(self.index.domain_ids[rows].astype(np.int64), self.device),
             [view_table(one, self.device) for one in views],
             fetched,
-            upload(lesson.targets, self.device) if lesson else None,
+            upload(taught.targets, self.device) if taught else None,
         )

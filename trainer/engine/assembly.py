@@ -1,7 +1,6 @@
 """From a `RunSpec` to a fresh learner, and the batches that it learns from."""
 
 import copy
-import dataclasses
 import logging
 
 from featcache.anchors.cached import CachedAnchors
@@ -21,7 +20,7 @@ from trainer.engine.learner import Learner
 from trainer.engine.loop import seed_generators
 from trainer.engine.memory import refuse_unless_it_fits
 from trainer.engine.start import take_heads
-from trainer.engine.teacher import TaughtLearner, Teaching
+from trainer.engine.teacher import CachedTeacher
 from trainer.methods.base import built
 
 log = logging.getLogger(__name__)
@@ -67,6 +66,7 @@ def assemble(spec: RunSpec, inputs: Inputs | None = None, runs: int = 1) -> tupl
         image_size=spec.networks.image_size,
         device=runtime.device,
         threads=spec.machine.loader_threads,
+        teacher=CachedTeacher(spec) if spec.teacher else None,
         render_table=compiler(render_table, graphed=False),
     )
     method.to(runtime.device)
@@ -82,12 +82,7 @@ def assemble(spec: RunSpec, inputs: Inputs | None = None, runs: int = 1) -> tupl
         f"{counted(spec.images_a_step, 'image')} a step, in {counted(views, 'view')}."
     )
     encode = Encoder(backbone, runtime, checkpointed=checkpointed, dropout=objective.recipe.dropout)
-    parts = (encode, method, runtime, compiler)
-    if teacher := spec.teacher:
-        width = teacher.cache.manifest.shapes.width
-        learner = TaughtLearner(*parts, width=width, weight=teacher.weight)
-        return learner, dataclasses.replace(batches, teacher=Teaching(spec))
-    return Learner(*parts), batches
+    return Learner(encode, method, runtime, compiler, spec.teacher), batches
 
 
 def _compiler(spec: RunSpec, runs: int) -> Compiler:

@@ -33,6 +33,7 @@ class Encoder:
         self.dropout = dropout
         self.joins_views = False  # in one pass, which is right only if no image affects another
         self.forward: Callable[[Tensor, Folded], Features] = backbone  # or that, compiled
+        self.after_pass: Callable[[Tensor, Features], None] | None = None  # sees each view
         self._runtime = runtime
 
     def __call__(self, images: Tensor) -> Features:
@@ -45,7 +46,11 @@ class Encoder:
             encoded = _by_view(encode(torch.cat(list(views)), folded), len(views))
         else:
             encoded = [encode(images, folded) for images in views]
-        return [self._dropped_out(features) for features in encoded]
+        encoded = [self._dropped_out(features) for features in encoded]
+        if self.after_pass:
+            for images, features in zip(views, encoded, strict=True):
+                self.after_pass(images, features)
+        return encoded
 
     def autocast(self) -> torch.autocast:
         return self._runtime.autocast()

@@ -14,9 +14,11 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils._pytree import tree_leaves
 
 from featcache.device.runtime import Runtime
+from trainer.config.teacher import Teacher
 from trainer.engine.compiler import Compiler
 from trainer.engine.encoder import Encoder
-from trainer.methods.base import Batch, Encode, Method, hook, optimizers_of, overrides
+from trainer.engine.teacher import TERM, TeacherLoss
+from trainer.methods.base import Batch, Method, optimizers_of, overrides
 from trainer.methods.optimizers import ADAM, Optimizers
 from trainer.methods.schedule import rate_factor, rates_scaled
 
@@ -25,7 +27,12 @@ log = logging.getLogger(__name__)
 
 class Learner:
     def __init__(
-        self, encode: Encoder, method: Method, runtime: Runtime, compiler: Compiler
+        self,
+        encode: Encoder,
+        method: Method,
+        runtime: Runtime,
+        compiler: Compiler,
+        teacher: Teacher | None = None,
     ) -> None:
         self.encode = encode
         self.backbone = encode.backbone
@@ -46,13 +53,18 @@ class Learner:
         # On a GPU one pass for all views halves the kernels, and the graph to compile.
         is_plain = not (is_eager or self._live_norms or overrides(type(method), "edit_backbone"))
         encode.joins_views = runtime.is_cuda and is_plain and not encode.checkpointed
-        if vars(type(method)).get("compiles_whole") and not encode.checkpointed:
+        # A teacher's loss must see the embedding, which a whole compiled `forward` would hide.
+        if vars(type(method)).get("compiles_whole") and not (encode.checkpointed or teacher):
             vars(method)["forward"] = compiler(method.forward)
         elif not is_eager:
             encode.forward = compiler(self.backbone)
         self._modules = nn.ModuleDict({"backbone": self.backbone, "method": method})
         self._optimizers = optimizers_of(method, self.backbone)
-        self._methods_step = hook(method, "train_step")
+        self.teacher: TeacherLoss | None = None
+        if teacher:
+            self.teacher = TeacherLoss(teacher, encode, method.recipe, self._optimizers)
+            encode.after_pass = self.teacher.after_pass
+            self._modules[TERM], self._optimizers[TERM] = self.teacher.head, self.teacher.optimizer
         self._scaler = torch.GradScaler(runtime.device.type, enabled=runtime.precision == "fp16")
 
     def predicting_parameters(self) -> Iterable[nn.Parameter]:
@@ -73,19 +85,19 @@ class Learner:
 
     def step(self, batch: Batch) -> dict[str, Tensor]:
         """The unweighted loss terms, still on the device."""
-        optimizers = Optimizers(self._optimizers, self._scaler)
         self.compiler.begin_step()
         with self.runtime.tuned():
-            terms = self.compiler.attempt(lambda: self._train_step(self.encode, batch, optimizers))
+            terms = self.compiler.attempt(lambda: self._train_step(batch))
         return {name: torch.as_tensor(term).detach() for name, term in terms.items()}
 
-    def _train_step(
-        self, encode: Encode, batch: Batch, optimizers: Optimizers
-    ) -> dict[str, Tensor]:
+    def _train_step(self, batch: Batch) -> dict[str, Tensor]:
+        optimizers = Optimizers(self._optimizers, self._scaler, self.teacher)
         factor = rate_factor(self.method.recipe, batch.step)
         with rates_scaled(self._optimizers.values(), factor), _training(self._live_norms):
-            terms: dict[str, Tensor] = self._methods_step(encode, batch, optimizers)
-        return terms
+            if self.teacher:
+                self.teacher.begin_step(batch)
+            terms = dict(self.method.train_step(self.encode, batch, optimizers))
+            return terms | self.teacher.end_step(optimizers) if self.teacher else terms
 
     def state(self) -> dict[str, Any]:
         names: dict[Tensor, str] = {

@@ -32,26 +32,22 @@ def refuse_unless_it_fits(
     if (needed := int(spec.images_a_step * (views * kept + pixels))) > memory_limit():
         raise RunError(
             f"A step of {spec.images_a_step:,} images needs about {decimal(needed)}, and this "
-            f"machine has {decimal(memory_limit())}. {_remedy(spec)}"
+            f"machine has {decimal(memory_limit())}. {smaller_step(spec)}"
         )
 
 
 @contextmanager
-def explaining_memory(spec: RunSpec) -> Iterator[None]:
+def explaining_memory(spec: RunSpec, remedy: str) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
-        raise RunError(
-            f"The run ran out of memory on {spec.runtime.hardware}. {_remedy(spec)}"
-        ) from error
+        raise RunError(f"The run ran out of memory on {spec.runtime.hardware}. {remedy}") from error
 
 
-def _remedy(spec: RunSpec) -> str:
+def smaller_step(spec: RunSpec) -> str:
     batch_size = spec.objective.recipe.batch_size
-    if spec.objective.is_probe:
-        return "Use another --device, or fewer images with --label-ratio."
     if (sources := spec.images_a_step // batch_size) > USUAL_SOURCES:
         return f"It draws from {sources} domains at once. {fewer_sources(spec)}"
     return (

@@ -12,13 +12,13 @@ from torch import nn
 
 from featcache.cache.freshness import check_anchors
 from trainer.config.resolver import resolve
-from trainer.config.settings import TrainSettings
+from trainer.config.settings import TrainSettings, is_probe
 from trainer.config.spec import RunSpec
 from trainer.data.batches import Batches
 from trainer.engine.assembly import Inputs, assemble
 from trainer.engine.learner import Learner
 from trainer.engine.loop import Loop
-from trainer.engine.memory import explaining_memory
+from trainer.engine.memory import explaining_memory, smaller_step
 from trainer.engine.norms import refresh_norms
 from trainer.engine.outcome import conclude, oracle_line, validation_line
 from trainer.engine.probe import run_probe, start_from_probe
@@ -31,6 +31,7 @@ from trainer.runs.saved_model import trained_model
 log = logging.getLogger(__name__)
 
 _ANCHORS_RECOMPUTED = 4
+_SMALLER_PROBE = "Use another --device, or fewer images with --label-ratio."
 
 
 def train(settings: TrainSettings) -> list[Record]:
@@ -46,14 +47,16 @@ def carry_out(specs: list[RunSpec]) -> list[Record]:
             log.info(f"Already finished: {spec.folder.path}")
             continue
         generators = torch.random.fork_rng(devices=[runtime.device] if runtime.is_cuda else [])
-        with runtime.selected(), generators, explaining_memory(spec):
-            if spec.objective.is_probe:
-                run_probe(spec)
+        with runtime.selected(), generators:
+            if is_probe(spec.given):
+                with explaining_memory(spec, _SMALLER_PROBE):
+                    run_probe(spec)
                 continue
-            if inputs is None:
-                _check_anchors(spec)
-                inputs = Inputs(spec)
-            _run(spec, *assemble(spec, inputs, len(specs)))
+            with explaining_memory(spec, smaller_step(spec)):
+                if inputs is None:
+                    _check_anchors(spec)
+                    inputs = Inputs(spec)
+                _run(spec, *assemble(spec, inputs, len(specs)))
     return [Run.read(spec.folder).record | {"path": str(spec.folder.path)} for spec in specs]
 
 

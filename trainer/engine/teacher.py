@@ -1,6 +1,5 @@
 """Learning from a teacher, for any method: one more loss term, and labels where there are none."""
 
-from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -8,23 +7,26 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.optim import Optimizer
 
 from featcache.backbones.backbone import Features
 from featcache.stores.table import Rows
 from featcache.views.parameters import Seeds
 from trainer.config.spec import RunSpec
-from trainer.data.batches import Lesson, TaughtBatch
+from trainer.config.teacher import Teacher
+from trainer.data.batches import TaughtBatch, TeacherOutputs
 from trainer.data.labels import NO_LABEL
 from trainer.engine.encoder import Encoder
-from trainer.engine.learner import Learner
 from trainer.engine.linear import Examples, best_probe, pieces
+from trainer.methods.base import Batch
 from trainer.methods.optimizers import Optimizers
+from trainer.recipe import Recipe
 
 TERM = "teacher"
 _HEAD_LR_FACTOR = 20
 
 
-class Teaching:
+class CachedTeacher:
     """What the teacher says of a run's training images. It reads no other image's embedding, but
     for the validation images that choose its probe."""
 
@@ -44,7 +46,7 @@ class Teaching:
         examples = Examples(self._embeddings, self._spec.index, torch.device("cpu"))
         return best_probe(examples, self._spec.split, lambda scores: -scores.loss).classifier
 
-    def lesson(self, rows: Rows, seeds: Seeds) -> Lesson:
+    def outputs(self, rows: Rows, seeds: Seeds) -> TeacherOutputs:
         embeddings, labels = self._embeddings(rows).astype(np.float32), self._labels[rows]
         if (labels == NO_LABEL).any():
             # A label drawn anew each time is, on average, the soft target, and every method's
@@ -53,7 +55,7 @@ class Teaching:
                 shares = self.probe(torch.from_numpy(embeddings)).softmax(dim=1).cumsum(dim=1)
             drawn = (shares.numpy()[:, :-1] < (seeds / 2**64)[:, None]).sum(axis=1)
             labels = np.where(labels == NO_LABEL, drawn, labels)
-        return Lesson(labels, (embeddings - self._mean) / self._deviation)
+        return TeacherOutputs(labels, (embeddings - self._mean) / self._deviation)
 
     def _moments(self, rows: Rows) -> tuple[Any, Any]:
         total = squares = np.zeros(1)
@@ -65,82 +67,60 @@ class Teaching:
         return mean.astype(np.float32), deviation.astype(np.float32)
 
 
-class TaughtLearner(Learner):
-    def __init__(self, *parts: Any, width: int, weight: float) -> None:
-        super().__init__(*parts)
-        self.weight = weight
-        self.head = nn.Linear(self.backbone.shapes.width, width).to(self.runtime.device)
-        tuned = set(self.backbone.parameters())
-        self.tuning = {
-            name
-            for name, optimizer in self._optimizers.items()
-            if any(one in tuned for group in optimizer.param_groups for one in group["params"])
-        }
-        self._modules[TERM] = self.head
-        lr = _HEAD_LR_FACTOR * self.method.recipe.lr
-        self._optimizers[TERM] = Optimizers.new(self.method.recipe, self.head.parameters(), lr=lr)
-        if vars(self.method).pop("forward", None):  # its embedding could not be watched
-            self.encode.forward = self.compiler(self.backbone)
-        self._untaught_step = self._methods_step
-        self._methods_step = self._taught_step
+class TeacherLoss:
+    """Draws the embedding towards the teacher's, through a linear head.
 
-    def _taught_step(
-        self, encode: Encoder, batch: TaughtBatch, optimizers: Optimizers
-    ) -> dict[str, Tensor]:
-        step = _TaughtStep(self, batch, optimizers)
-        terms = dict(self._untaught_step(_Watched(encode, step), batch, _Joined(optimizers, step)))
-        if not step.has_descended:  # the method moves its weights by hand
-            step.descend(torch.zeros((), device=batch.labels.device), *self.tuning)
-        return terms if step.term is None else terms | {TERM: step.term}
+    The term joins a step's first update of the backbone. It needs a pass of its own only where the
+    method never encodes the plain batch, as Mixup does not.
+    """
 
+    def __init__(
+        self, teacher: Teacher, encode: Encoder, recipe: Recipe, optimizers: dict[str, Optimizer]
+    ) -> None:
+        backbone, width = encode.backbone, teacher.cache.manifest.shapes.width
+        self.head = nn.Linear(backbone.shapes.width, width).to(backbone.mean.device)
+        lr = _HEAD_LR_FACTOR * recipe.lr
+        self.optimizer = Optimizers.new(recipe, self.head.parameters(), lr=lr)
+        self._weight = teacher.weight
+        self._encode = encode
+        self._of_the_backbone = [
+            name for name, optimizer in optimizers.items() if _updates(optimizer, backbone)
+        ]
 
-class _TaughtStep:
-    """The term joins a step's first update of the backbone. It needs a pass of its own only where
-    the method never encodes the plain batch, as Mixup does not."""
-
-    def __init__(self, learner: TaughtLearner, batch: TaughtBatch, optimizers: Optimizers) -> None:
-        self._learner, self._batch, self._optimizers = learner, batch, optimizers
+    def begin_step(self, batch: Batch) -> None:
+        assert isinstance(batch, TaughtBatch)
         self._view = batch.fresh[0] if batch.fresh or not batch.anchored else batch.anchored.images
-        self.embedding: Tensor | None = None
-        self.term: Tensor | None = None
-        self.has_descended = False
+        self._targets = batch.targets
+        self._embedding: Tensor | None = None
+        self._term: Tensor | None = None
+        self._has_updated = False
 
-    def saw(self, images: Tensor, features: Features) -> None:
-        if images is self._view and (features.embedding.requires_grad or self.embedding is None):
-            self.embedding = features.embedding
+    def after_pass(self, images: Tensor, features: Features) -> None:
+        if images is self._view and (features.embedding.requires_grad or self._embedding is None):
+            self._embedding = features.embedding
 
-    def descend(self, loss: Tensor, *names: str) -> None:
-        learner, seen = self._learner, self.embedding
-        if self.term is None and (not names or learner.tuning.intersection(names)):
-            embedding = learner.encode(self._view).embedding if seen is None else seen
-            self.term = 1 - F.cosine_similarity(learner.head(embedding), self._batch.targets).mean()
-            loss, names = loss + learner.weight * self.term, names and (*names, TERM)
-        self._optimizers.descend(loss, *names)
-        self.embedding, self.has_descended = None, True
+    def before_gradients(self) -> None:
+        self._embedding = None
 
+    def before_update(self, loss: Tensor, names: tuple[str, ...]) -> tuple[Tensor, tuple[str, ...]]:
+        moves_backbone = not names or any(name in self._of_the_backbone for name in names)
+        if self._term is None and moves_backbone:
+            embedding = self._embedding
+            if embedding is None:
+                embedding = self._encode(self._view).embedding
+            self._term = 1 - F.cosine_similarity(self.head(embedding), self._targets).mean()
+            loss = loss + self._weight * self._term
+            names = (*names, TERM) if names else ()
+        self._embedding, self._has_updated = None, True
+        return loss, names
 
-class _Watched:
-    def __init__(self, encode: Encoder, step: _TaughtStep) -> None:
-        self._encode, self._step = encode, step
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._encode, name)
-
-    def __call__(self, images: Tensor) -> Features:
-        return self.each([images])[0]
-
-    def each(self, views: Sequence[Tensor]) -> list[Features]:
-        encoded = self._encode.each(views)
-        for images, features in zip(views, encoded, strict=True):
-            self._step.saw(images, features)
-        return encoded
+    def end_step(self, optimizers: Optimizers) -> dict[str, Tensor]:
+        """The term to log."""
+        if not self._has_updated:  # the method moves its weights by hand
+            optimizers.descend(self._targets.new_zeros(()), *self._of_the_backbone)
+        return {} if self._term is None else {TERM: self._term}
 
 
-class _Joined(Optimizers):
-    def __init__(self, optimizers: Optimizers, step: _TaughtStep) -> None:
-        vars(self).update(vars(optimizers), descend=step.descend)
-        self._step = step
-
-    def gradients(self, loss: Tensor, parameters: Sequence[Tensor]) -> list[Tensor]:
-        self._step.embedding = None  # this frees its graph
-        return super().gradients(loss, parameters)
+def _updates(optimizer: Optimizer, module: nn.Module) -> bool:
+    own = set(module.parameters())
+    return any(not own.isdisjoint(group["params"]) for group in optimizer.param_groups)

@@ -16,7 +16,7 @@ from featcache.device.runtime import Runtime
 from featcache.device.transfer import ReadOnDevice
 from featcache.stores.table import Rows
 from trainer.engine.plain_passes import PlainPasses
-from trainer.methods.base import Method, hook
+from trainer.methods.base import Method
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Evaluator:
         frozen = Frozen(self.backbone, self.runtime)
         modes = {module: module.training for module in self.method.modules()}
         self.method.eval()
-        predict = hook(self.method, "predict_logits")
+        predict = self.method.predict_logits
         (logits,) = self._passes.outputs(
             lambda images: [predict(frozen, images)], self.pixels, rows, self.index.domain_ids[rows]
         )

@@ -22,7 +22,6 @@ from featcache.progress import track
 from featcache.stores.table import Rows
 from trainer.engine.plain_passes import PlainPasses
 from trainer.inference.settings import UseSettings
-from trainer.methods.base import hook
 from trainer.runs.calibration import Calibration
 from trainer.runs.export_folder import is_export
 from trainer.runs.folder import Record, RunError
@@ -109,7 +108,7 @@ class TrainedModel:
     @torch.no_grad()
     def __call__(self, images: Tensor) -> Answers:
         logits = [
-            hook(member.method, "predict_logits")(frozen, images)
+            member.method.predict_logits(frozen, images)
             if member.method
             else member.classifier(frozen(images).embedding)
             for member, frozen in zip(self.members, self._frozen, strict=True)

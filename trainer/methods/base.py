@@ -1,9 +1,7 @@
 """What the one loop asks of a method, and what it hands it."""
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
@@ -16,10 +14,8 @@ from featcache.backbones.backbone import Backbone, Features
 from featcache.backbones.description import Shapes
 from featcache.errors import SettingsError
 from trainer.methods.optimizers import ADAM, KINDS, Optimizers
-from trainer.methods.options import options_of
 from trainer.recipe import Recipe
 
-HOOKS = ("train_step", "build_optimizers", "edit_backbone", "predict_logits")
 _AVERAGE_FROM = 600  # ERM++'s, of 5,000 steps
 
 Distribution = Callable[[np.random.RandomState], Any]
@@ -94,7 +90,8 @@ class Method(nn.Module):
         """The method's options, with their defaults."""
 
     benchmark_defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {}  # by the benchmark's name
-    options: ClassVar[tuple[str, ...]] = ()  # flags that it reads from the recipe instead
+    recipe_defaults: ClassVar[Mapping[str, Any]] = {}  # on every benchmark
+    options: ClassVar[tuple[str, ...]] = ()  # built-in methods' options, to add to its `Config`
     augment: ClassVar[str] = "standard"
     selection: ClassVar[str] = "swad"  # or another of `SELECTIONS`
     default_backbone: ClassVar[str | None] = None
@@ -111,8 +108,7 @@ class Method(nn.Module):
     def __init__(self, recipe: Recipe, sizes: Sizes) -> None:
         super().__init__()
         self.recipe = recipe
-        if recipe.config is not None and not hasattr(self, "config"):
-            self.config = recipe.config
+        self.config = recipe.config
         self.classifier: nn.Module = nn.Linear(sizes.backbone.width, sizes.classes)
         self.weights: dict[str, float] = {}  # by loss term; 1 if absent
         self.rate_factors: dict[str, float] = {}  # by the start of a parameter's name; 1 if absent
@@ -124,14 +120,9 @@ class Method(nn.Module):
         return Needs()
 
     @classmethod
-    def options_in_effect(cls, recipe: Recipe) -> set[str]:
-        """Giving any other is an error."""
-        return {*cls.options, *options_of(cls.Config)}
-
-    @classmethod
-    def defaults(cls, paper: Mapping[str, int | float]) -> Mapping[str, int | float]:
-        """Its differences from the recipe's defaults, given those of the benchmark."""
-        return paper
+    def settings_without_effect(cls, recipe: Recipe) -> set[str]:
+        """The settings and options that the others leave without effect. A run refuses them."""
+        return set() if (recipe.selection or cls.selection) == "swad" else {"tolerance"}
 
     def forward(self, encode: Encode, batch: Batch) -> dict[str, Tensor]:
         """The unweighted loss terms, by name. A method with its own `train_step` needs none."""
@@ -168,23 +159,7 @@ class Method(nn.Module):
 
 
 def overrides(method: type[Method], name: str) -> bool:
-    """With the same arguments: an older method may have another use for the name."""
-    own, usual = getattr(method, name), getattr(Method, name)
-    try:
-        inspect.signature(own).bind(*inspect.signature(usual).parameters)
-    except TypeError:
-        return False
-    return own is not usual
-
-
-def hook(method: Method, name: str) -> Callable[..., Any]:
-    """One of `HOOKS`, bound to the method."""
-    return partial(getattr(type(method) if overrides(type(method), name) else Method, name), method)
-
-
-def encode_each(encode: Encode, views: Sequence[Tensor]) -> list[Features]:
-    """A subclass may have wrapped `encode` in a plain function."""
-    return encode.each(views) if hasattr(encode, "each") else [encode(one) for one in views]
+    return getattr(method, name) is not getattr(Method, name)
 
 
 def weighted_sum(terms: Mapping[str, Tensor], weights: Mapping[str, float]) -> Tensor:
@@ -200,14 +175,14 @@ def built(
     instance = method(recipe, sizes)
     if overrides(method, "edit_backbone") or method.live_batch_norm:
         backbone = backbone.unfolded()
-        hook(instance, "edit_backbone")(backbone)
+        instance.edit_backbone(backbone)
     return instance, backbone
 
 
 def optimizers_of(method: Method, backbone: Backbone) -> dict[str, Optimizer]:
     """The method's, held to the recipe, and without the backbone's frozen parameters."""
     recipe = method.recipe
-    optimizers: dict[str, Optimizer] = hook(method, "build_optimizers")(backbone)
+    optimizers = method.build_optimizers(backbone)
     kinds = {type(optimizer) for optimizer in optimizers.values()}
     if recipe.optimizer != Recipe.optimizer and KINDS[recipe.optimizer] not in kinds:
         raise SettingsError(

@@ -13,9 +13,10 @@ from torch.nn import functional as F
 
 from featcache.anchors.interface import Anchors
 from featcache.backbones.backbone import Features
+from featcache.settings import setting as option
 from trainer.losses.contrast import same, supervised_contrast
 from trainer.losses.transformation import Variances, gaussian_transformation
-from trainer.methods.base import Batch, Encode, Method, Needs, Sizes, encode_each
+from trainer.methods.base import Batch, Encode, Method, Needs, Sizes
 from trainer.methods.heads import projection_head
 from trainer.recipe import Recipe
 
@@ -34,18 +35,28 @@ class Dccl(Method):
 
     @dataclass(frozen=True)
     class Config:
-        cdc: bool = True
-        pma: bool = True
-        gt: bool = True
-        w_cdc: float = 1.0
-        w_pma: float = 1.0
-        w_gt: float = 0.05
-        temperature: float = 0.1
-        pma_temperature: float = 0.2
-        head_layers: int = 1
-        positives: str = "any"
-        gt_view: str = "same"
-        anchor_backbone: str | None = None
+        cdc: bool = option(True, "Cross-domain contrast.")
+        pma: bool = option(True, "Pre-trained model anchoring.")
+        gt: bool = option(True, "Generative transformation.")
+        w_cdc: float = option(1.0, "CDC's weight.", above=0)
+        w_pma: float = option(1.0, "PMA's weight.", above=0)
+        w_gt: float = option(0.05, "GT's weight.", above=0)
+        temperature: float = option(0.1, "CDC's temperature.", above=0)
+        pma_temperature: float = option(0.2, "PMA's temperature.", above=0)
+        head_layers: int = option(1, "Layers of each projection head.", minimum=1, maximum=2)
+        positives: str = option(
+            "any",
+            "Where CDC's positives come from.",
+            choices=("any", "same-domain", "other-domains"),
+        )
+        gt_view: str = option(
+            "same",
+            "The view whose maps GT compares; the authors' program takes the other.",
+            choices=("same", "other"),
+        )
+        anchor_backbone: str | None = option(
+            None, "Take PMA's anchors from another timm model; GT is then off."
+        )
 
     benchmark_defaults: ClassVar = {
         "PACS": {"w_gt": 0.01},
@@ -53,61 +64,63 @@ class Dccl(Method):
         "TerraIncognita": {"w_pma": 0.1, "pma_temperature": 0.1, "head_layers": 2},
         "DomainNet": {"w_pma": 0.1, "pma_temperature": 0.1, "head_layers": 2},
     }
-    title = "DCCL"
     compiles_whole = True
     augment = "aggressive"
 
     def __init__(self, recipe: Recipe, sizes: Sizes) -> None:
         super().__init__(recipe, sizes)
-        width = sizes.backbone.width
-        self.cdc_head = projection_head(width, recipe.head_layers)
-        self.pma_head = projection_head(width, recipe.head_layers)
+        config, width = self.config, sizes.backbone.width
+        self.cdc_head = projection_head(width, config.head_layers)
+        self.pma_head = projection_head(width, config.head_layers)
         self.adapter = (
-            nn.Linear(sizes.anchors.width, width) if recipe.anchor_backbone else nn.Identity()
+            nn.Linear(sizes.anchors.width, width) if config.anchor_backbone else nn.Identity()
         )
         self.variances = Variances(sizes.backbone.taps.values())
-        weights = {"cdc": recipe.w_cdc, "pma": recipe.w_pma, "gt": recipe.w_gt}
-        self.weights = {term: weight for term, weight in weights.items() if getattr(recipe, term)}
+        weights = {"cdc": config.w_cdc, "pma": config.w_pma, "gt": config.w_gt}
+        self.weights = {term: weight for term, weight in weights.items() if getattr(config, term)}
         self.rate_factors = {"classifier": 10, "variances": 10, "cdc_head": 0.1, "pma_head": 0.1}
 
     @classmethod
     def needs(cls, recipe: Recipe) -> Needs:
-        if recipe.pma or recipe.gt:
-            return Needs(anchors=True, reuse_limit=SKETCH_REUSE_LIMIT if recipe.gt else None)
-        return Needs(fresh_views=2 if recipe.cdc else 1)
+        config = recipe.config
+        if config.pma or config.gt:
+            return Needs(anchors=True, reuse_limit=SKETCH_REUSE_LIMIT if config.gt else None)
+        return Needs(fresh_views=2 if config.cdc else 1)
 
     @classmethod
-    def options_in_effect(cls, recipe: Recipe) -> set[str]:
-        terms_on = (term for term in _OPTIONS_BY_TERM if getattr(recipe, term))
-        others = super().options_in_effect(recipe).difference(*_OPTIONS_BY_TERM.values())
-        others |= _OPTIONS_BY_TERM.keys()
-        return others.union(*(_OPTIONS_BY_TERM[term] for term in terms_on))
+    def settings_without_effect(cls, recipe: Recipe) -> set[str]:
+        config = recipe.config
+        has_gt = config.gt and not (config.pma and config.anchor_backbone)
+        terms = {"cdc": config.cdc, "pma": config.pma, "gt": has_gt}
+        of_any = {name for names in _OPTIONS_BY_TERM.values() for name in names}
+        used = {name for term, is_on in terms.items() if is_on for name in _OPTIONS_BY_TERM[term]}
+        return super().settings_without_effect(recipe) | (of_any - used)
 
     def forward(self, encode: Encode, batch: Batch) -> dict[str, Tensor]:
         views = [*batch.fresh, batch.anchored.images] if batch.anchored else batch.fresh
-        return self.loss_terms(encode_each(encode, views), batch)
+        return self.loss_terms(encode.each(views), batch)
 
     def loss_terms(self, views: list[Features], batch: Batch) -> dict[str, Tensor]:
         """Extend this to add a term with no further pass. The anchored view is the last."""
-        recipe, first = self.recipe, views[0]
+        config, first = self.config, views[0]
         terms = {"ce": F.cross_entropy(self.classifier(first.embedding), batch.labels)}
         second = views[-1]
-        if recipe.cdc:
+        if config.cdc:
             terms["cdc"] = supervised_contrast(
                 self.cdc_head(first.embedding),
                 self.cdc_head(second.embedding),
                 self._cdc_positives(batch),
-                recipe.temperature,
+                config.temperature,
             )
-        if recipe.pma and batch.anchored:
+        if config.pma and batch.anchored:
             terms["pma"] = supervised_contrast(
                 self.pma_head(second.embedding),
                 self.pma_head(self.adapter(batch.anchored.anchors.embedding)),
                 same(batch.labels),
-                recipe.pma_temperature,
+                config.pma_temperature,
             )
-        if recipe.gt and batch.anchored:
-            maps = second.maps if recipe.gt_view == "same" else first.maps
+        if config.gt and batch.anchored:
+            maps = second.maps if config.gt_view == "same" else first.maps
             terms["gt"] = self._transformation(maps, batch.anchored.anchors)
         return terms
 
@@ -115,7 +128,7 @@ class Dccl(Method):
         return gaussian_transformation(anchors.squared_differences(maps), self.variances())
 
     def _cdc_positives(self, batch: Batch) -> Tensor:
-        match self.recipe.positives:
+        match self.config.positives:
             case "same-domain":
                 return same(batch.labels) & same(batch.domains)
             case "other-domains":

@@ -9,7 +9,6 @@ from trainer.methods.base import Batch, Encode, Method
 class Swad(Method):
     """Cross-entropy, with dense weight averaging (Cha et al. 2021)."""
 
-    title = "SWAD"
     compiles_whole = True
 
     def forward(self, encode: Encode, batch: Batch) -> dict[str, Tensor]:
@@ -20,6 +19,5 @@ class Swad(Method):
 class Erm(Swad):
     """Cross-entropy, with the checkpoint that validates best."""
 
-    title = "ERM"
     compiles_whole = True
     selection = "best-validation"

@@ -6,6 +6,7 @@ from typing import ClassVar
 from torch import Tensor
 from torch.nn import functional as F
 
+from featcache.settings import setting as option
 from trainer.losses.transformation import Variances, gaussian_transformation
 from trainer.methods.base import Batch, Encode, Method, Needs, Sizes
 from trainer.recipe import Recipe
@@ -16,16 +17,15 @@ class Miro(Method):
 
     @dataclass(frozen=True)
     class Config:
-        w_gt: float = 0.1
+        w_gt: float = option(0.1, "GT's weight.", above=0)
 
     benchmark_defaults: ClassVar = {"PACS": {"w_gt": 0.01}, "VLCS": {"w_gt": 0.01}}
-    title = "MIRO"
     compiles_whole = True
 
     def __init__(self, recipe: Recipe, sizes: Sizes) -> None:
         super().__init__(recipe, sizes)
         self.variances = Variances(sizes.backbone.taps.values())
-        self.weights = {"gt": recipe.w_gt}
+        self.weights = {"gt": self.config.w_gt}
         self.rate_factors = {"variances": 10}
 
     @classmethod

@@ -1,7 +1,7 @@
 """A run's optimizers, as a method that owns its update gets them."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -15,12 +15,28 @@ KINDS = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "sgd": torch.opti
 _MOMENTUM = 0.9
 
 
+class UpdateHooks(Protocol):
+    """For a loss that is none of the method's, as a teacher's is."""
+
+    def before_update(self, loss: Tensor, names: tuple[str, ...]) -> tuple[Tensor, tuple[str, ...]]:
+        """The loss to descend, and the optimizers to step."""
+
+    def before_gradients(self) -> None:
+        """A backward pass without an update is about to free the activations."""
+
+
 class Optimizers:
     """Go through `descend`, which also scales the loss where the run is in fp16."""
 
-    def __init__(self, by_name: dict[str, Optimizer], scaler: torch.GradScaler) -> None:
+    def __init__(
+        self,
+        by_name: dict[str, Optimizer],
+        scaler: torch.GradScaler,
+        hooks: UpdateHooks | None = None,
+    ) -> None:
         self._by_name = by_name
         self._scaler = scaler
+        self._hooks = hooks
 
     @staticmethod
     def new(recipe: Recipe, parameters: Iterable[Any], **changes: Any) -> Optimizer:
@@ -41,17 +57,21 @@ class Optimizers:
 
     def descend(self, loss: Tensor, *names: str) -> None:
         """One update of the optimizers named, or of all. The others take no step."""
+        if self._hooks:
+            loss, names = self._hooks.before_update(loss, names)
         self._forget_gradients()
         self._scaler.scale(loss).backward()
         for name in names or self._by_name:
             groups = self[name].param_groups
-            if any(one.grad is not None for group in groups for one in group["params"]):
+            if any(parameter.grad is not None for group in groups for parameter in group["params"]):
                 self._scaler.step(self[name])
         self._scaler.update()
         self._forget_gradients()
 
     def gradients(self, loss: Tensor, parameters: Sequence[Tensor]) -> list[Tensor]:
         """With no update. Where fp16 overflows they are not finite, and `descend` then skips."""
+        if self._hooks:
+            self._hooks.before_gradients()
         scale = self._scaler.scale(loss.new_ones(()))
         found = torch.autograd.grad(scale * loss, parameters, materialize_grads=True)
         return list(torch._foreach_div(found, scale) if self._scaler.is_enabled() else found)

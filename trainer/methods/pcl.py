@@ -6,6 +6,7 @@ from typing import ClassVar
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from featcache.settings import setting as option
 from trainer.losses.proxy import positive_alignment, proxy_contrast
 from trainer.methods.base import Batch, Encode, Method, Sizes
 from trainer.recipe import Recipe
@@ -30,17 +31,16 @@ class Pcl(Method):
 
     @dataclass(frozen=True)
     class Config:
-        pcl_width: int = 512
-        pcl_alignment: bool = False
+        pcl_width: int = option(512, "The encoder's output.", minimum=1, maximum=2**16)
+        pcl_alignment: bool = option(False, "Add the positive-alignment loss.")
 
     benchmark_defaults: ClassVar = {"PACS": {"pcl_width": 256}}
-    title = "PCL"
     compiles_whole = True
     classifier: PclClassifier
 
     def __init__(self, recipe: Recipe, sizes: Sizes) -> None:
         super().__init__(recipe, sizes)
-        width = recipe.pcl_width
+        width = self.config.pcl_width
         self.classifier = PclClassifier(sizes.backbone.width, width, sizes.classes)
         self.sample_projection = nn.Linear(width, width, bias=False)
         self.proxy_projection = nn.Linear(width, width, bias=False)
@@ -54,6 +54,6 @@ class Pcl(Method):
             "ce": F.cross_entropy(classes(encoded), batch.labels),
             "pcl": proxy_contrast(samples, proxies, batch.labels),
         }
-        if self.recipe.pcl_alignment:
+        if self.config.pcl_alignment:
             terms["alignment"] = positive_alignment(samples, batch.labels)
         return terms

@@ -1,101 +1,41 @@
-"""Methods by name, or from a user's own file."""
+"""Methods by name, or from a user's own file, and the `Config` of each."""
 
+import copy
+import dataclasses
 import functools
 import inspect
-import logging
+import pkgutil
+from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from featcache.datasets.catalogue import CATALOGUE
 from featcache.errors import SettingsError
 from featcache.settings import AUGMENTS, nearest
-from trainer.methods.base import HOOKS, Method, overrides
-from trainer.methods.baselines.arm import Arm
-from trainer.methods.baselines.cdann import Cdann
-from trainer.methods.baselines.coral import Coral
-from trainer.methods.baselines.dann import Dann
-from trainer.methods.baselines.dmg import Dmg
-from trainer.methods.baselines.eisnet import EisNet
-from trainer.methods.baselines.er import EntropyRegularization
-from trainer.methods.baselines.erm_plus_plus import ErmPlusPlus
-from trainer.methods.baselines.fish import Fish
-from trainer.methods.baselines.groupdro import GroupDro
-from trainer.methods.baselines.irm import Irm
-from trainer.methods.baselines.mixstyle import MixStyle
-from trainer.methods.baselines.mixup import Mixup
-from trainer.methods.baselines.mldg import Mldg
-from trainer.methods.baselines.mmd import Mmd
-from trainer.methods.baselines.mtl import Mtl
-from trainer.methods.baselines.padain import PermutedAdaIn
-from trainer.methods.baselines.rsc import Rsc
-from trainer.methods.baselines.sagnet import SagNet
-from trainer.methods.baselines.selfreg import SelfReg
-from trainer.methods.baselines.vrex import Vrex
+from trainer.method_table import METHODS
+from trainer.methods.base import Method, overrides
 from trainer.methods.dccl import Dccl
 from trainer.methods.dccl_paper import DcclPaper
-from trainer.methods.erm import Erm, Swad
 from trainer.methods.files import MethodFile
 from trainer.methods.miro import Miro
 from trainer.methods.options import options_of
 from trainer.methods.pcl import Pcl
-from trainer.methods.probe import Probe
 from trainer.methods.self_contrast import SelfContrast
-from trainer.methods.variants.byol import Byol
-from trainer.methods.variants.hfvae import Hfvae
-from trainer.methods.variants.introvae import IntroVae
-from trainer.methods.variants.moco import Moco
-from trainer.methods.variants.swav import Swav
-from trainer.recipe import SELECTIONS
+from trainer.recipe import RECIPE_DEFAULTS, SELECTIONS, Recipe
 
-log = logging.getLogger(__name__)
-
-METHODS: dict[str, type[Method]] = {
-    "dccl": Dccl,
-    "dccl-paper": DcclPaper,
-    "erm": Erm,
-    "miro": Miro,
-    "pcl": Pcl,
-    "probe": Probe,
-    "self-contrast": SelfContrast,
-    "swad": Swad,
-    # Baselines
-    "irm": Irm,
-    "vrex": Vrex,
-    "groupdro": GroupDro,
-    "mixup": Mixup,
-    "mldg": Mldg,
-    "fish": Fish,
-    "mmd": Mmd,
-    "coral": Coral,
-    "dann": Dann,
-    "cdann": Cdann,
-    "mtl": Mtl,
-    "sagnet": SagNet,
-    "arm": Arm,
-    "rsc": Rsc,
-    "selfreg": SelfReg,
-    "mixstyle": MixStyle,
-    "er": EntropyRegularization,
-    "padain": PermutedAdaIn,
-    "eisnet": EisNet,
-    "dmg": Dmg,
-    "erm++": ErmPlusPlus,
-    # The appendix's variants
-    "moco": Moco,
-    "byol": Byol,
-    "swav": Swav,
-    "hfvae": Hfvae,
-    "introvae": IntroVae,
-}
+_HOOKS = ("forward", "train_step", "build_optimizers", "edit_backbone", "predict_logits")
+_LENDERS = (Dccl, DcclPaper, Pcl)  # of the options that a method's `options` may name
+_PUBLIC = (*_LENDERS, Miro, SelfContrast)
 
 
-class Found(NamedTuple):
+class FoundMethod(NamedTuple):
     name: str  # in results
     method: type[Method]
+    title: str | None
     files_hash: str | None = None  # of a user's file and its helpers
 
 
-def find_method(algorithm: str) -> Found:
+def find_method(algorithm: str) -> FoundMethod:
     if algorithm.endswith(".py"):
         return _from_file(Path(algorithm).expanduser())
     name = algorithm.lower()
@@ -104,7 +44,44 @@ def find_method(algorithm: str) -> Found:
             f"--algorithm must be one of {', '.join(METHODS)} or a .py file, not {algorithm!r}."
             + nearest(name, METHODS)
         )
-    return Found(name, METHODS[name])
+    title, path = METHODS[name]
+    return FoundMethod(name, pkgutil.resolve_name(f"trainer.methods.{path}"), title)
+
+
+def config_class(method: type[Method]) -> type:
+    """Its `Config`, with the built-in options that it borrows."""
+    lent = tuple((name, lender.Config) for name, lender in _borrowed(method).items())
+    return _extended(method.Config, lent) if lent else method.Config
+
+
+def benchmark_defaults(method: type[Method], benchmark: str | None) -> dict[str, Any]:
+    """A borrowed option keeps its lender's, and a subclass adds to its parent's."""
+    defaults = {
+        name: value
+        for option, lender in _borrowed(method).items()
+        for name, value in benchmark_defaults(lender, benchmark).items()
+        if name == option
+    }
+    for ancestor in reversed(method.__mro__):
+        defaults |= vars(ancestor).get("benchmark_defaults", {}).get(benchmark, {})
+    return defaults
+
+
+def recipe_as_record(method: Method) -> dict[str, Any]:
+    """For a model file, which makes its method again."""
+    options = {
+        name: getattr(method.config, name) for name in options_of(config_class(type(method)))
+    }
+    return vars(method.recipe) | {"config": options}
+
+
+def recipe_from_record(method: type[Method], record: Mapping[str, Any]) -> Recipe:
+    """An older file holds sixteen options beside the settings, whichever its method has."""
+    config = config_class(method)
+    stored = {**record, **(record["config"] or {})}
+    options = {name: stored[name] for name in options_of(config) if name in stored}
+    settings = {name: record[name] for name in RECIPE_DEFAULTS if name in record}
+    return Recipe(**settings, config=config(**options))
 
 
 def was_edited(algorithm: str, name: str, files_hash: str | None) -> bool:
@@ -119,7 +96,24 @@ def was_edited(algorithm: str, name: str, files_hash: str | None) -> bool:
         return True
 
 
-def _from_file(path: Path) -> Found:
+@functools.cache
+def _extended(config: type, lent: tuple[tuple[str, Any], ...]) -> type:
+    fields = [copy.copy(lender.__dataclass_fields__[name]) for name, lender in lent]
+    declared = [(field.name, field.type, field) for field in fields]
+    return dataclasses.make_dataclass("Config", declared, bases=(config,), frozen=True)
+
+
+def _borrowed(method: type[Method]) -> dict[str, type[Method]]:
+    lenders = {name: lender for lender in _LENDERS[::-1] for name in options_of(lender.Config)}
+    if unknown := [name for name in method.options if name not in lenders]:
+        raise SettingsError(
+            f"{method.__name__}.options may name {', '.join(lenders)}, and not {unknown[0]!r}. "
+            "Declare that one in a Config."
+        )
+    return {name: lenders[name] for name in method.options if name not in options_of(method.Config)}
+
+
+def _from_file(path: Path) -> FoundMethod:
     file = MethodFile(path)
     module = file.module()
     methods = {
@@ -132,28 +126,33 @@ def _from_file(path: Path) -> Found:
     if len(methods) != 1:
         raise SettingsError(f"{path} must define one subclass of Method, and has {len(methods)}.")
     (method,) = methods
-    if not (overrides(method, "forward") or overrides(method, "train_step")):
-        raise SettingsError(f"{path}: {method.__name__} must define forward(self, encode, batch).")
-    for attribute, choices in (("augment", AUGMENTS), ("selection", SELECTIONS)):
-        if getattr(method, attribute) not in choices:
-            raise SettingsError(f"{path}: {attribute} must be {' or '.join(map(repr, choices))}.")
-    if unknown := [name for name in method.benchmark_defaults if name not in CATALOGUE]:
-        raise SettingsError(f"{path}: {unknown[0]!r} is none of {', '.join(CATALOGUE)}.")
-    _warn_of_what_is_ignored(path, method)  # type: ignore[arg-type]
+    try:
+        _check(method)
+    except SettingsError as error:
+        raise SettingsError(f"{path}: {error}") from error
     # The name changes with the code, so that an edited method is another run and another row.
     version = vars(method).get("results_version")
-    return Found(
-        f"{path.stem}@{file.hash[:6] if version is None else f'v{version}'}", method, file.hash
-    )
+    suffix = file.hash[:6] if version is None else f"v{version}"
+    return FoundMethod(f"{path.stem}@{suffix}", method, vars(method).get("title"), file.hash)
 
 
-@functools.cache
-def _warn_of_what_is_ignored(path: Path, method: type[Method]) -> None:
-    if method.Config is not Method.Config and not options_of(method.Config):
-        log.warning(f"{path}: Config declares no options. That takes a frozen dataclass.")
-    for name in HOOKS:
-        if getattr(method, name) is not getattr(Method, name) and not overrides(method, name):
-            arguments = ", ".join(inspect.signature(getattr(Method, name)).parameters)
-            log.warning(
-                f"{path}: the loop does not call {name}, as it does not take ({arguments})."
+def _check(method: type[Method]) -> None:
+    if not (overrides(method, "forward") or overrides(method, "train_step")):
+        raise SettingsError(f"{method.__name__} must define forward(self, encode, batch).")
+    for name in _HOOKS:
+        arguments = inspect.signature(getattr(Method, name)).parameters
+        try:
+            inspect.signature(getattr(method, name)).bind(*arguments)
+        except TypeError as error:
+            raise SettingsError(f"{name} must take ({', '.join(arguments)}).") from error
+    for attribute, choices in (("augment", AUGMENTS), ("selection", SELECTIONS)):
+        if getattr(method, attribute) not in choices:
+            raise SettingsError(f"{attribute} must be {' or '.join(map(repr, choices))}.")
+    if unknown := [name for name in method.benchmark_defaults if name not in CATALOGUE]:
+        raise SettingsError(f"{unknown[0]!r} is none of {', '.join(CATALOGUE)}.")
+    declared = options_of(config_class(method)).keys()
+    for parent in _PUBLIC:
+        if issubclass(method, parent) and not options_of(parent.Config).keys() <= declared:
+            raise SettingsError(
+                f"Its parent reads its own options, so write Config({parent.__name__}.Config)."
             )

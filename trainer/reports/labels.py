@@ -8,7 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from featcache.text import counted
-from trainer.config.settings import PROBE, TEACHER_WEIGHT
+from trainer.config.settings import TEACHER_WEIGHT
+from trainer.method_table import PROBE
 from trainer.reports.methods import ALWAYS_SPELT, OUR_DEFINITIONS, TERMS, backbone_name, method_name
 from trainer.runs.run import Run
 from trainer.runs.search import PAPER_GRID, Pool, grouped

@@ -1,7 +1,7 @@
 """What the paper's tables call each method, and the order that they come in."""
 
 from featcache.backbones.description import full_name
-from trainer.config.settings import PROBE
+from trainer.method_table import METHODS
 from trainer.runs.folder import Record
 from trainer.runs.run import Run
 from trainer.runs.search import PAPER_GRID
@@ -14,20 +14,11 @@ OUR_DEFINITIONS = ("moco", "byol", "swav", "hfvae", "introvae")
 # Where a method's default is not that of the rows beside it, a table says so.
 ALWAYS_SPELT = {"arm": ("batch_size",)}
 
+_TITLES = {name: method.title for name, method in METHODS.items()}
+_TITLES |= {title.lower(): title for title in ("MetaReg", "DSON", "COMEN")}  # only ever quoted
 _YOUR_OWN = None
-_BEFORE_YOURS = (
-    *("ERM", "IRM", "VREx", "GroupDRO", "Mixup", "MLDG", "Fish", "MMD", "CORAL", "DANN", "CDANN"),
-    *("MTL", "SagNet", "ARM", "RSC", "SelfReg", "MixStyle", "ER", "pAdaIN", "EISNet", "DMG"),
-    *("MetaReg", "DSON", "COMEN", "ERM++", "SWAD", "PCL", "MIRO"),
-    *("Self-contrast", "MoCo", "BYOL", "SwAV", "HFVAE", "IntroVAE"),
-)
-_NAMES: dict[str | None, str] = {
-    PROBE: "Linear probe",
-    **{name.lower(): name for name in _BEFORE_YOURS},
-    _YOUR_OWN: "",
-    "dccl": "DCCL",
-    "dccl-paper": "DCCL as printed",
-}
+_LAST = (_YOUR_OWN, "dccl", "dccl-paper")
+_ORDER = [*(name for name in METHODS if name not in _LAST), *_LAST]
 _BACKBONES = {
     "resnet18": "ResNet-18",
     "resnet50.tv_in1k": "ResNet-50",
@@ -47,7 +38,7 @@ _ABLATION = {
 
 def method_name(setup: Record) -> str:
     algorithm: str = setup["algorithm"]
-    return _ABLATION[_terms(setup)] if algorithm == "dccl" else _NAMES.get(algorithm, algorithm)
+    return _ABLATION[_terms(setup)] if algorithm == "dccl" else _TITLES.get(algorithm, algorithm)
 
 
 def backbone_name(backbone: str) -> str:
@@ -61,7 +52,7 @@ def place(run: Run) -> tuple[object, ...]:
     algorithm = setup["algorithm"]
     return (
         *block(run),
-        list(_NAMES).index(algorithm if algorithm in _NAMES else _YOUR_OWN),
+        _ORDER.index(algorithm if algorithm in METHODS else _YOUR_OWN),
         algorithm,
         list(_ABLATION).index(_terms(setup)),
         "teacher" in setup,

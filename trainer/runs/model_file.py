@@ -14,11 +14,10 @@ from featcache.backbones.description import Shapes
 from featcache.backbones.weights import untrained_network
 from featcache.datasets.images import canvas_size
 from featcache.errors import SettingsError
+from trainer.method_table import METHODS
 from trainer.methods.base import Sizes, built
-from trainer.methods.options import options_of
 from trainer.methods.pcl import PclClassifier
-from trainer.methods.registry import METHODS, find_method
-from trainer.recipe import LATER_FIELDS, Recipe
+from trainer.methods.registry import find_method, recipe_as_record, recipe_from_record
 from trainer.runs.calibration import Calibration
 from trainer.runs.checkpoint import checksum, save_tensors
 from trainer.runs.export_folder import HEAD, WEIGHTS, ExportFolder
@@ -84,15 +83,8 @@ def _described(model: SavedModel) -> dict[str, Any]:
         },
     }
     if model.method and model.sizes:
-        recipe, options = model.method.recipe, options_of(model.method.Config)
-        config = {name: getattr(recipe.config, name) for name in options} or None
-        values = {  # the first release reads a recipe that uses nothing later
-            name: value
-            for name, value in vars(recipe).items()
-            if name not in LATER_FIELDS or value != getattr(Recipe, name)
-        }
         description["method"] = {
-            "recipe": values | {"config": config},
+            "recipe": recipe_as_record(model.method),
             "sizes": asdict(model.sizes),
         }
     return description
@@ -213,9 +205,7 @@ def _with_its_method(path: Path, description: dict[str, Any], algorithm: str | N
             "method's file, as it was then, with --algorithm. Such a model cannot be exported."
         )
     values, sizes = description["method"]["recipe"], description["method"]["sizes"]
-    recipe = Recipe(
-        **values | {"config": values["config"] and found.method.Config(**values["config"])}
-    )
+    recipe = recipe_from_record(found.method, values)
     sizes = Sizes(
         sizes["classes"],
         Shapes(**sizes["backbone"]),

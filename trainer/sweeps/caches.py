@@ -40,7 +40,7 @@ def choose_caches(rows: list[Row], earlier: dict[str, Path]) -> dict[str, Needed
     by_images: dict[CacheRequest, NeededCache] = {}
     plans: dict[BuildSettings, BuildPlan] = {}
     # A row that reads only pixels, or only embeddings, comes later and shares another's cache.
-    for row in sorted(rows, key=lambda row: (row.settings.is_probe, not _request(row).augment)):
+    for row in sorted(rows, key=lambda row: (_request(row).views == 0, not _request(row).augment)):
         key = wish(row)
         if key in chosen:
             continue

@@ -12,7 +12,7 @@ from featcache.cache.library import readable_manifests
 from featcache.datasets.sources import find_dataset
 from featcache.errors import SettingsError
 from featcache.settings import DEFAULT_BACKBONE, DEFAULT_IMAGE_SIZE, flag
-from trainer.config.settings import PROBE, TrainSettings
+from trainer.config.settings import TrainSettings, is_probe, takes_cache
 from trainer.methods.registry import find_method
 from trainer.recipe import Recipe
 from trainer.runs.model_folders import read_start
@@ -24,8 +24,7 @@ _PLACES = ("dataset", "data_dir", "cache_dir", "cache")
 
 def completed(combinations: list[Combination]) -> list[Combination]:
     every = [combination.values for combination in combinations]
-    is_probe = [values.get("algorithm", "").lower() == PROBE for values in every]
-    if not (any(is_probe) or any(it.get("use_cache") or "cache" in it for it in every)):
+    if not any(map(takes_cache, every)):
         return combinations
     agreed = {
         name: every[0][name]
@@ -38,7 +37,7 @@ def completed(combinations: list[Combination]) -> list[Combination]:
         place = tuple(values.get(name) for name in _PLACES)
         if place not in caches:
             # A cache without views is often a teacher's, and says nothing of what to tune.
-            found, takes_any = _caches_of(values), all(is_probe) or "cache" in values
+            found, takes_any = _caches_of(values), all(map(is_probe, every)) or "cache" in values
             caches[place] = [cache for cache in found if takes_any or cache.identity.views]
         if not (caches[place] or "dataset" in values):
             raise SettingsError("Name the images with --dataset: no cache has views to tune from.")
@@ -83,7 +82,9 @@ def _unsaid(values: Values, agreed: Values, caches: list[Manifest]) -> Values:
         unsaid["dataset"] = _the_one("dataset", (cache.origin.source for cache in caches), None)
     for name, default in _DEFAULTS.items():
         if name not in values:
-            unsaid[name] = _the_one(name, (getattr(one.identity, name) for one in caches), default)
+            unsaid[name] = _the_one(
+                name, (getattr(cache.identity, name) for cache in caches), default
+            )
             caches = _with(caches, name, unsaid[name])
     for network, name in (("backbone", "weights"), ("anchor_backbone", "anchor_weights")):
         if (backbone := (unsaid | values).get(network)) and name not in values:

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from featcache.errors import SettingsError
-from featcache.settings import BuildSettings, flag, nearest, no_such_setting, several, value_type
-from trainer.config.settings import TrainSettings, read_toml
+from featcache.settings import BuildSettings, flag, nearest, no_such_setting, several
+from trainer.config.settings import FLAG_TYPES, SHORT_FORMS, TEACHER_KEYS, TrainSettings, read_toml
 from trainer.runs.search import Rule
 
 Values = dict[str, Any]
@@ -17,11 +17,9 @@ Values = dict[str, Any]
 MAX_COMBINATIONS = 2000
 PRESETS = {path.stem: path for path in sorted(Path(__file__).with_name("presets").glob("*.toml"))}
 CACHE_KEYS = ("views", "probes", "view_seed", "format", "pixels")
-TEACHER_KEYS = {f"teacher_{name}": name for name in ("backbone", "image_size", "weights")}
 EACH_DOMAIN = "*"  # as a train_domain
 
-_TRAIN_KEYS = {name: value_type(field) for name, field in TrainSettings.flags().items()}
-_NEGATIONS = {f"no_{name}": name for name, kind in _TRAIN_KEYS.items() if kind is bool}
+_NEGATIONS = {f"no_{name}": name for name, kind in FLAG_TYPES.items() if kind is bool}
 _NEGATIONS |= {"no_pixels": "pixels"}
 _SECTIONS = ("grid", "variant", "choose", "draws")
 _OF_THE_WHOLE_SWEEP = ("out", "device")
@@ -29,8 +27,6 @@ _OF_THE_COMMAND = ("workers", "scheduler", "detach", "dry_run", "json")
 _DOMAINS = ("test_domain", "train_domain")
 _REPEATS = ("seed", "dataset", *_DOMAINS)  # these repeat a row of the table and make no new one
 _PLACES = (*_DOMAINS, "dataset", "protocol")  # the title and columns of a table say these
-# The least that lets each of these settings stand alone.
-_COMPANIONS = {"anchor_weights": {"anchor_backbone": "any"}, "w_teacher": {"teacher": "any"}}
 
 
 @dataclass(frozen=True)
@@ -211,17 +207,20 @@ def _checked(table: Mapping[str, Any]) -> Values:
     values = {}
     for key, value in table.items():
         name = _name(key)
-        is_option = name not in (*_TRAIN_KEYS, *CACHE_KEYS, *TEACHER_KEYS)  # if some method has it
+        is_option = name not in (*FLAG_TYPES, *CACHE_KEYS, *TEACHER_KEYS)  # if some method has it
         first = value[0] if value and isinstance(value, list) else value
-        if is_option and not isinstance(first, bool | int | float | str):
-            raise SettingsError(no_such_setting(key, [*_TRAIN_KEYS, *CACHE_KEYS, *_SECTIONS]))
+        if not isinstance(first, bool | int | float | str):
+            if is_option:
+                raise SettingsError(no_such_setting(key, [*FLAG_TYPES, *CACHE_KEYS, *_SECTIONS]))
+            if name in SHORT_FORMS:
+                raise SettingsError(f"{key} cannot be {value!r}.")
         if isinstance(value, list) and not (value and name in _DOMAINS):
             raise SettingsError(f"{key} takes one value here. Lists of values go under [grid].")
         if name in values:
             raise SettingsError(f"{name} is set twice, the second time as {key}.")
         if key.replace("-", "_") in _NEGATIONS and isinstance(value, bool):
             value = not value
-        values[name] = value if is_option else _as_held(name, value)
+        values[name] = _as_held(name, value)
     return values
 
 
@@ -232,9 +231,10 @@ def _as_held(name: str, value: object) -> Any:
         except SettingsError as error:
             raise SettingsError(f"{name}: {error}") from error
     if name in CACHE_KEYS:
-        return getattr(BuildSettings.from_mapping({"dataset": "", name: value}), name)
-    alone = {"dataset": "", "use_cache": True, **_COMPANIONS.get(name, {}), name: value}
-    held = getattr(TrainSettings.from_mapping(alone), name)
+        return BuildSettings.checked(name, value)
+    if name not in TrainSettings.flags():
+        return value  # an option, which only its method can check
+    held = TrainSettings.checked(name, value)
     if name in _DOMAINS:
         return domains[0] if len(domains := several(held)) == 1 else domains
     return held

@@ -5,28 +5,25 @@ to any row is still an error.
 """
 
 import logging
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from featcache.cache.format.manifest import read_manifest
-from featcache.errors import BadValueError, SettingsError
+from featcache.errors import SettingsError
 from featcache.settings import flag
-from trainer.config.objective import NoEffectError
+from trainer.config.objective import unused_settings
 from trainer.config.resolver import cache_request
-from trainer.config.settings import PROBE, TrainSettings
-from trainer.recipe import LATER_FIELDS, RECIPE_FIELDS, Recipe
-from trainer.sweeps.definition import CACHE_KEYS, TEACHER_KEYS, Combination, Values
+from trainer.config.settings import FLAG_TYPES, TEACHER_KEYS, TrainSettings, takes_cache
+from trainer.method_table import PROBE
+from trainer.recipe import Recipe
+from trainer.sweeps.definition import CACHE_KEYS, Combination, Values
 
 log = logging.getLogger(__name__)
 
-# Whether one of these has an effect depends only on those before it.
-_SWITCHES = ("cdc", "pma", "anchor_backbone", "anchor_weights", "gt", "augment", "cache")
 # As flags, these may take away the method or the term that a variant's own setting is for.
 _OF_THE_OBJECTIVE = {"algorithm", "cdc", "pma", "gt", "anchor_backbone"}
-_OF_TUNING = ("epochs", "init", "teacher", *TEACHER_KEYS, "w_teacher", *LATER_FIELDS)
-# All but the algorithm.
-_OPTIONAL = list(dict.fromkeys([*_SWITCHES, *_OF_TUNING, *RECIPE_FIELDS[1:], *CACHE_KEYS]))
 _SHARED_WITH_TEACHER = ("dataset", "data_dir", "cache_dir", "skip_unreadable", "precision")
 _YET_TO_BE_FOUND = Path("teacher")
 
@@ -49,85 +46,82 @@ class Row:
 
     def taking(self, drawn: Values) -> Values:
         """Those of a draw's values that the user has not set, and that have an effect."""
-        _, refused = _fit(drawn | self.values)
-        return {key: drawn[key] for key in drawn if key not in self.values and key not in refused}
+        unused = _unused(drawn | self.values)
+        return {key: drawn[key] for key in drawn if key not in self.values and key not in unused}
 
 
 def fitted(combinations: list[Combination]) -> list[Row]:
     rows = []
-    refusals: dict[tuple[str, Any], SettingsError] = {}
+    reasons: dict[tuple[str, Any], str] = {}
     taken: set[tuple[str, Any]] = set()
     for combination in combinations:
         every = combination.values
-        settings, refused = _fit(every)
-        for key, refusal in refused.items():
+        unused = _unused(every)
+        for key, reason in unused.items():
             if key not in combination.own:
-                refusals.setdefault((key, every[key]), refusal)
+                reasons.setdefault((key, every[key]), reason)
             elif not combination.flagged & _OF_THE_OBJECTIVE:
-                raise SettingsError(f"In the variant {combination.label(every)!r}: {refusal}")
-        values = {key: value for key, value in every.items() if key not in refused}
+                raise SettingsError(f"In the variant {combination.label(every)!r}: {reason}")
+        values = _without(every, unused)
         taken.update(values.items())
+        settings = TrainSettings.from_mapping(_of_training(values))
         label = combination.label(values) or settings.algorithm or Recipe.algorithm
         of_cache = {key: values[key] for key in CACHE_KEYS if key in values}
         rows.append(Row(label, settings, of_cache, values, is_named=bool(combination.name)))
-    for setting, refusal in refusals.items():
+    for setting, reason in reasons.items():
         if setting not in taken:
-            raise refusal
-    for key in dict.fromkeys(key for key, _ in refusals):
-        name = flag(key) if key in _OPTIONAL else key
+            raise SettingsError(reason)
+    for key in dict.fromkeys(key for key, _ in reasons):
+        name = flag(key) if key in (*FLAG_TYPES, *CACHE_KEYS, *TEACHER_KEYS) else key
         log.info(f"{name} applies to some rows only; the others go without it.")
     return rows
 
 
-def _fit(values: Values) -> tuple[TrainSettings, dict[str, SettingsError]]:
-    """The settings that go together, and why each of the others does not."""
-    try:
-        return _settings(values)
-    except SettingsError as error:
-        last = next((key for key in reversed(_OPTIONAL) if key in values), None)
-        if last is None or isinstance(error, BadValueError):
-            raise
-    # Either the last is at fault, or one before it.
-    settings, refused = _fit({key: value for key, value in values.items() if key != last})
-    try:
-        kept = {
-            key: value for key, value in values.items() if key not in refused.keys() & _OPTIONAL
-        }
-        settings, idle_options = _settings(kept)
-    except BadValueError:
-        raise
-    except SettingsError as error:
-        return settings, refused | {last: error}
-    return settings, {key: refused[key] for key in refused if key in _OPTIONAL} | idle_options
-
-
-def _settings(values: Values) -> tuple[TrainSettings, dict[str, SettingsError]]:
-    """Raises unless every flag has an effect. Options without one are left out, with the reason."""
-    training = {key: values[key] for key in values if key not in (*CACHE_KEYS, *TEACHER_KEYS)}
-    if "teacher_backbone" in values:
-        if "teacher" in values:
-            raise SettingsError("teacher and teacher_backbone both name a teacher. Give one.")
-        training["teacher"] = _YET_TO_BE_FOUND
-    elif stray := values.keys() & TEACHER_KEYS:
-        raise SettingsError(f"{min(stray)} has no effect without teacher_backbone.")
-    settings = TrainSettings.from_mapping(training)
-    try:
-        request = cache_request(settings)
-    except NoEffectError as error:
-        if not (idle_options := [name for name in error.names if name in settings.options]):
-            raise
-        settings, others = _settings({key: values[key] for key in values if key != idle_options[0]})
-        return settings, {idle_options[0]: error} | others
-    if settings.cache and request.augment:
-        jitter = read_manifest(settings.cache).identity.augment
-        if jitter != request.augment:
-            raise SettingsError(
-                f"The cache {settings.cache} was made with --augment {jitter}, and these runs "
-                f"take {request.augment}."
+def _unused(values: Values) -> dict[str, str]:
+    """As `unused_settings`, with the keys that only a sweep has."""
+    unused = _unfit_cache(values)
+    unused |= unused_settings(_of_training(_without(values, unused)))
+    if "teacher_backbone" in values and "teacher" in values:
+        unused["teacher_backbone"] = "teacher and teacher_backbone both name a teacher. Give one."
+    elif "teacher_backbone" in values and "teacher" in unused:
+        unused["teacher_backbone"] = unused.pop("teacher")
+    kept = _without(values, unused)
+    if "teacher_backbone" not in kept:
+        for key in filter(kept.__contains__, TEACHER_KEYS):
+            unused[key] = f"{key} has no effect without teacher_backbone."
+    if "cache" in kept or not takes_cache(kept):
+        for key in filter(kept.__contains__, CACHE_KEYS):
+            unused[key] = (
+                f"{flag(key)} describes a cache for the sweep to find or build, so it needs "
+                "--use-cache and no --cache."
             )
-    if (idle := values.keys() & CACHE_KEYS) and (settings.cache or not settings.takes_cache):
-        raise SettingsError(
-            f"{flag(min(idle))} describes a cache for the sweep to find or build, so it needs "
-            "--use-cache and no --cache."
-        )
-    return settings, {}
+    return unused
+
+
+def _unfit_cache(values: Values) -> dict[str, str]:
+    """A named cache serves only the rows that take its jitter."""
+    if "cache" not in values:
+        return {}
+    training = _of_training(values)
+    settings = TrainSettings.from_mapping(_without(training, unused_settings(training)))
+    wanted, stored = (
+        cache_request(settings).augment,
+        read_manifest(values["cache"]).identity.augment,
+    )
+    if wanted in (None, stored):
+        return {}
+    return {
+        "cache": f"The cache {values['cache']} was made with --augment {stored}, and these runs "
+        f"take {wanted}."
+    }
+
+
+def _of_training(values: Values) -> Values:
+    training = _without(values, (*CACHE_KEYS, *TEACHER_KEYS))
+    if "teacher_backbone" in values:
+        training.setdefault("teacher", _YET_TO_BE_FOUND)
+    return training
+
+
+def _without(values: Values, keys: Collection[str]) -> Values:
+    return {key: value for key, value in values.items() if key not in keys}

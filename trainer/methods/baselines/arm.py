@@ -1,6 +1,5 @@
 """Adaptive risk minimization (Zhang et al. 2021), in its contextual form."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -24,8 +23,8 @@ class Arm(Erm):
             1.0, "A factor on the context network's rate; DomainBed's program has 0.", minimum=0
         )
 
-    title = "ARM"
     predicts_in_context = True
+    recipe_defaults: ClassVar = {"batch_size": _GROUP}
     search_space: ClassVar = {"batch_size": None}
 
     def __init__(self, recipe: Recipe, sizes: Sizes) -> None:
@@ -41,10 +40,6 @@ class Arm(Erm):
     @classmethod
     def needs(cls, recipe: Recipe) -> Needs:
         return Needs(sources=2, eager_backbone=True)
-
-    @classmethod
-    def defaults(cls, paper: Mapping[str, int | float]) -> Mapping[str, int | float]:
-        return {**paper, "batch_size": _GROUP}
 
     def edit_backbone(self, backbone: Backbone) -> None:
         first = next(one for one in backbone.modules() if isinstance(one, nn.Conv2d))

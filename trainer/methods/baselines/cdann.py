@@ -10,8 +10,6 @@ from trainer.methods.baselines.dann import Dann
 class Cdann(Dann):
     """DANN whose discriminator is told the class, and weighs classes alike (Li et al. 2018)."""
 
-    title = "CDANN"
-
     def __init__(self, recipe: Recipe, sizes: Sizes) -> None:
         super().__init__(recipe, sizes)
         self.class_embeddings = nn.Embedding(sizes.classes, sizes.backbone.width)

@@ -17,7 +17,6 @@ class Coral(Erm):
     class Config:
         gamma: float = option(1.0, "The weight of the gap between sources.", minimum=0)
 
-    title = "CORAL"
     compiles_whole = True
     search_space: ClassVar = {"gamma": lambda random: 10 ** random.uniform(-1, 1)}
     search_names: ClassVar = {"gamma": "mmd_gamma"}

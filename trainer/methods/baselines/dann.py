@@ -28,7 +28,6 @@ class Dann(Erm):
         d_lr: float | None = option(None, "Its learning rate, if not the run's.", above=0)
         d_weight_decay: float | None = option(None, "Its decay, if not the run's.", minimum=0)
 
-    title = "DANN"
     search_space: ClassVar = {
         "adversity": lambda random: 10 ** random.uniform(-2, 2),
         "turns": lambda random: int(2 ** random.uniform(0, 3)),

@@ -22,8 +22,6 @@ class Dmg(Erm):
         w_overlap: float = option(0.1, "The weight of the masks' overlap.", minimum=0)
         w_size: float = option(0.0, "The weight of the masks' sum.", minimum=0)
 
-    title = "DMG"
-
     def __init__(self, recipe: Recipe, sizes: Sizes) -> None:
         super().__init__(recipe, sizes)
         self.sites = stage_names(recipe, sizes)[1:3]

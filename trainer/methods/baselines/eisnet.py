@@ -31,7 +31,6 @@ class EisNet(Erm):
         momentum: float = option(0.999, "Of the copy that gives the keys.", minimum=0, maximum=1)
         queue: int = option(1024, "The keys that are kept.", minimum=1)
 
-    title = "EISNet"
     orders: Tensor
     keys: Tensor
     key_labels: Tensor  # -1 in an empty slot

@@ -20,8 +20,6 @@ class EntropyRegularization(Erm):
         entropy_factor: float = option(0.001, "On the adversarial class heads'.", minimum=0)
         transfer_factor: float = option(0.05, "On that of other sources' heads.", minimum=0)
 
-    title = "ER"
-
     def __init__(self, recipe: Recipe, sizes: Sizes) -> None:
         super().__init__(recipe, sizes)
         width = sizes.backbone.width

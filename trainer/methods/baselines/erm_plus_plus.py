@@ -23,7 +23,6 @@ class ErmPlusPlus(Erm):
             None, "Steps before the mean begins: 600, or 12% of a shorter run.", minimum=0
         )
 
-    title = "ERM++"
     default_backbone = "resnet50.ram_in1k"
     live_batch_norm = True
     selection = "best-average"
@@ -37,9 +36,11 @@ class ErmPlusPlus(Erm):
             self.average_from = self.config.average_from
 
     @classmethod
-    def options_in_effect(cls, recipe: Recipe) -> set[str]:
+    def settings_without_effect(cls, recipe: Recipe) -> set[str]:
         is_averaged = (recipe.selection or cls.selection) == "best-average"
-        return super().options_in_effect(recipe) - (set() if is_averaged else {"average_from"})
+        return super().settings_without_effect(recipe) | (
+            set() if is_averaged else {"average_from"}
+        )
 
     def forward(self, encode: Encode, batch: Batch) -> dict[str, Tensor]:
         with torch.set_grad_enabled(batch.step >= self.warm_start):

@@ -17,7 +17,6 @@ class Fish(Erm):
     class Config:
         meta_lr: float = option(0.5, "The share of the way that is kept.", above=0, maximum=1)
 
-    title = "Fish"
     search_space: ClassVar = {"meta_lr": lambda random: random.choice([0.05, 0.1, 0.5])}
 
     @classmethod

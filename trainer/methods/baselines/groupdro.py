@@ -17,7 +17,6 @@ class GroupDro(Erm):
     class Config:
         eta: float = option(0.01, "How fast the sources' weights move.", minimum=0)
 
-    title = "GroupDRO"
     search_space: ClassVar = {"eta": lambda random: 10 ** random.uniform(-3, -1)}
     search_names: ClassVar = {"eta": "groupdro_eta"}
     log_shares: Tensor  # logarithms, so that a share cannot underflow for good

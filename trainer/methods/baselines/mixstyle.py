@@ -20,8 +20,6 @@ class MixStyle(Erm):
         alpha: float = option(0.1, "A blend's share is drawn from Beta(alpha, alpha).", above=0)
         across_domains: bool = option(False, "Take each partner from another source.")
 
-    title = "MixStyle"
-
     def __init__(self, recipe: Recipe, sizes: Sizes) -> None:
         super().__init__(recipe, sizes)
         self.sites = stage_names(recipe, sizes)[:3]

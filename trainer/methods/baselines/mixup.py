@@ -18,7 +18,6 @@ class Mixup(Erm):
     class Config:
         alpha: float = option(0.2, "A blend's share is drawn from Beta(alpha, alpha).", above=0)
 
-    title = "Mixup"
     search_space: ClassVar = {"alpha": lambda random: 10 ** random.uniform(-1, 1)}
     search_names: ClassVar = {"alpha": "mixup_alpha"}
 

@@ -19,7 +19,6 @@ class Mldg(Erm):
     class Config:
         beta: float = option(1.0, "The weight of the loss after the trial step.", minimum=0)
 
-    title = "MLDG"
     search_space: ClassVar = {"beta": lambda random: 10 ** random.uniform(-1, 1)}
     search_names: ClassVar = {"beta": "mldg_beta"}
 

@@ -13,7 +13,6 @@ _SCALES = (0.001, 0.01, 0.1, 1, 10, 100, 1000)
 class Mmd(Coral):
     """Matches the sources' embeddings under a sum of Gaussian kernels (Li et al. 2018)."""
 
-    title = "MMD"
     compiles_whole = True
 
     @classmethod

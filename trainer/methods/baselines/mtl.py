@@ -18,7 +18,6 @@ class Mtl(Erm):
         ema: float = option(0.99, "The newest batch's share of a mean.", minimum=0, maximum=1)
         noise: bool = option(False, "Noise in place of the mean, as in DomainBed's program.")
 
-    title = "MTL"
     predicts_in_context = True
     search_space: ClassVar = {"ema": lambda random: random.choice([0.5, 0.9, 0.99, 1])}
     search_names: ClassVar = {"ema": "mtl_ema"}

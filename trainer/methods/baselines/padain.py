@@ -19,8 +19,6 @@ class PermutedAdaIn(Erm):
     class Config:
         probability: float = option(0.01, "That a convolution swaps.", minimum=0, maximum=1)
 
-    title = "pAdaIN"
-
     def __init__(self, recipe: Recipe, sizes: Sizes) -> None:
         super().__init__(recipe, sizes)
         stage_names(recipe, sizes)

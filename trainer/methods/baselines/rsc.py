@@ -19,7 +19,6 @@ class Rsc(Erm):
         feature_drop: float = option(1 / 3, "The share of features hidden.", minimum=0, maximum=1)
         image_drop: float = option(1 / 3, "The share of images affected.", minimum=0, maximum=1)
 
-    title = "RSC"
     search_space: ClassVar = {
         "feature_drop": lambda random: random.uniform(0, 0.5),
         "image_drop": lambda random: random.uniform(0, 0.5),

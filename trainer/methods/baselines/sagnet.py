@@ -22,7 +22,6 @@ class SagNet(Erm):
     class Config:
         adversity: float = option(0.1, "The weight of confusing the style head.", minimum=0)
 
-    title = "SagNet"
     search_space: ClassVar = {"adversity": lambda random: 10 ** random.uniform(-2, 1)}
     search_names: ClassVar = {"adversity": "sag_w_adv"}
 

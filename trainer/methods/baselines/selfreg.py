@@ -22,8 +22,6 @@ class SelfReg(Erm):
             1.0, "A factor on the head's rate; DomainBed's program has 0.", minimum=0
         )
 
-    title = "SelfReg"
-
     def __init__(self, recipe: Recipe, sizes: Sizes) -> None:
         super().__init__(recipe, sizes)
         width = sizes.backbone.width

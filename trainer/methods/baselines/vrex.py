@@ -17,7 +17,6 @@ class Vrex(Irm):
     class Config(Irm.Config):
         penalty: float = option(10.0, "The penalty's weight after the annealing.", minimum=0)
 
-    title = "VREx"
     search_names: ClassVar = {"penalty": "vrex_lambda", "anneal_steps": "vrex_penalty_anneal_iters"}
 
     @classmethod

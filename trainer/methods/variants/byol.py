@@ -9,7 +9,6 @@ from torch.nn import functional as F
 
 from featcache.backbones.backbone import Backbone
 from trainer.methods import Batch, Encode, Needs, Optimizers, Recipe, Sizes, Swad, option
-from trainer.methods.base import encode_each
 from trainer.methods.heads import head_width, projection_head
 from trainer.methods.slow_copy import SlowCopy
 
@@ -19,10 +18,8 @@ class Byol(Swad):
 
     @dataclass(frozen=True)
     class Config:
-        w_cdc: float = 1.0
+        w_cdc: float = option(1.0, "The prediction's weight.", above=0)
         momentum: float = option(0.996, "Of the copy; it rises to 1.", minimum=0, maximum=1)
-
-    title = "BYOL"
 
     def __init__(self, recipe: Recipe, sizes: Sizes) -> None:
         super().__init__(recipe, sizes)
@@ -31,7 +28,7 @@ class Byol(Swad):
         self.predictor = nn.Sequential(
             nn.Linear(width, width), nn.BatchNorm1d(width), nn.ReLU(), nn.Linear(width, width)
         )
-        self.weights = {"prediction": recipe.w_cdc}
+        self.weights = {"prediction": self.config.w_cdc}
 
     @classmethod
     def needs(cls, recipe: Recipe) -> Needs:
@@ -41,7 +38,7 @@ class Byol(Swad):
         self.slow = SlowCopy(backbone, self.head)
 
     def forward(self, encode: Encode, batch: Batch) -> dict[str, Tensor]:
-        views = [view.embedding for view in encode_each(encode, batch.fresh)]
+        views = [view.embedding for view in encode.each(batch.fresh)]
         predictions = torch.cat([self.predictor(self.head(view)) for view in views])
         targets = torch.cat([self.slow(encode, images) for images in reversed(batch.fresh)])
         return {

@@ -26,7 +26,6 @@ class FactorizedLoss(GenerativeLoss):
 class Hfvae(GenerativeDccl):
     """Our definition: DCCL with a VAE for GT, whose KL term is split in four and weighted."""
 
-    title = "HFVAE"
     vae = FactorizedLoss
 
 

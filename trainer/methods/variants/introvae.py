@@ -37,5 +37,4 @@ class IntrospectiveLoss(GenerativeLoss):
 class IntroVae(GenerativeDccl):
     """Our definition: DCCL with a VAE for GT, whose encoder judges the decoder's outputs."""
 
-    title = "IntroVAE"
     vae = IntrospectiveLoss

@@ -20,14 +20,13 @@ class Moco(SelfContrast):
         momentum: float = option(0.999, "Of the copy.", minimum=0, maximum=1)
         queue: int = option(4096, "The keys that are kept.", minimum=1)
 
-    title = "MoCo"
     keys: Tensor
 
     def __init__(self, recipe: Recipe, sizes: Sizes) -> None:
         super().__init__(recipe, sizes)
         width = head_width(sizes.backbone.width)
         self.register_buffer("keys", torch.zeros(self.config.queue, width))
-        self.weights = {"contrast": recipe.w_cdc}
+        self.weights = {"contrast": self.config.w_cdc}
 
     def edit_backbone(self, backbone: Backbone) -> None:
         self.slow = SlowCopy(backbone, self.head)
@@ -41,7 +40,7 @@ class Moco(SelfContrast):
         self.keys = joined(self.keys, keys)
         return {
             "ce": F.cross_entropy(self.classifier(embeddings), batch.labels),
-            "contrast": -(logits / self.recipe.temperature).log_softmax(dim=1)[:, 0].mean(),
+            "contrast": -(logits / self.config.temperature).log_softmax(dim=1)[:, 0].mean(),
         }
 
     def train_step(self, encode: Encode, batch: Batch, optimizers: Optimizers) -> dict[str, Tensor]:

@@ -7,7 +7,6 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from trainer.methods import Batch, Encode, Recipe, SelfContrast, Sizes, option
-from trainer.methods.base import encode_each
 from trainer.methods.heads import head_width
 
 _SMOOTHING = 0.05
@@ -22,23 +21,21 @@ class Swav(SelfContrast):
         prototypes: int = option(300, "The clusters.", minimum=1)
         frozen_steps: int = option(300, "The first steps, in which they stay put.", minimum=0)
 
-    title = "SwAV"
-
     def __init__(self, recipe: Recipe, sizes: Sizes) -> None:
         super().__init__(recipe, sizes)
         width = head_width(sizes.backbone.width)
         self.prototypes = nn.Parameter(F.normalize(torch.randn(self.config.prototypes, width)))
-        self.weights = {"swapped": recipe.w_cdc}
+        self.weights = {"swapped": self.config.w_cdc}
 
     def forward(self, encode: Encode, batch: Batch) -> dict[str, Tensor]:
-        views = [view.embedding for view in encode_each(encode, batch.fresh)]
+        views = [view.embedding for view in encode.each(batch.fresh)]
         with torch.set_grad_enabled(batch.step >= self.config.frozen_steps):
             prototypes = F.normalize(self.prototypes)
         scores = [F.normalize(self.head(view)) @ prototypes.T for view in views]
         targets = torch.cat([codes(one.detach()) for one in reversed(scores)])
         return {
             "ce": F.cross_entropy(self.classifier(views[0]), batch.labels),
-            "swapped": F.cross_entropy(torch.cat(scores) / self.recipe.temperature, targets),
+            "swapped": F.cross_entropy(torch.cat(scores) / self.config.temperature, targets),
         }
 
 
