@@ -30,10 +30,12 @@ _STREAM_FOLDERS = ("/dev", "/dev/fd", "/proc/self/fd")
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, *, tidy: bool = True) -> Iterator[Path]:
     """Yield a hidden name to write a file at; on success, sync that file and rename it to `path`.
 
     As with `open`, a link is followed, a file keeps its permissions, and a pipe is written into.
+    Tidying after dead writers lists the folder. A caller that fills one with thousands of files
+    turns it off, and calls `discard_partials` once.
     """
     if _is_stream(path):
         with scratch_for(Path(tempfile.gettempdir()) / path.name) as scratch:
@@ -43,7 +45,7 @@ def replacing(path: Path) -> Iterator[Path]:
         return
     is_users = os.path.lexists(path) and not _is_in_a_locked_folder(path)
     target = Path(os.path.realpath(path)) if is_users else path
-    with _hidden(path, target.parent, target.name) as partial:
+    with _hidden(path, target.parent, target.name, tidy=tidy) as partial:
         yield partial
         _sync(partial)
         if is_users:
@@ -51,8 +53,8 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.replace(target)
 
 
-def write_whole(path: Path, content: bytes) -> None:
-    with replacing(path) as partial:
+def write_whole(path: Path, content: bytes, *, tidy: bool = True) -> None:
+    with replacing(path, tidy=tidy) as partial:
         partial.write_bytes(content)
 
 
@@ -110,14 +112,15 @@ def is_alive(pid: int) -> bool:
 
 
 @contextmanager
-def _hidden(shown: Path, folder: Path, name: str) -> Iterator[Path]:
+def _hidden(shown: Path, folder: Path, name: str, *, tidy: bool = True) -> Iterator[Path]:
     """An unused name in `folder`. Whatever bears it at the end is removed."""
     name = os.fsencode(name)[:_NAME_BYTES].decode(errors="ignore")
     writer = f"{_machine()}{os.getpid():08x}{secrets.token_hex(8)}"
     partial = folder / f".{name}.{writer}{PARTIAL_SUFFIX}"
     with _naming(shown, partial):
         folder.mkdir(parents=True, exist_ok=True)
-        _discard_abandoned(folder, name)
+        if tidy:
+            _discard_abandoned(folder, name)
         try:
             yield partial
         finally:

@@ -48,7 +48,7 @@ class Folder:
         return path.read_bytes() if path.is_file() else None
 
     def write(self, name: str, content: bytes) -> None:
-        write_whole(self._path / name, content)
+        write_whole(self._path / name, content, tidy=False)  # `writing` has tidied
 
     @contextmanager
     def writing(self) -> Iterator[None]:

@@ -42,7 +42,8 @@ def write_shard(
     values = np.ascontiguousarray(values)
     checksums = np.array(row_checksums(table, list(span), values), _ROW_CHECKSUM)
     seal = _new_seal(table, shard)
-    with replacing(folder / store.shard_name(table, shard)) as partial, partial.open("wb") as file:
+    path = folder / store.shard_name(table, shard)
+    with replacing(path, tidy=False) as partial, partial.open("wb") as file:
         for piece in (store.encode(table, values), checksums.tobytes()):
             seal.update(piece)
             file.write(piece)

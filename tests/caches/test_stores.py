@@ -1,3 +1,4 @@
+import os
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
@@ -105,3 +106,10 @@ def test_what_is_no_list_of_rows_is_refused(format_name, rows):
         pytest.raises(IndexError, match="from 0 to 7"),
     ):
         reader.read(rows)
+
+
+def test_writing_a_shard_does_not_list_its_thousands_of_neighbours(format_name, monkeypatch):
+    listed = []
+    monkeypatch.setattr(os, "listdir", lambda folder: listed.append(folder) or [])
+    with written(STORES[format_name], TABLE, any_bits(TABLE, 0)) as (folder, _):
+        assert not [path for path in listed if Path(path).is_relative_to(folder)]

@@ -56,7 +56,7 @@ def gather_intact_shards(plan: BuildPlan) -> dict[ShardId, ShardRecord]:
 
 
 def _share(source: Path, target: Path) -> None:
-    with replacing(target) as partial:
+    with replacing(target, tidy=False) as partial:
         try:
             partial.hardlink_to(source)
         except OSError:  # another user's file, or a file system without links
