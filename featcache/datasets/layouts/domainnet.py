@@ -20,16 +20,26 @@ def read(root: Path) -> Found | None:
     if not are_domains_of(CATALOGUE["DomainNet"], domains):
         return None
     found = class_folders.read(root, imageless=_LIST_FOLDERS)
+    present = {row.path for row in found.rows}
+    listed = {}
     for domain in domains:
         lists = [_find(f"{domain}_{split}.txt", root) for split in ("train", "test")]
-        present = [path for path in lists if path]
-        if len(present) == len(lists):
-            _keep_listed(found, domain, present)
-        elif present:
+        files = [path for path in lists if path]
+        if len(files) == len(lists):
+            listed[domain] = _paths_in(files)
+            if absent := sorted(listed[domain] - present):
+                found.warnings.append(
+                    f"The lists of {domain} name {counted(len(absent), 'absent image')}: "
+                    f"{some(absent)}"
+                )
+        elif files:
             found.warnings.append(
-                f"{present[0]} is not used: it takes both {domain}_train.txt and "
+                f"{files[0]} is not used: it takes both {domain}_train.txt and "
                 f"{domain}_test.txt to tell the duplicates."
             )
+    found.rows = [
+        row for row in found.rows if row.domain not in listed or row.path in listed[row.domain]
+    ]
     return found
 
 
@@ -39,15 +49,10 @@ def _find(name: str, root: Path) -> Path | None:
     return next((place for place in places if place.is_file()), None)
 
 
-def _keep_listed(found: Found, domain: str, lists: list[Path]) -> None:
-    listed = {
+def _paths_in(lists: list[Path]) -> set[str]:
+    return {
         line.rsplit(maxsplit=1)[0]
         for path in lists
         for line in path.read_text("utf-8-sig", "surrogateescape").splitlines()
         if line.strip()
     }
-    found.rows = [row for row in found.rows if row.domain != domain or row.path in listed]
-    if absent := sorted(listed.difference(row.path for row in found.rows)):
-        found.warnings.append(
-            f"The lists of {domain} name {counted(len(absent), 'absent image')}: {some(absent)}"
-        )
