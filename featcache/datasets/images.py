@@ -7,6 +7,7 @@ whole range. "plain" is DomainBed's `convert("RGB")`.
 
 import io
 import logging
+import os
 import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -119,6 +120,13 @@ def read_picture(path: Path, canvas_size: int, decoding: Decoding) -> Picture:
 @contextmanager
 def opened(path: Path) -> Iterator[BinaryIO]:
     """Open an image file; whatever then goes wrong becomes an error that names it."""
+    with opened_with_status(path) as (file, _):
+        yield file
+
+
+@contextmanager
+def opened_with_status(path: Path) -> Iterator[tuple[BinaryIO, os.stat_result]]:
+    """The status is from before the read, so that a write during it shows as a change later."""
     try:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):
@@ -127,7 +135,8 @@ def opened(path: Path) -> Iterator[BinaryIO]:
             raise ValueError("the file is empty")
         with path.open("rb", buffering=0) as file:
             # One read spares the threads many turns at the interpreter's lock.
-            yield io.BytesIO(file.read()) if status.st_size < _READ_AT_ONCE else file
+            is_small = status.st_size < _READ_AT_ONCE
+            yield (io.BytesIO(file.read()) if is_small else file), status
     except Exception as error:  # damaged files make Pillow raise nearly every kind
         raise UnreadableImageError(path, _reason(error)) from error
 

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -20,6 +21,7 @@ from featcache.datasets.images import (
     decode,
     is_deep,
     opened,
+    opened_with_status,
 )
 from featcache.datasets.index import FILE_FACTS, Decoding, Index, Listing
 from featcache.datasets.layouts.file_names import loose_path
@@ -100,22 +102,24 @@ def changes(index: Index, listing: Listing) -> list[str]:
 
     Nor is a file that the version which made the index could not read. A warning names it.
     """
-    before, now = set(index.paths), set(listing.paths)
-    added, removed = now - before - set(index.skipped), before - now
-    overlooked = _overlooked(index, listing, added)
-    if added - overlooked or removed:
-        return _lines("added", added - overlooked) + _lines("removed", removed)
+    skipped = set(index.skipped)
+    skipped_rows = [row for row, path in enumerate(listing.paths) if path in skipped]
+    overlooked: set[str] = set()
+    relabelled: set[str] = set()
+    # Sets of half a million paths take seconds, and mostly there is no difference to name.
+    if not _has_same_rows(index, listing.without(skipped_rows)):
+        before, now = set(index.paths), set(listing.paths)
+        added, removed = now - before - skipped, before - now
+        overlooked = _overlooked(index, listing, added)
+        if added - overlooked or removed:
+            return _lines("added", added - overlooked) + _lines("removed", removed)
+        relabelled = {path for path, *_ in set(_labels(index)) ^ set(_labels(listing))} & before
 
-    relabelled = {path for path, *_ in set(_labels(index)) ^ set(_labels(listing))} & before
     repaired: set[str] = set()
-    for path in now.intersection(index.skipped):
+    for path in {listing.paths[row] for row in skipped_rows}:
         if isinstance(outcome := _read_facts(listing, path), _Examined):
             (overlooked if outcome.is_newly_readable else repaired).add(path)
-    touched = [
-        row
-        for row, path in enumerate(index.paths)
-        if not _is_untouched(listing.root / path, index.files[row])
-    ]
+    touched = np.flatnonzero(~_are_untouched(listing.root, index.paths, index.files)).tolist()
     rehashed = map_rows(
         lambda row: _has_hash(listing.root / index.paths[row], index.files[row]["hash"]),
         touched,
@@ -146,6 +150,20 @@ def dark_images(index: Index) -> list[str]:
                 return []
             dark.append(path)
     return dark
+
+
+def _has_same_rows(index: Index, listing: Listing) -> bool:
+    if index.parts is None or listing.parts is None:
+        has_same_parts = index.parts is listing.parts
+    else:
+        has_same_parts = np.array_equal(index.parts, listing.parts)
+    return (
+        has_same_parts
+        and (index.domains, index.classes) == (listing.domains, listing.classes)
+        and np.array_equal(index.domain_ids, listing.domain_ids)
+        and np.array_equal(index.labels, listing.labels)
+        and index.paths == listing.paths
+    )
 
 
 def _overlooked(index: Index, listing: Listing, added: set[str]) -> set[str]:
@@ -197,10 +215,8 @@ def _read_facts(listing: Listing, relative: str) -> _Examined | str:
     """A file's facts, or why it cannot be read."""
     if relative in listing.unresolved:
         return listing.unresolved[relative]
-    path = listing.root / relative
     try:
-        with opened(path) as file:
-            status = path.stat()  # first, so that a write during the read shows as a change later
+        with opened_with_status(listing.root / relative) as (file, status):
             # At an eighth of its size a JPEG is still read to its end, in a fraction of the time.
             picture = decode(file, listing.decoding, at_least=1)
             size, levels = (picture.width, picture.height), picture.levels()
@@ -224,19 +240,26 @@ def _has_hash(path: Path, expected: NDArray[np.uint8]) -> bool:
 
 def _untouched(index: Index, listing: Listing, rows: list[int]) -> Iterator[tuple[int, np.void]]:
     known_rows = {path: row for row, path in enumerate(index.paths)}
-    for row in rows:
-        if (known_row := known_rows.get(listing.paths[row])) is not None:
-            facts = index.files[known_row]
-            if _is_untouched(listing.root / listing.paths[row], facts):
-                yield row, facts
+    rows = [row for row in rows if listing.paths[row] in known_rows]
+    paths = [listing.paths[row] for row in rows]
+    files = index.files[[known_rows[path] for path in paths]]
+    return compress(zip(rows, files, strict=True), _are_untouched(listing.root, paths, files))
 
 
-def _is_untouched(path: Path, facts: np.void) -> bool:
-    try:
-        status = path.stat()
-    except OSError:
-        return False
-    return (status.st_size, status.st_mtime_ns) == (int(facts["size"]), int(facts["modified_ns"]))
+def _are_untouched(root: Path, paths: list[str], files: NDArray[np.void]) -> NDArray[np.bool_]:
+    """Whether each file still has the size and the time that `files` gives."""
+    prefix = os.path.join(root, "")  # noqa: PTH118
+
+    def is_untouched(path: str, size: int, modified_ns: int) -> bool:
+        try:
+            # Making a `Path` takes longer than the system call.
+            status = os.stat(prefix + path)  # noqa: PTH116
+        except OSError:
+            return False
+        return status.st_size == size and status.st_mtime_ns == modified_ns
+
+    sizes, times = files["size"].tolist(), files["modified_ns"].tolist()
+    return np.fromiter(map(is_untouched, paths, sizes, times), bool, len(paths))
 
 
 def _labels(listing: Listing) -> Iterator[tuple[str, str, str, int | None]]:

@@ -1,3 +1,4 @@
+import io
 import os
 import shutil
 from dataclasses import replace
@@ -6,6 +7,7 @@ import numpy as np
 import pytest
 import xxhash
 
+from featcache.datasets import indexer
 from featcache.datasets.indexer import changes, index_dataset
 from featcache.errors import DatasetError
 from tests.datasets import miniatures
@@ -128,3 +130,43 @@ def test_a_new_label_is_a_change(tmp_path):
     index = index_dataset(listed(table))
     table.write_text(table.read_text().replace("cat-1.png,field,cat", "cat-1.png,field,ant"))
     assert changes(index, listed(table)) == ["relabelled: pictures/field-cat-1.png"]
+
+
+def test_a_renamed_class_is_a_change_though_its_number_stays(tmp_path):
+    table = miniatures.spreadsheet(tmp_path)
+    index = index_dataset(listed(table))
+    table.write_text(table.read_text().replace(",cat\n", ",cats\n"))
+    np.testing.assert_array_equal(listed(table).labels, index.labels)
+    assert changes(index, listed(table)) == [
+        f"relabelled: {path}" for path in sorted(index.paths) if "cat" in path
+    ]
+
+
+def test_a_row_that_moves_to_another_part_of_the_split_is_a_change(tmp_path):
+    listing = listed(miniatures.camelyon17(tmp_path))
+    index, parts = index_dataset(listing), listing.parts.copy()
+    parts[0] = (parts[0] + 1) % 3
+    assert changes(index, replace(listing, parts=parts)) == [f"relabelled: {listing.paths[0]}"]
+    assert len(changes(index, replace(listing, parts=None))) == len(index)
+
+
+def test_an_unchanged_dataset_is_not_compared_label_by_label(spoilt, monkeypatch):
+    index = index_dataset(listed(spoilt), skip_unreadable=True)
+    monkeypatch.delattr(indexer, "_labels")
+    assert changes(index, listed(spoilt)) == []
+
+
+def test_a_write_just_after_a_file_is_read_shows_as_a_change(root, monkeypatch):
+    listing, other = listed(root), encoded(noise("other", (7, 7)))
+    path = root / listing.paths[0]
+    first, in_memory = path.read_bytes(), io.BytesIO
+
+    def overwriting(content):
+        if content == first:
+            path.write_bytes(other)
+        return in_memory(content)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(io, "BytesIO", overwriting)
+        index = index_dataset(listing)
+    assert changes(index, listed(root)) == [f"changed: {listing.paths[0]}"]
