@@ -1,13 +1,13 @@
 """Time and memory of listing and indexing trees of tiny images, to show that both grow linearly.
 
-python benchmarks/indexing.py 60000 600000
+python -m benchmarks.indexing 60000 600000
 """
 
 import argparse
 import io
 import multiprocessing
+import os
 import resource
-import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -15,6 +15,7 @@ from pathlib import Path
 
 from PIL import Image
 
+from benchmarks.figures import peak_memory
 from featcache.datasets.indexer import index_dataset
 from featcache.datasets.sources import list_dataset
 
@@ -35,20 +36,34 @@ def plant(root: Path, images: int) -> None:
         (folders[number % len(folders)] / f"image_{number:07}.png").write_bytes(buffer.getvalue())
 
 
-def measure(root: Path) -> str:
+def _measure_here(root: Path) -> dict[str, float]:
     started = time.perf_counter()
-    started_cpu = time.process_time()
-    listing = list_dataset(str(root), root)
+    before = resource.getrusage(resource.RUSAGE_SELF)
+    listing = list_dataset(str(root), root, quiet=True)
     listed = time.perf_counter()
     index = index_dataset(listing)
     indexed = time.perf_counter()
-    cpu = time.process_time() - started_cpu
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    megabytes = peak / 1e6 if sys.platform == "darwin" else peak * 1024 / 1e6
-    return (
-        f"| {len(index):,} | {listed - started:.1f} s | {indexed - listed:.1f} s "
-        f"| {cpu:.1f} s | {megabytes:.0f} MB |"
-    )
+    after = resource.getrusage(resource.RUSAGE_SELF)
+    return {
+        "files": len(index),
+        "listing_seconds": listed - started,
+        "indexing_seconds": indexed - listed,
+        "cpu_seconds": after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime,
+        "disk_read_bytes": 512 * (after.ru_inblock - before.ru_inblock),
+        "peak_bytes": peak_memory(),
+    }
+
+
+def measure(root: Path) -> dict[str, float]:
+    """In a fresh process, so that the peak is this tree's own."""
+    from benchmarks.synthetic_cache import evict  # with torch, which that process must not load
+
+    # Or a small tree would be read from the page cache, and a large one from the disk.
+    os.sync()
+    for path in root.glob("*/*/*"):
+        evict(path)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(_measure_here, root).result()
 
 
 def main() -> None:
@@ -58,9 +73,13 @@ def main() -> None:
     for images in parser.parse_args().images:
         with tempfile.TemporaryDirectory() as folder:
             plant(Path(folder), images)
-            # A fresh process, so that the peak is this size's own.
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                print(process.submit(measure, Path(folder)).result(), flush=True)
+            figures = measure(Path(folder))
+        print(
+            f"| {figures['files']:,} | {figures['listing_seconds']:.1f} s "
+            f"| {figures['indexing_seconds']:.1f} s | {figures['cpu_seconds']:.1f} s "
+            f"| {figures['peak_bytes'] / 1e6:.0f} MB |",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":
