@@ -12,11 +12,17 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
+from torch.nn import functional as F
 
 from featcache.errors import DcclError
 from tests.pictures import write_dataset
 from trainer import Predictor
-from trainer.runs.calibration import Calibration, calibration_error
+from trainer.runs.calibration import (
+    Calibration,
+    _smoothed_loss,
+    calibration_error,
+    calibration_errors,
+)
 from trainer.runs.model_file import load_model, save_model
 
 
@@ -27,7 +33,7 @@ def test_the_temperature_undoes_a_scaling_of_honest_logits(seed, scale):
     labels = torch.multinomial(logits.softmax(dim=1), 1, generator=generator)[:, 0]
     fitted = Calibration.fitted(scale * logits, labels)
     assert fitted.temperature == pytest.approx(scale, rel=0.1)
-    assert calibration_error(fitted.confidences(scale * logits), labels) < 0.04
+    assert calibration_errors(fitted, scale * logits, labels)["error_after"] < 0.04
     rejected = (scale * logits).amax(dim=1) < fitted.threshold(0.05)
     assert rejected.double().mean() == pytest.approx(0.05, abs=1e-3)
 
@@ -40,8 +46,24 @@ def test_a_few_right_answers_make_no_model_certain():
 
 def test_the_calibration_error_by_hand():
     stated = torch.tensor([0.9, 0.9, 0.55, 0.55])
-    probabilities, labels = torch.stack([stated, 1 - stated], dim=1), torch.tensor([0, 1, 0, 0])
-    assert calibration_error(probabilities, labels) == pytest.approx((0.4 + 0.45) / 2)
+    is_right = torch.tensor([True, False, True, True])
+    assert calibration_error(stated, is_right) == pytest.approx((0.4 + 0.45) / 2)
+
+
+@pytest.mark.parametrize("shape", [(1, 2), (37, 7), (4097, 3), (9000, 345)])
+def test_calibrating_in_pieces_changes_no_digit(shape):
+    generator = torch.Generator().manual_seed(0)
+    logits = 4 * torch.randn(shape, generator=generator)
+    labels = torch.randint(shape[1], shape[:1], generator=generator)
+    smoothing = 1 / (len(labels) + 2)
+    for temperature in (0.05, 0.7, 1.3, 40):
+        whole = F.cross_entropy(logits / temperature, labels, label_smoothing=smoothing)
+        assert _smoothed_loss(logits, labels, temperature, smoothing) == whole.item()
+
+        calibration = Calibration(temperature, [])
+        stated, predictions = calibration.confidences(logits).max(dim=1)
+        errors = calibration_errors(calibration, logits, labels)
+        assert errors["error_after"] == calibration_error(stated, predictions == labels)
 
 
 def test_a_run_reports_the_errors_of_its_saved_model(dccl, learnt):

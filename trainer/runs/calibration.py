@@ -1,6 +1,7 @@
 """What source validation says of a model's answers: how far to trust one, and when to give none."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
@@ -13,6 +14,7 @@ from torch.nn import functional as F
 _BINS = 15
 _QUANTILES = 1001
 _TEMPERATURES = (1e-2, 1e2)
+_ROWS_AT_ONCE = 4096  # one copy of DomainNet's validation logits is 150 MB
 
 
 @dataclass(frozen=True)
@@ -44,24 +46,44 @@ def _best_temperature(logits: Tensor, labels: Tensor) -> float:
     logits, doubt = logits.float(), 1 / (len(labels) + 2)
 
     def loss(log_temperature: float) -> float:
-        scaled = logits / math.exp(log_temperature)
-        return F.cross_entropy(scaled, labels, label_smoothing=doubt).item()
+        return _smoothed_loss(logits, labels, math.exp(log_temperature), doubt)
 
     return math.exp(minimize_scalar(loss, bounds=np.log(_TEMPERATURES), method="bounded").x)
+
+
+def _smoothed_loss(logits: Tensor, labels: Tensor, temperature: float, smoothing: float) -> float:
+    """`F.cross_entropy` with label smoothing, in its order of sums, but with no whole copies."""
+    of_label, of_all = torch.empty(len(logits), 1), torch.empty(len(logits))
+    for rows in _pieces(len(logits)):
+        log_probabilities = (logits[rows] / temperature).log_softmax(dim=1)
+        of_label[rows] = log_probabilities.gather(1, labels[rows, None])
+        of_all[rows] = log_probabilities.sum(dim=1)
+    hard, uniform = F.nll_loss(of_label, torch.zeros_like(labels)), -of_all.mean()
+    return ((1 - smoothing) * hard + uniform * (smoothing / logits.shape[1])).item()
 
 
 def calibration_errors(
     calibration: Calibration | None, logits: Tensor, labels: Tensor, prefix: str = ""
 ) -> dict[str, float | None]:
     """Of the probabilities, and of the confidences that the temperature makes of them."""
-    before = calibration_error(logits.softmax(dim=1), labels)
-    after = calibration_error(calibration.confidences(logits), labels) if calibration else None
+
+    def error(probabilities: Callable[[Tensor], Tensor]) -> float:
+        tops = [probabilities(logits[rows]).max(dim=1) for rows in _pieces(len(logits))]
+        stated = torch.cat([top.values for top in tops])
+        predictions = torch.cat([top.indices for top in tops])
+        return calibration_error(stated, predictions == labels)
+
+    before = error(lambda piece: piece.softmax(dim=1))
+    after = error(calibration.confidences) if calibration else None
     return {f"{prefix}error_before": before, f"{prefix}error_after": after}
 
 
-def calibration_error(probabilities: Tensor, labels: Tensor) -> float:
+def calibration_error(stated: Tensor, is_right: Tensor) -> float:
     """ECE: the mean gap between stated and real accuracy, over bins of equal width."""
-    stated, predictions = probabilities.max(dim=1)
     bins = torch.bucketize(stated, torch.linspace(0, 1, _BINS + 1)[1:-1])
-    gaps = torch.bincount(bins, stated.double() - (predictions == labels).double())
-    return gaps.abs().sum().item() / len(labels)
+    gaps = torch.bincount(bins, stated.double() - is_right.double())
+    return gaps.abs().sum().item() / len(stated)
+
+
+def _pieces(count: int) -> list[slice]:
+    return [slice(start, start + _ROWS_AT_ONCE) for start in range(0, count, _ROWS_AT_ONCE)]
