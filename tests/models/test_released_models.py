@@ -1,0 +1,57 @@
+"""Every kind of model that a release wrote still opens, and answers as it did.
+
+`samples` was recorded with the release at commit 92e322e, on the pinned images and weights.
+`first_export` and `first_soup` were made by the one at 6c33e83. The probe was made to name its
+weights by a relative path. Never record them again.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.models import sample_network  # noqa: F401
+from trainer import TrainSettings
+from trainer.config.resolver import resolve
+
+SAMPLES = Path(__file__).with_name("samples")
+PINNED = Path(__file__).parents[1] / "training" / "samples" / "pinned"
+ANSWERS = json.loads((SAMPLES / "answers.json").read_text())
+
+
+@pytest.fixture(autouse=True)
+def _project(_own_folder):
+    shutil.copytree(SAMPLES, ".", dirs_exist_ok=True)
+    shutil.copytree(PINNED / "shapes", "shapes")
+    shutil.copy(PINNED / "weights.safetensors", ".")
+
+
+def close_to(recorded):
+    """Another processor rounds otherwise."""
+    if isinstance(recorded, dict):
+        return {key: close_to(value) for key, value in recorded.items()}
+    if isinstance(recorded, list):
+        return [close_to(value) for value in recorded]
+    return pytest.approx(recorded, rel=1e-3, abs=1e-4) if isinstance(recorded, float) else recorded
+
+
+@pytest.mark.parametrize("name", ANSWERS)
+def test_it_predicts_as_it_did(dccl, name):
+    predictions = dccl("predict", name, "shapes/red", "--json", device="cpu").json
+    assert predictions == close_to(ANSWERS[name]["predict"])
+
+
+@pytest.mark.parametrize("name", ANSWERS)
+def test_it_scores_as_it_did(dccl, name):
+    flags = {} if name == "first_export" else {"unknown": 0.5}  # which needs a calibration
+    scores = dccl("evaluate", name, "--json", dataset="shapes", device="cpu", **flags).json
+    assert scores == close_to(ANSWERS[name]["evaluate"])
+
+
+@pytest.mark.parametrize("name", [name for name in ANSWERS if name != "ensemble"])
+def test_a_warm_start_from_it_keeps_its_name(name):
+    flags = {"dataset": "shapes", "test_domain": "red", "algorithm": "erm", "steps": 1}
+    flags |= {"batch_size": 2, "device": "cpu", "precision": "fp32"}
+    (spec,) = resolve(TrainSettings(init=Path(name), **flags))
+    assert spec.folder.path.name == ANSWERS[name]["warm_start"]
