@@ -16,9 +16,9 @@ from benchmarks.figures import RESULTS, keep
 from featcache.cache.pixels import source_pixels
 from featcache.device.transfer import Placement
 from featcache.stores.table import Rows
-from trainer.inference.images import Images, images_for
-from trainer.inference.model import TrainedModel, open_model
-from trainer.inference.settings import UseSettings
+from trainer.models.images import Images, images_for
+from trainer.models.model import TrainedModel, open_model
+from trainer.models.settings import UseSettings
 
 
 def both_ways(model: TrainedModel, images: Images, groups: Sequence[Rows]) -> dict[str, float]:

@@ -16,11 +16,11 @@ from featcache.cache.build.builder import build_cache
 from featcache.settings import BuildSettings
 from trainer import TrainSettings, train
 from trainer.data.splits import LEAVE_ONE_OUT, Splits
-from trainer.inference.images import images_for
-from trainer.inference.model import open_model
-from trainer.inference.settings import UseSettings
+from trainer.models.images import images_for
+from trainer.models.model import open_model
+from trainer.models.settings import UseSettings
 from trainer.inference.unknowns import with_threshold
-from trainer.runs.calibration import calibration_errors
+from trainer.models.calibration import calibration_errors
 
 HELD_OUT, LEFT_OUT, RATE = "sketch", "dog", 0.05
 NETWORK = {"backbone": "resnet18", "image_size": 112}

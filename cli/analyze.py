@@ -9,7 +9,7 @@ from cli.models import DomainOption, RunArgument
 from cli.options import Answer, given, with_json, with_options
 from cli.terminal import print_table, say
 from featcache.text import counted
-from trainer.inference.settings import UseSettings
+from trainer.models.settings import UseSettings
 
 app = typer.Typer(
     help="Look into an embedding: connectivity, t-SNE, activation maps.", no_args_is_help=True

@@ -9,7 +9,7 @@ import typer
 from cli.options import Answer, given, with_json, with_options
 from cli.terminal import JsonFlag, fits_on_a_line, print_json, print_table, say
 from featcache.text import some
-from trainer.inference.settings import AnswerSettings, UseSettings
+from trainer.models.settings import AnswerSettings, UseSettings
 
 RunArgument = Annotated[
     Path, typer.Argument(help="A finished run's folder, a soup's or an export's.")
@@ -48,7 +48,7 @@ def evaluate(
     """Score a trained model on any dataset or domain, by class and by file too."""
     asked = AnswerSettings(unknown=flags.pop("unknown"))
     settings = UseSettings.from_mapping(given(flags))
-    from trainer.inference import evaluation
+    from trainer.models import evaluate as evaluation
 
     found = evaluation.evaluate(
         run,
@@ -80,7 +80,7 @@ def predict(
     """Label images with a trained model."""
     asked = AnswerSettings(top=flags.pop("top"), unknown=flags.pop("unknown"))
     settings = UseSettings.from_mapping(given(flags))
-    from trainer.inference.predictions import as_csv, cells, predict
+    from trainer.models.predict import as_csv, cells, predict
 
     predictions = predict(run, images, settings, asked)
     if as_json or form is Format.JSON:
@@ -99,7 +99,7 @@ def export(
     onnx: Annotated[bool, typer.Option("--onnx", help="Write model.onnx too.")] = False,
 ) -> Answer:
     """Write a folder that timm loads without dccl."""
-    from trainer.inference.export import export
+    from trainer.models.export import export
 
     written = export(run, dest, onnx=onnx)
     yield written
@@ -121,7 +121,7 @@ def soup(
 ) -> Answer:
     """Combine runs into one model, keeping those that help on source validation."""
     settings = UseSettings.from_mapping(given(flags))
-    from trainer.inference.soup import make_soup
+    from trainer.models.soup import make_soup
 
     made = make_soup(runs, out, settings, ensemble=ensemble)
     yield made
@@ -133,7 +133,7 @@ def soup(
 
 
 def _print_scores(found: dict[str, Any]) -> None:
-    from trainer.inference.evaluation import commonest_mistakes
+    from trainer.models.evaluate import commonest_mistakes
 
     say(
         f"\n{found['dataset']}, {found['part']} images ({found['images']:,}): accuracy "

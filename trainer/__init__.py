@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from trainer.config.settings import TrainSettings
     from trainer.engine.run import train
-    from trainer.inference.predictions import Predictor
+    from trainer.models.predict import Predictor
     from trainer.methods import *  # noqa: F403
 
 __all__ = ["Predictor", "TrainSettings", "train"]
@@ -18,7 +18,7 @@ __all__ += ["Batch", "Encode", "Method", "Needs", "Optimizers", "Recipe", "Sizes
 __all__ += ["Dccl", "DcclPaper", "Erm", "Miro", "Pcl", "SelfContrast", "Swad", "projection_head"]  # noqa: F405
 
 _HOMES = {"TrainSettings": "config.settings", "train": "engine.run"}
-_HOMES["Predictor"] = "inference.predictions"
+_HOMES["Predictor"] = "models.predict"
 
 
 def __getattr__(name: str) -> Any:

@@ -18,7 +18,7 @@ from trainer.analyses import connectivity as module
 from trainer.analyses.cam import activation_maps
 from trainer.analyses.connectivity import connectivity
 from trainer.analyses.sources import Source
-from trainer.runs.model_file import load_model
+from trainer.models.files import load_model
 from trainer.runs.saved_model import SavedModel
 
 

@@ -17,13 +17,13 @@ from torch.nn import functional as F
 from featcache.errors import DcclError
 from tests.pictures import write_dataset
 from trainer import Predictor
-from trainer.runs.calibration import (
+from trainer.models.calibration import (
     Calibration,
     _smoothed_loss,
     calibration_error,
     calibration_errors,
 )
-from trainer.runs.model_file import load_model, save_model
+from trainer.models.files import load_model, save_model
 
 
 @given(st.integers(0, 1000), st.floats(0.3, 5))

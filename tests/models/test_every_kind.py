@@ -8,8 +8,8 @@ import torch
 
 from featcache.device.runtime import Runtime
 from trainer import TrainSettings, train
-from trainer.engine.plain_passes import PlainPasses
-from trainer.runs.model_folders import read_start
+from trainer.models.passes import PlainPasses
+from trainer.models.loader import read_start
 
 
 def probe(cache, **flags):

@@ -15,10 +15,10 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 from timm.models import ResNet
 
-from trainer.inference.export import export
-from trainer.inference.model import open_model
-from trainer.inference.settings import UseSettings
-from trainer.runs.model_folders import read_start
+from trainer.models.export import export
+from trainer.models.model import open_model
+from trainer.models.settings import UseSettings
+from trainer.models.loader import read_start
 
 WITHOUT_DCCL = """
 import json, sys
@@ -184,6 +184,6 @@ def test_export_overwrites_nothing_and_leaves_nothing_when_it_cannot(dccl, learn
         assert not Path("out").exists()  # so a kill here would not block the retry
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr("trainer.inference.export._write_onnx", full)
+    monkeypatch.setattr("trainer.models.export._write_onnx", full)
     assert "No space" in dccl("export", learnt["path"], "out", onnx=True, fails=True).err
     assert not list(Path().iterdir())

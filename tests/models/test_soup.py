@@ -6,10 +6,10 @@ import pytest
 import safetensors.torch
 import torch
 
-from trainer.inference.model import open_model
-from trainer.inference.settings import UseSettings
+from trainer.models.model import open_model
+from trainer.models.settings import UseSettings
 from trainer.runs.folder import RunError
-from trainer.runs.model_folders import read_start
+from trainer.models.loader import read_start
 
 
 @pytest.fixture

@@ -9,10 +9,10 @@ import torch
 from tests.training import sample_network  # noqa: F401
 from trainer.config.resolver import resolve
 from trainer.config.settings import TrainSettings
-from trainer.inference.model import open_model
-from trainer.inference.settings import UseSettings
+from trainer.models.model import open_model
+from trainer.models.settings import UseSettings
 from trainer.runs.folder import RunError, RunFolder
-from trainer.runs.model_file import load_model
+from trainer.models.files import load_model
 
 SAMPLES = Path(__file__).with_name("samples")
 

@@ -16,12 +16,12 @@ from featcache.errors import DatasetError, SettingsError, one_line
 from featcache.stores.table import Rows
 from featcache.text import some
 from trainer.analyses.figures import check_suffix, drawing, wrapped
-from trainer.engine.plain_passes import plain_images
-from trainer.inference.images import images_for
+from trainer.models.passes import plain_images
+from trainer.models.images import images_for
 from trainer.inference.judged import Judged, chosen_rows, class_number
-from trainer.inference.model import TrainedModel, open_model
-from trainer.inference.photos import Photos, image_files
-from trainer.inference.settings import UseSettings
+from trainer.models.model import TrainedModel, open_model
+from trainer.models.photos import Photos, image_files
+from trainer.models.settings import UseSettings
 from trainer.runs.folder import Record
 from trainer.runs.saved_model import SavedModel
 

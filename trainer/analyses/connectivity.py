@@ -13,7 +13,7 @@ from sklearn.metrics import euclidean_distances
 from featcache.errors import DatasetError
 from featcache.text import some
 from trainer.analyses.sources import at_most, open_source
-from trainer.inference.settings import UseSettings
+from trainer.models.settings import UseSettings
 from trainer.runs.folder import Record
 
 log = logging.getLogger(__name__)

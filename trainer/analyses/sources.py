@@ -15,9 +15,9 @@ from featcache.datasets.index import Index
 from featcache.errors import SettingsError
 from featcache.stores.table import Rows
 from trainer.data.splits import Split
-from trainer.inference.images import images_for, open_named_cache
-from trainer.inference.model import open_model
-from trainer.inference.settings import UseSettings
+from trainer.models.images import images_for, open_named_cache
+from trainer.models.model import open_model
+from trainer.models.settings import UseSettings
 from trainer.runs.folder import Record
 
 log = logging.getLogger(__name__)

@@ -19,7 +19,7 @@ from trainer.analyses.figures import check_suffix, drawing, wrapped
 from trainer.analyses.sources import Source, at_most, open_source
 from trainer.analyses.titles import panel_titles
 from trainer.data.splits import named_domain
-from trainer.inference.settings import UseSettings
+from trainer.models.settings import UseSettings
 from trainer.reports.sheet import visible
 from trainer.runs.folder import Record
 

@@ -19,9 +19,9 @@ from trainer.config.spec import RunSpec
 from trainer.data.splits import Split
 from trainer.engine.validation import Scored, Scores, mean_scores
 from trainer.recipe import CHOSEN_DOMAINS
-from trainer.runs.calibration import Calibration, calibration_errors
+from trainer.models.calibration import Calibration, calibration_errors
 from trainer.runs.folder import Record
-from trainer.runs.model_file import save_model
+from trainer.models.files import save_model
 from trainer.runs.saved_model import SavedModel, SavedProbe
 from trainer.runs.seen import Seen
 

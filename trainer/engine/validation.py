@@ -15,7 +15,7 @@ from featcache.datasets.index import Index
 from featcache.device.runtime import Runtime
 from featcache.device.transfer import ReadOnDevice
 from featcache.stores.table import Rows
-from trainer.engine.plain_passes import PlainPasses
+from trainer.models.passes import PlainPasses
 from trainer.methods.base import Method, hook
 
 

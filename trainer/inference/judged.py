@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from featcache.errors import DatasetError, SettingsError
 from featcache.stores.table import Rows
 from trainer.data.splits import named_domain
-from trainer.inference.images import Images
-from trainer.inference.model import Answers, TrainedModel
+from trainer.models.images import Images
+from trainer.models.model import Answers, TrainedModel
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 from featcache.errors import CacheError, DatasetError
-from trainer.inference.images import images_for
-from trainer.inference.model import TrainedModel
-from trainer.inference.settings import UseSettings
-from trainer.runs.calibration import Calibration
+from trainer.models.images import images_for
+from trainer.models.model import TrainedModel
+from trainer.models.settings import UseSettings
+from trainer.models.calibration import Calibration
 from trainer.runs.export_folder import is_export
 from trainer.runs.folder import RunError
 

@@ -11,7 +11,7 @@ from featcache.datasets.index import Decoding, Index
 from featcache.errors import SettingsError
 from trainer.methods.base import Method, Sizes, overrides
 from trainer.methods.pcl import PclClassifier
-from trainer.runs.calibration import Calibration
+from trainer.models.calibration import Calibration
 from trainer.runs.seen import Seen
 
 _ROUNDING = 0.01  # TF32 on a GPU, against fp32 on a CPU

@@ -11,7 +11,7 @@ from PIL import Image
 
 from featcache.datasets.images import read_if_unchanged
 from featcache.errors import one_line
-from trainer.inference.images import Images
+from trainer.models.images import Images
 from trainer.inference.judged import Judged
 from trainer.reports.sheet import percent
 from trainer.runs.folder import Record
@@ -39,7 +39,7 @@ def render_page(
         return {"count": int(among.sum()), "pictures": pictures}
 
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("trainer", "inference"),
+        loader=jinja2.PackageLoader("trainer", "models"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         finalize=one_line,

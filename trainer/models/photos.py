@@ -20,7 +20,7 @@ from featcache.datasets.levels import Flaw
 from featcache.device.runtime import upload
 from featcache.errors import DatasetError
 from featcache.stores.table import Rows
-from trainer.inference.model import TrainedModel
+from trainer.models.model import TrainedModel
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ import torch
 
 from trainer.runs.export_folder import is_export, read_export
 from trainer.runs.folder import Record, RunError, RunFolder
-from trainer.runs.model_file import load_export, load_model
+from trainer.models.files import load_export, load_model
 from trainer.runs.saved_model import SavedModel
 from trainer.runs.seen import trained_domains
 

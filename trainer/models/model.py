@@ -20,13 +20,13 @@ from featcache.device.runtime import Runtime
 from featcache.device.transfer import ReadOnDevice
 from featcache.progress import track
 from featcache.stores.table import Rows
-from trainer.engine.plain_passes import PlainPasses
-from trainer.inference.settings import UseSettings
+from trainer.models.passes import PlainPasses
+from trainer.models.settings import UseSettings
 from trainer.methods.base import hook
-from trainer.runs.calibration import Calibration
+from trainer.models.calibration import Calibration
 from trainer.runs.export_folder import is_export
 from trainer.runs.folder import Record, RunError
-from trainer.runs.model_folders import read_models
+from trainer.models.loader import read_models
 from trainer.runs.saved_model import SavedModel
 
 Domains = NDArray[np.integer]

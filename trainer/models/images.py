@@ -18,8 +18,8 @@ from featcache.device.transfer import Placement, ReadOnDevice
 from featcache.errors import CacheError, DatasetError
 from featcache.stores.table import Rows
 from trainer.data.splits import Split, recorded_split
-from trainer.inference.model import Answers, TrainedModel
-from trainer.inference.settings import UseSettings
+from trainer.models.model import Answers, TrainedModel
+from trainer.models.settings import UseSettings
 from trainer.runs.export_folder import is_export
 from trainer.runs.folder import RunFolder
 from trainer.runs.seen import Seen

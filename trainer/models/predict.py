@@ -12,9 +12,9 @@ import numpy as np
 from PIL import Image
 
 from featcache.errors import DatasetError
-from trainer.inference.model import Answers, TrainedModel, open_model
-from trainer.inference.photos import Photo, Photos, image_files
-from trainer.inference.settings import AnswerSettings, UseSettings
+from trainer.models.model import Answers, TrainedModel, open_model
+from trainer.models.photos import Photo, Photos, image_files
+from trainer.models.settings import AnswerSettings, UseSettings
 from trainer.inference.unknowns import UNKNOWN, with_threshold
 from trainer.reports.formats.csv import inert
 from trainer.runs.folder import Record

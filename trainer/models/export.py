@@ -19,12 +19,12 @@ from featcache.datasets.images import canvas_size
 from featcache.durable import is_vacant, placed_whole
 from featcache.errors import SettingsError
 from featcache.settings import several
-from trainer.inference.model import TrainedModel, open_model
-from trainer.inference.settings import UseSettings
+from trainer.models.model import TrainedModel, open_model
+from trainer.models.settings import UseSettings
 from trainer.methods.pcl import PclClassifier
 from trainer.runs.export_folder import CONFIG, HEAD, HEAD_AS_TRAINED, WEIGHTS
 from trainer.runs.folder import Record, RunError
-from trainer.runs.model_file import additions, save_described
+from trainer.models.files import additions, save_described
 from trainer.runs.saved_model import SavedModel
 
 # An export is for sharing, so it takes nothing from a record that names this machine's folders.

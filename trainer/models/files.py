@@ -19,7 +19,7 @@ from trainer.methods.options import options_of
 from trainer.methods.pcl import PclClassifier
 from trainer.methods.registry import METHODS, find_method
 from trainer.recipe import LATER_FIELDS, Recipe
-from trainer.runs.calibration import Calibration
+from trainer.models.calibration import Calibration
 from trainer.runs.checkpoint import checksum, save_tensors
 from trainer.runs.export_folder import HEAD, WEIGHTS, ExportFolder
 from trainer.runs.folder import FORMAT_VERSION, Record, RunError, refuse_newer

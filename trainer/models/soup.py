@@ -23,12 +23,12 @@ from trainer.data.labels import without_label
 from trainer.data.splits import OFFICIAL
 from trainer.engine.outcome import calibrate, held_out_line
 from trainer.engine.validation import Scores, mean_scores, scores_of
-from trainer.inference.images import Images, images_for, seen_by
-from trainer.inference.model import Answers, TrainedModel, open_model, pooled
-from trainer.inference.settings import UseSettings
+from trainer.models.images import Images, images_for, seen_by
+from trainer.models.model import Answers, TrainedModel, open_model, pooled
+from trainer.models.settings import UseSettings
 from trainer.runs.export_folder import is_export
 from trainer.runs.folder import Record, RunError, RunFolder
-from trainer.runs.model_file import save_model
+from trainer.models.files import save_model
 from trainer.runs.saved_model import SavedModel
 
 log = logging.getLogger(__name__)

@@ -13,15 +13,15 @@ from featcache.durable import write_whole
 from featcache.errors import SettingsError
 from featcache.text import counted, some
 from trainer.engine.validation import macro_f1
-from trainer.inference.images import images_for, seen_by
+from trainer.models.images import images_for, seen_by
 from trainer.inference.judged import Judged, chosen_rows
-from trainer.inference.model import open_model
-from trainer.inference.page import render_page
-from trainer.inference.predictions import as_csv, predictions_of
-from trainer.inference.settings import UseSettings
+from trainer.models.model import open_model
+from trainer.models.page import render_page
+from trainer.models.predict import as_csv, predictions_of
+from trainer.models.settings import UseSettings
 from trainer.inference.unknowns import with_threshold
 from trainer.reports.sheet import percent
-from trainer.runs.calibration import calibration_errors
+from trainer.models.calibration import calibration_errors
 from trainer.runs.folder import Record
 from trainer.runs.seen import trained_domains
 
