@@ -17,11 +17,12 @@ from featcache.cache.pixels import source_pixels
 from featcache.device.transfer import Placement
 from featcache.stores.table import Rows
 from trainer.models.images import Images, images_for
-from trainer.models.model import TrainedModel, open_model
+from trainer.models.loader import load_model
+from trainer.models.model import Model
 from trainer.models.settings import UseSettings
 
 
-def both_ways(model: TrainedModel, images: Images, groups: Sequence[Rows]) -> dict[str, float]:
+def both_ways(model: Model, images: Images, groups: Sequence[Rows]) -> dict[str, float]:
     """Accuracies are means over the groups, as a run's validation is over its sources."""
     index = images.index
     # A canvas of the input's own size is rendered unchanged.
@@ -51,7 +52,7 @@ def main(words: Sequence[str]) -> None:
     options = parser.parse_args(words)
     figures = {}
     for run in options.runs:
-        model = open_model(run, UseSettings())
+        model = load_model(run, UseSettings())
         images = images_for(model, UseSettings())
         figures[run.name] = {
             "validation": both_ways(model, images, images.split.validation),

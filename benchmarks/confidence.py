@@ -16,11 +16,11 @@ from featcache.cache.build.builder import build_cache
 from featcache.settings import BuildSettings
 from trainer import TrainSettings, train
 from trainer.data.splits import LEAVE_ONE_OUT, Splits
-from trainer.models.images import images_for
-from trainer.models.model import open_model
-from trainer.models.settings import UseSettings
-from trainer.inference.unknowns import with_threshold
 from trainer.models.calibration import calibration_errors
+from trainer.models.images import images_for
+from trainer.models.loader import load_model
+from trainer.models.predict import with_threshold
+from trainer.models.settings import UseSettings
 
 HELD_OUT, LEFT_OUT, RATE = "sketch", "dog", 0.05
 NETWORK = {"backbone": "resnet18", "image_size": 112}
@@ -45,7 +45,8 @@ def auroc(known, unknown):
 @torch.no_grad()
 def measure(run, dataset):
     settings = UseSettings(device="cpu")
-    model, calibration = with_threshold(open_model(Path(run["path"]), settings), settings)
+    model, threshold = with_threshold(load_model(Path(run["path"]), settings), settings, RATE)
+    calibration = model.calibration
     own, whole = images_for(model, settings), images_for(model, UseSettings(dataset=str(dataset)))
     # The left-out class is divided as it would have been, had it been there.
     split = Splits(whole.index, LEAVE_ONE_OUT, run["seed"]).holding_out(HELD_OUT)
@@ -59,22 +60,22 @@ def measure(run, dataset):
         rows = np.sort(np.hstack(getattr(own.split, part)))
         others = np.intersect1d(np.hstack(getattr(split, part)), left_out)
         embeddings = embed(own, rows), embed(whole, others)
-        logits, strange = map(model.members[0].classifier, embeddings)
+        logits, unknown_logits = map(model.network.classifier, embeddings)
         labels = torch.from_numpy(own.index.labels[rows]).long()
-        known, unknown = logits.amax(dim=1), strange.amax(dim=1)
+        known, unknown = logits.amax(dim=1), unknown_logits.amax(dim=1)
         figures[part] = {
             "known_images": len(rows),
             "unknown_images": len(others),
             "accuracy": (logits.argmax(dim=1) == labels).double().mean().item(),
             **calibration_errors(calibration, logits, labels),
             "auroc": auroc(known, unknown),
-            "known_rejected": (known < calibration.threshold(RATE)).double().mean().item(),
-            "unknown_rejected": (unknown < calibration.threshold(RATE)).double().mean().item(),
+            "known_rejected": (known < threshold).double().mean().item(),
+            "unknown_rejected": (unknown < threshold).double().mean().item(),
         }
         if part == "validation":  # the two scores are never compared on the held-out domain
             trained = F.normalize(embed(own, np.sort(np.hstack(own.split.train))))
             nearest = [
-                (F.normalize(one) @ trained.T).topk(max(NEIGHBOURS))[0] for one in embeddings
+                (F.normalize(group) @ trained.T).topk(max(NEIGHBOURS))[0] for group in embeddings
             ]
             figures[part]["auroc_by_distance_to_neighbour"] = {
                 k: auroc(*(cosines[:, k - 1] for cosines in nearest)) for k in NEIGHBOURS

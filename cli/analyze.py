@@ -27,11 +27,12 @@ def connectivity(source: Annotated[Path, typer.Argument(help=_SOURCE)], **flags:
     settings = UseSettings.from_mapping(given(flags))
     from trainer.analyses.connectivity import analyze_connectivity
 
-    found = analyze_connectivity(source, settings)
-    yield found
-    say(f"\nThe {found['embedding']} embedding of {found['dataset']}", "bold")
-    print_table(["class", "connectivity"], [[k, f"{v:.2f}"] for k, v in found["by_class"].items()])
-    say(f"Mean {found['mean']:.2f}, maximum {found['max']:.2f}. Lower is better.")
+    result = analyze_connectivity(source, settings)
+    yield result
+    say(f"\nThe {result['embedding']} embedding of {result['dataset']}", "bold")
+    rows = [[name, f"{value:.2f}"] for name, value in result["by_class"].items()]
+    print_table(["class", "connectivity"], rows)
+    say(f"Mean {result['mean']:.2f}, maximum {result['max']:.2f}. Lower is better.")
 
 
 @app.command()

@@ -8,7 +8,7 @@ import typer
 
 from cli.options import Answer, given, with_json, with_options
 from cli.terminal import JsonFlag, fits_on_a_line, print_json, print_table, say
-from featcache.text import some
+from featcache.text import percent, some
 from trainer.models.settings import AnswerSettings, UseSettings
 
 RunArgument = Annotated[
@@ -22,7 +22,7 @@ _WIDEST_MATRIX = 12
 _MISTAKES_SHOWN = 15
 
 
-class Format(StrEnum):
+class PredictionFormat(StrEnum):
     TABLE = "table"
     CSV = "csv"
     JSON = "json"
@@ -48,9 +48,9 @@ def evaluate(
     """Score a trained model on any dataset or domain, by class and by file too."""
     asked = AnswerSettings(unknown=flags.pop("unknown"))
     settings = UseSettings.from_mapping(given(flags))
-    from trainer.models import evaluate as evaluation
+    from trainer.models.evaluate import evaluate, remarks
 
-    found = evaluation.evaluate(
+    evaluation = evaluate(
         run,
         settings,
         domain,
@@ -59,12 +59,13 @@ def evaluate(
         predictions=predictions,
         page=out,
     )
-    yield found
-    if found["images"]:
-        _print_scores(found)
-    for sentence in evaluation.remarks(found):
+    yield evaluation
+    if evaluation["images"]:
+        _print_scores(evaluation)
+    for sentence in remarks(evaluation):
         say(sentence)
-    if written := [str(path) for path in (predictions, out) if path]:
+    written = [str(path) for path in (predictions, out) if path]
+    if written:
         say(f"Wrote {some(written)}")
 
 
@@ -73,7 +74,9 @@ def evaluate(
 def predict(
     run: RunArgument,
     images: Annotated[list[Path], typer.Argument(help="Image files, or folders of them.")],
-    form: Annotated[Format, typer.Option("--format", case_sensitive=False)] = Format.TABLE,
+    form: Annotated[
+        PredictionFormat, typer.Option("--format", case_sensitive=False)
+    ] = PredictionFormat.TABLE,
     as_json: JsonFlag = False,
     **flags: Any,
 ) -> None:
@@ -83,12 +86,12 @@ def predict(
     from trainer.models.predict import as_csv, cells, predict
 
     predictions = predict(run, images, settings, asked)
-    if as_json or form is Format.JSON:
+    if as_json or form is PredictionFormat.JSON:
         print_json(predictions)
-    elif form is Format.CSV:
+    elif form is PredictionFormat.CSV:
         print(as_csv(predictions), end="")
     else:
-        rows = [cells(one, digits=3) for one in predictions]
+        rows = [cells(line, digits=3) for line in predictions]
         print_table(list(predictions[0]), rows, text_columns=2)
 
 
@@ -126,34 +129,38 @@ def soup(
     made = make_soup(runs, out, settings, ensemble=ensemble)
     yield made
     score = f"val_{made['metric']}"
-    rows = [[one["path"], _percent(one[score]), "yes" * one["chosen"], ""] for one in made["runs"]]
+    rows = [
+        [run["path"], _percent(run[score]), "yes" if run["chosen"] else "", ""]
+        for run in made["runs"]
+    ]
     whole = [made["algorithm"], _percent(made[score]), "", _percent(made[f"test_{made['metric']}"])]
     print_table(["", "validation %", "chosen", "test %"], [*rows, whole])
     say(f"Wrote {out}. Give it to `dccl evaluate` or `dccl predict`, as you would a run.")
 
 
-def _print_scores(found: dict[str, Any]) -> None:
+def _print_scores(evaluation: dict[str, Any]) -> None:
     from trainer.models.evaluate import commonest_mistakes
 
     say(
-        f"\n{found['dataset']}, {found['part']} images ({found['images']:,}): accuracy "
-        f"{_percent(found['accuracy'])}%, macro F1 {_percent(found['macro_f1'])}",
+        f"\n{evaluation['dataset']}, {evaluation['part']} images ({evaluation['images']:,}): "
+        f"accuracy {_percent(evaluation['accuracy'])}%, "
+        f"macro F1 {_percent(evaluation['macro_f1'])}",
         "bold",
     )
-    if len(found["by_domain"]) > 1:
-        say(f"The mean over domains is {_percent(found['mean_domain_accuracy'])}%.")
+    if len(evaluation["by_domain"]) > 1:
+        say(f"The mean over domains is {_percent(evaluation['mean_domain_accuracy'])}%.")
     for kind in ("domain", "class"):
         print_table(
             [kind, "images", "accuracy %"],
             [
-                [name, f"{one['images']:,}", _percent(one["accuracy"])]
-                for name, one in found[f"by_{kind}"].items()
+                [name, f"{group['images']:,}", _percent(group["accuracy"])]
+                for name, group in evaluation[f"by_{kind}"].items()
             ],
         )
-    if len(found["classes"]) <= _WIDEST_MATRIX:
-        _print_confusion(found["classes"], found["confusion"])
+    if len(evaluation["classes"]) <= _WIDEST_MATRIX:
+        _print_confusion(evaluation["classes"], evaluation["confusion"])
     else:
-        mistakes = commonest_mistakes(found, _MISTAKES_SHOWN)
+        mistakes = commonest_mistakes(evaluation, _MISTAKES_SHOWN)
         print_table(["true", "taken for", "images"], mistakes, text_columns=2)
         say("These are the commonest mistakes. --json gives the whole confusion matrix.")
 
@@ -168,4 +175,4 @@ def _print_confusion(classes: list[str], confusion: list[list[int]]) -> None:
 
 
 def _percent(share: float | None) -> str:
-    return "-" if share is None else f"{100 * share:.1f}"
+    return "-" if share is None else percent(share)

@@ -2,6 +2,7 @@
 
 import ast
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -34,9 +35,9 @@ BOTTOM_UP = [
     *(f"featcache.{name}" for name in ["cache", "anchors", "dataset"]),
     *(
         f"trainer.{name}"
-        for name in ["recipe", "losses", "methods", "data", "runs", "config", "engine"]
+        for name in ["recipe", "losses", "methods", "data", "runs", "models", "config", "engine"]
     ),
-    *(f"trainer.{name}" for name in ["jobs", "reports", "sweeps", "inference", "analyses"]),
+    *(f"trainer.{name}" for name in ["jobs", "reports", "sweeps", "analyses"]),
     "cli",
 ]
 
@@ -67,6 +68,13 @@ def test_only_processes_of_our_own_tune_the_allocator():
     pairs = [pair for package in ("featcache", "trainer", "cli") for pair in imports(package)]
     users = {module for module, imported in pairs if imported.endswith(".allocator")}
     assert users == {"cli.main", "trainer.jobs.process", "featcache.cluster"}
+
+
+def test_training_imports_nothing_that_only_pages_and_clusters_need():
+    program = "import sys, trainer.engine.run; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True).split()
+    assert "trainer.models.loader" in loaded
+    assert not {"jinja2", "sklearn", "matplotlib", "dask"}.intersection(loaded)
 
 
 def test_training_leaves_the_process_as_it_was(shared_cache, brief):

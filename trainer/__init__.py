@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from trainer.config.settings import TrainSettings
     from trainer.engine.run import train
-    from trainer.models.predict import Predictor
     from trainer.methods import *  # noqa: F403
+    from trainer.models.predict import Predictor
 
 __all__ = ["Predictor", "TrainSettings", "train"]
 __all__ += ["Batch", "Encode", "Method", "Needs", "Optimizers", "Recipe", "Sizes", "option"]  # noqa: F405

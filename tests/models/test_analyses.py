@@ -14,12 +14,12 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from featcache.backbones.backbone import Backbone, load_backbone
+from tests.models.loading import load
 from trainer.analyses import connectivity as module
 from trainer.analyses.cam import activation_maps
 from trainer.analyses.connectivity import connectivity
-from trainer.analyses.sources import Source
-from trainer.models.files import load_model
-from trainer.runs.saved_model import SavedModel
+from trainer.analyses.embedders import Embedder
+from trainer.models.model import Network
 
 
 def slow_connectivity(points):
@@ -52,8 +52,8 @@ def test_a_caches_connectivity_runs_no_network(dccl, shared_cache, learnt, monke
 def test_a_huge_class_is_sampled_and_a_tiny_one_left_out(dccl, monkeypatch):
     labels = np.repeat([0, 1], [200_000, 2])
     index = SimpleNamespace(name="synthetic", classes=("huge", "tiny"), labels=labels)
-    source = Source("synthetic", index, lambda rows: np.random.rand(len(rows), 2048))
-    monkeypatch.setattr(module, "open_source", lambda *_: source)
+    source = Embedder("synthetic", index, lambda rows: np.random.rand(len(rows), 2048))
+    monkeypatch.setattr(module, "open_embedder", lambda *_: source)
     tracemalloc.start()
     outcome = dccl("analyze", "connectivity", "anything", "--json")
     _, peak = tracemalloc.get_traced_memory()
@@ -91,26 +91,26 @@ def test_a_folder_of_caches_is_refused_with_one_of_them(dccl, shared_cache):
 
 
 def test_a_small_image_is_mapped_on_an_earlier_tap(learnt):
-    model = load_model(learnt["path"] / "model.safetensors", torch.device("cpu"))
-    _, heat = activation_maps(model, torch.rand(3, 3, 32, 32))
+    network = load(learnt["path"]).network
+    _, heat = activation_maps(network, torch.rand(3, 3, 32, 32))
     assert heat.shape == (3, 4, 4)
     assert heat.flatten(1).std(dim=1).sum() > 0
 
 
 def test_a_resnets_map_is_its_classifiers_weights_on_the_last_tap(learnt):
-    model = load_model(learnt["path"] / "model.safetensors", torch.device("cpu"))
+    network = load(learnt["path"]).network
     images = torch.rand(3, 3, 96, 96)
-    predictions, heat = activation_maps(model, images)
-    last = model.backbone(images).maps[-1]
-    expected = (last * model.classifier.weight[predictions][:, None]).sum(dim=2).relu() / 9
+    predictions, heat = activation_maps(network, images)
+    last = network.backbone(images).maps[-1]
+    expected = (last * network.classifier.weight[predictions][:, None]).sum(dim=2).relu() / 9
     assert heat.sum() > 0
     torch.testing.assert_close(heat.flatten(1), expected)
 
 
 def test_a_vits_map_covers_its_patches(random_weights):
     backbone = load_backbone("test_vit", 64, random_weights("test_vit"))
-    model = SavedModel(backbone, torch.nn.Linear(backbone.shapes.width, 2), [], "viewer", "erm")
-    _, heat = activation_maps(model, torch.rand(4, 3, 64, 64))
+    network = Network(backbone, torch.nn.Linear(backbone.shapes.width, 2), "erm")
+    _, heat = activation_maps(network, torch.rand(4, 3, 64, 64))
     assert heat.shape == (4, 4, 4)
     assert heat.sum() > 0
 
@@ -119,8 +119,8 @@ def test_a_swins_map_has_its_channels_last():
     name = "swin_tiny_patch4_window7_224"
     network = timm.create_model(name, img_size=96, embed_dim=24, depths=(1,) * 4, num_classes=0)
     backbone = Backbone(name, network, 96)
-    model = SavedModel(backbone, torch.nn.Linear(backbone.shapes.width, 2), [], "viewer", "erm")
-    assert activation_maps(model, torch.rand(2, 3, 96, 96))[1].shape == (2, 3, 3)
+    network = Network(backbone, torch.nn.Linear(backbone.shapes.width, 2), "erm")
+    assert activation_maps(network, torch.rand(2, 3, 96, 96))[1].shape == (2, 3, 3)
 
 
 def test_cam_draws_held_out_images_of_every_class(dccl, learnt):

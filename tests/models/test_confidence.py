@@ -1,7 +1,6 @@
 """Temperature, unknowns, and `trainer.Predictor`."""
 
 import csv
-import dataclasses
 import io
 import shutil
 from pathlib import Path
@@ -15,6 +14,7 @@ from PIL import Image
 from torch.nn import functional as F
 
 from featcache.errors import DcclError
+from tests.models.loading import load
 from tests.pictures import write_dataset
 from trainer import Predictor
 from trainer.models.calibration import (
@@ -23,7 +23,7 @@ from trainer.models.calibration import (
     calibration_error,
     calibration_errors,
 )
-from trainer.models.files import load_model, save_model
+from trainer.models.files import read_file, write_file
 
 
 @given(st.integers(0, 1000), st.floats(0.3, 5))
@@ -79,7 +79,7 @@ def test_a_run_reports_the_errors_of_its_saved_model(dccl, learnt):
 def test_the_held_out_domain_has_no_say_in_the_calibration(trained, shapes, tiny):
     def calibration():
         run = trained(**tiny, cache=None, dataset=shapes, algorithm="erm", seed=8)
-        return load_model(run["path"] / "model.safetensors", torch.device("cpu")).calibration
+        return load(run["path"]).calibration
 
     before = calibration()
     shutil.copytree(
@@ -134,8 +134,9 @@ def test_classes_that_the_model_lacks_are_scored_as_unknowns(dccl, learnt):
 
 def test_a_model_of_the_first_release_claims_no_confidence(dccl, learnt, source):
     old = shutil.copytree(learnt["path"], Path("old"))
-    model = load_model(old / "model.safetensors", torch.device("cpu"))
-    save_model(old / "model.safetensors", dataclasses.replace(model, calibration=None, seen=None))
+    description, tensors = read_file(old / "model.safetensors")
+    del description["calibration"], description["seen"]
+    write_file(old / "model.safetensors", tensors, description)
     expected = dccl("predict", learnt["path"], source, "--json").json
     assert dccl("predict", old, source, "--json").json == [
         one | {"confidence": None} for one in expected

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from featcache.device.runtime import Runtime
+from tests.models.loading import load
 from trainer import TrainSettings, train
 from trainer.models.passes import PlainPasses
-from trainer.models.loader import read_start
 
 
 def probe(cache, **flags):
@@ -42,7 +42,7 @@ def test_several_held_out_domains_are_scored_one_by_one(dccl, trained):
         assert found["mean_domain_accuracy"] == one["test_accuracy"]
         for domain, scores in one["test_by_domain"].items():
             assert found["by_domain"][domain]["accuracy"] == scores["accuracy"]
-        assert read_start(Path(one["path"])).trained_domains == {"blue"}
+        assert load(one["path"]).seen.domains == {"blue"}
 
 
 def test_a_domain_that_a_run_left_aside_is_all_unseen(dccl, trained):
@@ -64,8 +64,8 @@ def test_unlabelled_images_are_never_scored(dccl, trained, shared_cache, source)
         found = dccl("evaluate", one["path"], "--json", dataset=source).json
         assert (found["accuracy"], found["unknown"]) == (one["test_accuracy"], None)
     assert dccl("evaluate", taught["path"], "--json", all_images=True).json["images"] == 36
-    assert [len(read_start(one["path"]).trained_hashes) for one in (plain, taught)] == [20, 32]
-    assert read_start(Path("exported")).record["model_labelled"]
+    assert [len(load(one["path"]).seen.hashes) for one in (plain, taught)] == [20, 32]
+    assert load("exported").is_model_labelled
     assert made["model_labelled"] == made["runs"][1]["chosen"]
     found = dccl("analyze", "connectivity", taught["path"], "--json").json
     assert list(found["by_class"]) == ["disc", "post"]
@@ -76,8 +76,8 @@ def test_unlabelled_images_are_never_scored(dccl, trained, shared_cache, source)
 def test_a_model_remembers_what_its_start_trained_on(dccl, trained, learnt):
     flags = {"train_domain": "green", "algorithm": "erm"}
     later = trained(**flags, init=learnt["path"])["path"]
-    start = read_start(later)
-    assert (start.trained_domains, len(start.trained_hashes)) == ({"blue", "green"}, 30)
+    seen = load(later).seen
+    assert (seen.domains, len(seen.hashes)) == ({"blue", "green"}, 30)
     assert "different models" in dccl("soup", later, trained(**flags)["path"], fails=True).err
 
 

@@ -12,13 +12,10 @@ import onnxruntime
 import pytest
 import torch
 from PIL import Image
-from safetensors.torch import load_file, save_file
 from timm.models import ResNet
 
+from tests.models.loading import load
 from trainer.models.export import export
-from trainer.models.model import open_model
-from trainer.models.settings import UseSettings
-from trainer.models.loader import read_start
 
 WITHOUT_DCCL = """
 import json, sys
@@ -35,7 +32,7 @@ for name in sys.argv[1:]:
 
 
 def own_logits(run, images):
-    return open_model(run["path"], UseSettings(device="cpu"))(images).logits.numpy()
+    return load(run["path"])(images).logits.numpy()
 
 
 def test_timm_alone_gives_the_same_logits(dccl, trained, learnt, tiny, source, random_weights):
@@ -125,27 +122,12 @@ def test_an_export_predicts_and_is_evaluated_as_its_run(dccl, exported, source):
     found = dccl("evaluate", folder, "--json", dataset=source).json
     assert found == dccl("evaluate", run["path"], "--json").json | {"run": str(folder)}
     assert "--dataset or --cache" in dccl("evaluate", folder, fails=True).err
-    start, own = read_start(folder), read_start(run["path"])
-    assert (start.trained_hashes, start.trained_domains) == (own.trained_hashes, {"blue", "green"})
-    assert len(own.trained_hashes) == 30
-    torch.testing.assert_close(start.model.modules().state_dict(), own.model.modules().state_dict())
-
-
-def test_an_export_of_the_first_release_still_predicts(dccl, learnt, source):
-    dccl("export", learnt["path"], "old")
-    config = json.loads(Path("old/config.json").read_text())
-    config["dccl"] = {key: config["dccl"][key] for key in ("decoding", "canvas_size")}
-    Path("old/config.json").write_text(json.dumps(config))
-    weights = {name: one.clone() for name, one in load_file("old/model.safetensors").items()}
-    save_file(weights, "old/model.safetensors", {"format": "pt"})
-    expected = dccl("predict", learnt["path"], source, "--json").json
-    assert dccl("predict", "old", source, "--json").json == [
-        one | {"confidence": None} for one in expected
-    ]
-    assert dccl("evaluate", "old", "--json", dataset=source).json["copies"] is None
-    assert "Name its run" in dccl("predict", "old", source, unknown=0.1, fails=True).err
-    start = read_start(Path("old"))
-    assert (start.trained_hashes, start.trained_domains) == (None, None)
+    model, original = load(folder), load(run["path"])
+    assert model.seen == original.seen
+    assert (len(model.seen.hashes), model.seen.domains) == (30, {"blue", "green"})
+    torch.testing.assert_close(
+        model.network.modules().state_dict(), original.network.modules().state_dict()
+    )
 
 
 def test_an_export_outlives_the_folder_of_its_backbone(dccl, trained, learnt, source):

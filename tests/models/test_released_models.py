@@ -12,8 +12,10 @@ from pathlib import Path
 import pytest
 
 from tests.models import sample_network  # noqa: F401
+from tests.models.loading import load
 from trainer import TrainSettings
 from trainer.config.resolver import resolve
+from trainer.models.model import Seen
 
 SAMPLES = Path(__file__).with_name("samples")
 PINNED = Path(__file__).parents[1] / "training" / "samples" / "pinned"
@@ -55,3 +57,12 @@ def test_a_warm_start_from_it_keeps_its_name(name):
     flags |= {"batch_size": 2, "device": "cpu", "precision": "fp32"}
     (spec,) = resolve(TrainSettings(init=Path(name), **flags))
     assert spec.folder.path.name == ANSWERS[name]["warm_start"]
+
+
+def test_what_the_first_release_did_not_store_is_left_unsaid(dccl):
+    soup, export = load("first_soup"), load("first_export")
+    assert (soup.calibration, soup.seen) == (None, Seen(None, {"blue", "green"}))
+    assert (export.calibration, export.seen) == (None, Seen(None, set()))
+    assert "Name its run" in dccl("predict", "first_export", "shapes", unknown=0.1, fails=True).err
+    dccl("export", "first_soup", "again")
+    assert load("again").seen == soup.seen

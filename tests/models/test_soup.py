@@ -6,10 +6,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from trainer.models.model import open_model
-from trainer.models.settings import UseSettings
-from trainer.runs.folder import RunError
-from trainer.models.loader import read_start
+from tests.models.loading import load
 
 
 @pytest.fixture
@@ -50,12 +47,11 @@ def test_a_soup_is_evaluated_in_the_precision_that_scored_it(dccl, trained, lear
     assert made["test_accuracy"] == found["accuracy"]
 
 
-def test_an_ensemble_averages_probabilities(dccl, twins):
+def test_an_ensemble_averages_probabilities(dccl, twins, source):
     paths, images = [run["path"] for run in twins], torch.rand(3, 3, 32, 32)
     assert "ensemble" in dccl("soup", *paths, ensemble=True).out
     both, first, second = (
-        open_model(path, UseSettings(device="cpu"))(images).logits.softmax(dim=1)
-        for path in (Path("soup"), *paths)
+        load(path)(images).logits.softmax(dim=1) for path in (Path("soup"), *paths)
     )
     torch.testing.assert_close(both, (first + second) / 2)
     found, made = (
@@ -67,8 +63,7 @@ def test_an_ensemble_averages_probabilities(dccl, twins):
         dccl("evaluate", "soup", "--json", domain=d, unknown=0.5).json for d in ("blue", "green")
     ]
     assert sum(one["rejected"]["known"] for one in parts) == pytest.approx(1)
-    with pytest.raises(RunError, match="is an ensemble"):
-        read_start(Path("soup"))
+    assert "is an ensemble" in dccl("train", dataset=source, init="soup", fails=True).err
     assert "is an ensemble" in dccl("export", "soup", "out", fails=True).err
 
 

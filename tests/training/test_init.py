@@ -1,4 +1,4 @@
-"""--init: going on from a run or an export."""
+"""--init: a warm start from a run or an export."""
 
 import shutil
 

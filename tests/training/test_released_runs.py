@@ -6,13 +6,11 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.models.loading import load
 from tests.training import sample_network  # noqa: F401
 from trainer.config.resolver import resolve
 from trainer.config.settings import TrainSettings
-from trainer.models.model import open_model
-from trainer.models.settings import UseSettings
 from trainer.runs.folder import RunError, RunFolder
-from trainer.models.files import load_model
 
 SAMPLES = Path(__file__).with_name("samples")
 
@@ -23,7 +21,7 @@ def test_a_finished_run_of_version_1_opens_whole():
     assert (result["format_version"], result["algorithm"]) == (1, "dccl")
     assert folder.read_settings()["recipe"] == result["recipe"]
     assert [line["step"] for line in folder.read_metrics()] == [2, 4]
-    model = open_model(folder.path, UseSettings(device="cpu"))
+    model = load(folder.path)
     assert model.classes == ["bar", "disc", "post"]
     assert model(torch.rand(2, 3, 32, 32)).logits.shape == (2, 3)
 
@@ -40,13 +38,14 @@ def test_an_unfinished_run_of_version_1_resumes(train, live, brief, random_weigh
 
 
 def test_a_probes_model_file_of_version_2_opens_while_its_weights_are_there():
-    path, device = SAMPLES / "probe_2.safetensors", torch.device("cpu")
+    run = shutil.copytree(SAMPLES / "finished_1", "run")  # the sample is a model file alone
+    shutil.copy(SAMPLES / "probe_2.safetensors", "run/model.safetensors")
     with pytest.raises(RunError, match="which is gone"):
-        load_model(path, device)
+        load(run)
     shutil.copy(SAMPLES / "pinned" / "weights.safetensors", ".")
-    model = load_model(path, device)
+    model = load(run)
     assert model.classes == ["bar", "disc", "post"]
-    assert model.classifier(model.backbone(torch.rand(2, 3, 32, 32)).embedding).shape == (2, 3)
+    assert model(torch.rand(2, 3, 32, 32)).logits.shape == (2, 3)
 
 
 def test_a_newer_run_is_refused(tmp_path):

@@ -16,14 +16,13 @@ from featcache.errors import DatasetError, SettingsError, one_line
 from featcache.stores.table import Rows
 from featcache.text import some
 from trainer.analyses.figures import check_suffix, drawing, wrapped
+from trainer.models.images import LabelledAnswers, class_number, images_for, rows_to_score
+from trainer.models.loader import load_model
+from trainer.models.model import Model, Network
 from trainer.models.passes import plain_images
-from trainer.models.images import images_for
-from trainer.inference.judged import Judged, chosen_rows, class_number
-from trainer.models.model import TrainedModel, open_model
 from trainer.models.photos import Photos, image_files
 from trainer.models.settings import UseSettings
 from trainer.runs.folder import Record
-from trainer.runs.saved_model import SavedModel
 
 log = logging.getLogger(__name__)
 
@@ -34,9 +33,9 @@ _PATH_WIDTH, _PATH_LINES = 24, 3
 _FEWEST_POSITIONS = 3 * 3
 
 
-class _Subject(NamedTuple):
+class _Example(NamedTuple):
     path: str
-    truth: str | None
+    true_class: str | None
     canvas: Tensor
     predicted: Tensor | None = None
 
@@ -56,7 +55,7 @@ def mapped_tap(backbone: Backbone, images: Tensor) -> str:
 
 
 def activation_maps(
-    model: SavedModel, images: Tensor, classes: Tensor | None = None
+    network: Network, images: Tensor, classes: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """The classes, by default those predicted, and their maps (B, side, side) on a layer.
 
@@ -64,10 +63,10 @@ def activation_maps(
     with a pooled embedding and a linear classifier, that is its own weights (Zhou et al. 2016).
     """
     outputs: list[Tensor] = []
-    backbone = model.backbone
+    backbone = network.backbone
     module = backbone.network.get_submodule(mapped_tap(backbone, images))
     with module.register_forward_hook(lambda _, __, output: outputs.append(output)):
-        logits = model.classifier(backbone(images).embedding)
+        logits = network.classifier(backbone(images).embedding)
     predictions = logits.argmax(dim=1) if classes is None else classes.to(logits.device)
     (maps,) = outputs
     (gradients,) = torch.autograd.grad(logits.gather(1, predictions[:, None]).sum(), maps)
@@ -99,30 +98,31 @@ def draw_cam(
             "Name either files, or images of a dataset with --mistakes, --domain, --dataset and "
             "--cache."
         )
-    model = open_model(run, settings)
-    member = model.only_member("a class activation map")
-    member.backbone.require_layers()
+    model = load_model(run, settings)
+    network = model.plain_network("a class activation map")
+    network.backbone.require_layers()
     if places:
-        subjects = _of_files(model, places, count or MOST_IMAGES, settings.skip_unreadable)
+        examples = _of_files(model, places, count or MOST_IMAGES, settings.skip_unreadable)
     else:
-        subjects = _of_dataset(model, settings, domain, count or _COLUMNS, mistakes)
-    if not subjects:
+        examples = _of_dataset(model, settings, domain, count or _COLUMNS, mistakes)
+    if not examples:
         return {"path": None, "images": [], "tap": None}
-    columns = min(_COLUMNS, len(subjects))
-    lines, shown = math.ceil(len(subjects) / columns), []
+    columns = min(_COLUMNS, len(examples))
+    lines, shown = math.ceil(len(examples) / columns), []
     with model.runtime.selected(), drawing(out, 1.35 * columns, 3.3 * lines) as figure:
-        for place, (path, truth, canvas, known) in enumerate(subjects):
+        for place, (path, true_class, canvas, predicted) in enumerate(examples):
             image = plain_images(canvas[None], model.image_size)
-            prediction, heat = activation_maps(member, image, known)
+            prediction, heat = activation_maps(network, image, predicted)
             heat = F.interpolate(heat[:, None], model.canvas_size, mode="bicubic")[0, 0]
             label = model.classes[int(prediction)]
-            is_wrong = truth is not None and class_number(truth, model.classes) != int(prediction)
+            true_label = class_number(true_class, model.classes) if true_class else None
+            is_wrong = true_label not in (None, int(prediction))
             cell = place + columns * (place // columns) + 1
             above, below = (
-                figure.add_subplot(2 * lines, columns, at, xticks=[], yticks=[])
-                for at in (cell, cell + columns)
+                figure.add_subplot(2 * lines, columns, position, xticks=[], yticks=[])
+                for position in (cell, cell + columns)
             )
-            above.set_title(wrapped(truth or "", _NAME_WIDTH), size="medium")
+            above.set_title(wrapped(true_class or "", _NAME_WIDTH), size="medium")
             above.set_xlabel(_caption(path), size="x-small", color="dimgrey")
             below.set_xlabel(
                 f"→ {wrapped(label, _NAME_WIDTH)}", color="firebrick" if is_wrong else "black"
@@ -130,43 +130,45 @@ def draw_cam(
             for axes in (above, below):
                 axes.imshow(canvas.cpu().numpy())
             below.imshow(heat.cpu().numpy(), cmap="inferno", alpha=0.6, vmin=0)
-            shown.append({"path": path, "class": truth, "label": label})
-    return {"path": str(out), "images": shown, "tap": mapped_tap(member.backbone, image)}
+            shown.append({"path": path, "class": true_class, "label": label})
+    return {"path": str(out), "images": shown, "tap": mapped_tap(network.backbone, image)}
 
 
 def _of_files(
-    model: TrainedModel, places: Sequence[Path], count: int, skip_unreadable: bool
-) -> list[_Subject]:
+    model: Model, places: Sequence[Path], count: int, skip_unreadable: bool
+) -> list[_Example]:
     files = image_files(places)
     if len(files) > count:
         log.warning(f"Only the first {count} of {len(files):,} images are drawn.")
     photos = Photos(files[:count], model, skip_unreadable)
     canvases = photos.pixels(np.arange(len(photos.given)))
-    return [_Subject(str(files[row]), None, canvases[row]) for row in photos.readable()]
+    return [_Example(str(files[row]), None, canvases[row]) for row in photos.readable()]
 
 
 def _of_dataset(
-    model: TrainedModel, settings: UseSettings, domain: str | None, count: int, mistakes: bool
-) -> list[_Subject]:
-    found = images_for(model, settings)
-    index, rows = found.index, chosen_rows(model, found, domain)[1]
+    model: Model, settings: UseSettings, domain: str | None, count: int, mistakes: bool
+) -> list[_Example]:
+    images = images_for(model, settings)
+    index = images.index
+    _, rows = rows_to_score(model, images, domain)
     predicted: list[Tensor | None]
     if mistakes:
-        judged = Judged.of(model, found, rows)
-        if not judged.is_known.any():
+        labelled = LabelledAnswers.of(model, images, rows)
+        if not labelled.is_known.any():
             raise DatasetError(
                 f"None of these images is of the model's classes, {some(model.classes)}, so none "
                 "counts as a mistake. Drop --mistakes to draw them."
             )
-        places = judged.surest(judged.is_mistake)[:count]
+        places = labelled.by_confidence(labelled.is_mistake)[:count]
         # As `evaluate` predicted, which in another precision may differ for a close call.
-        rows, predicted = rows[places], [*judged.answers.logits[places].argmax(1, keepdim=True)]
+        predicted = list(labelled.answers.logits[places].argmax(1, keepdim=True))
+        rows = rows[places]
     else:
         rows = _across_classes(rows, index.labels, count)
         predicted = [None] * len(rows)
     return [
-        _Subject(
-            index.paths[row], index.classes[index.labels[row]], found.pixels(row[None])[0], label
+        _Example(
+            index.paths[row], index.classes[index.labels[row]], images.pixels(row[None])[0], label
         )
         for row, label in zip(rows, predicted, strict=True)
     ]
@@ -174,9 +176,9 @@ def _of_dataset(
 
 def _caption(path: str) -> str:
     """The end of a long path tells most."""
-    room = _PATH_WIDTH * _PATH_LINES
+    limit = _PATH_WIDTH * _PATH_LINES
     name = one_line(path)
-    name = name if len(name) <= room else f"…{name[1 - room :]}"
+    name = name if len(name) <= limit else f"…{name[1 - limit :]}"
     folder, slash, file = name.rpartition("/")
     return wrapped(f"{folder}{slash}\n{file}".strip(), _PATH_WIDTH)
 
@@ -186,6 +188,6 @@ def _across_classes(rows: Rows, labels: np.ndarray, count: int) -> Rows:
     rows = np.random.RandomState(0).permutation(rows)
     turns = np.zeros(len(rows), np.int64)
     for label in np.unique(labels[rows]):
-        is_own = labels[rows] == label
-        turns[is_own] = np.arange(is_own.sum())
+        is_of_class = labels[rows] == label
+        turns[is_of_class] = np.arange(is_of_class.sum())
     return rows[np.lexsort((labels[rows], turns))[:count]]

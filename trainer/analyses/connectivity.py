@@ -12,7 +12,7 @@ from sklearn.metrics import euclidean_distances
 
 from featcache.errors import DatasetError
 from featcache.text import some
-from trainer.analyses.sources import at_most, open_source
+from trainer.analyses.embedders import at_most, open_embedder
 from trainer.models.settings import UseSettings
 from trainer.runs.folder import Record
 
@@ -28,21 +28,22 @@ def connectivity(embeddings: NDArray[np.floating]) -> float | None:
     tau is the smallest threshold that connects all points: single linkage's last merge.
     """
     distances = squareform(euclidean_distances(embeddings.astype(np.float64)), checks=False)
-    if len(distances) < 2 or not (deviation := distances.std()):
+    deviation = distances.std() if len(distances) >= 2 else 0
+    if not deviation:
         return None
     return float((single(distances)[-1, 2] - distances.mean()) / deviation)
 
 
 def analyze_connectivity(path: Path, settings: UseSettings) -> Record:
-    source = open_source(path, settings)
+    embedder = open_embedder(path, settings)
     by_class, sampled, left_out = {}, [], []
-    for label, name in enumerate(source.index.classes):
-        if name == source.unlabelled:
+    for label, name in enumerate(embedder.index.classes):
+        if name == embedder.unlabelled:
             continue
-        rows = np.flatnonzero(source.index.labels == label)
+        rows = np.flatnonzero(embedder.index.labels == label)
         if len(rows) > IMAGES_A_CLASS:
             sampled.append(name)
-        value = connectivity(source.embed(at_most(IMAGES_A_CLASS, rows))) if len(rows) else None
+        value = connectivity(embedder.embed(at_most(IMAGES_A_CLASS, rows))) if len(rows) else None
         if value is None:
             left_out.append(name)
         else:
@@ -54,8 +55,8 @@ def analyze_connectivity(path: Path, settings: UseSettings) -> Record:
     if left_out:
         log.warning(f"Left out, for want of three different images: {some(left_out)}.")
     return {
-        "embedding": source.name,
-        "dataset": source.index.name,
+        "embedding": embedder.name,
+        "dataset": embedder.index.name,
         "mean": statistics.fmean(by_class.values()),
         "max": max(by_class.values()),
         "by_class": by_class,

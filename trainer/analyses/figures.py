@@ -12,8 +12,7 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from featcache.durable import replacing
-from featcache.errors import SettingsError
-from trainer.reports.sheet import visible
+from featcache.errors import SettingsError, one_line
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +28,7 @@ def check_suffix(out: Path) -> None:
 
 def wrapped(text: str, width: int) -> str:
     """A long name would run into its neighbour."""
-    return "\n".join(textwrap.fill(visible(line), width) for line in text.splitlines())
+    return "\n".join(textwrap.fill(one_line(line), width) for line in text.splitlines())
 
 
 @contextmanager
@@ -41,11 +40,11 @@ def drawing(out: Path, width: float, height: float) -> Iterator[Figure]:
         with replacing(out) as partial, warnings.catch_warnings(record=True) as raised:
             warnings.filterwarnings("always", category=UserWarning)
             figure.savefig(partial, format=out.suffix[1:].lower(), dpi=200, bbox_inches="tight")
-    for message in dict.fromkeys(_plainly(str(one.message)) for one in raised):
+    for message in dict.fromkeys(_shortened(str(warning.message)) for warning in raised):
         log.warning(message)
 
 
-def _plainly(message: str) -> str:
+def _shortened(message: str) -> str:
     """matplotlib complains once for each character."""
     if "missing from font" in message:
         return "The font lacks characters of some names. Set font.family in your matplotlibrc."

@@ -2,20 +2,17 @@
 
 import functools
 import time
-from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 from torch import nn
 
-from featcache.cache.format.manifest import Manifest
 from featcache.cache.reader import Cache
 from featcache.datasets.index import Index
 from featcache.stores.table import Rows
 from trainer.config.spec import RunSpec
 from trainer.engine.linear import FAIR_SAMPLE, Examples, Regression, best_probe
-from trainer.engine.outcome import conclude
-from trainer.runs.saved_model import SavedProbe
+from trainer.engine.outcome import final_scores, seen_in, write_result
+from trainer.models.files import save_probe
 
 _START_PENALTY = 1e-3
 
@@ -29,10 +26,18 @@ def run_probe(spec: RunSpec) -> None:
             return
         folder.write_settings(spec.heading() | {"given": spec.given})
         fitted = best_probe(examples, spec.split, lambda scores: getattr(scores, spec.metric))
-        model = SavedProbe(
-            _with_weights(spec.cache.manifest, spec.networks.weights),
+        score = functools.partial(examples.score, fitted.classifier)
+        final, calibration = final_scores(spec, score)
+        manifest, weights = spec.cache.manifest, spec.networks.weights
+        save_probe(
+            folder,
             fitted.classifier,
-            list(spec.index.classes),
+            cached=manifest.identity,
+            # The cache's weights may have moved.
+            weights_file=str(weights.resolve()) if weights else manifest.origin.weights_file,
+            classes=list(spec.index.classes),
+            calibration=calibration,
+            seen=seen_in(spec),
         )
         tried = [
             {"penalty": penalty, "val_loss": scores.loss, "val_accuracy": scores.accuracy}
@@ -46,13 +51,7 @@ def run_probe(spec: RunSpec) -> None:
             "resumed_from": None,
             "seconds_per_step": None,
         }
-        conclude(spec, model, functools.partial(examples.score, fitted.classifier), facts, started)
-
-
-def _with_weights(manifest: Manifest, file: Path | None) -> Manifest:
-    """The cache's weights may have moved."""
-    origin = replace(manifest.origin, weights_file=str(file.resolve())) if file else manifest.origin
-    return replace(manifest, origin=origin)
+        write_result(spec, final | facts, started)
 
 
 def start_from_probe(

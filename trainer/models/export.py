@@ -15,17 +15,22 @@ from torch.nn.utils import fuse_linear_bn_eval
 from featcache.backbones.description import LOCAL, split_source
 from featcache.backbones.sources import blueprint
 from featcache.backbones.weights import network_options
-from featcache.datasets.images import canvas_size
 from featcache.durable import is_vacant, placed_whole
 from featcache.errors import SettingsError
 from featcache.settings import several
-from trainer.models.model import TrainedModel, open_model
-from trainer.models.settings import UseSettings
 from trainer.methods.pcl import PclClassifier
-from trainer.runs.export_folder import CONFIG, HEAD, HEAD_AS_TRAINED, WEIGHTS
+from trainer.models.files import (
+    EXPORT_CONFIG,
+    EXPORT_HEAD,
+    EXPORT_WEIGHTS,
+    HEAD_AS_TRAINED,
+    training_facts,
+    write_file,
+)
+from trainer.models.loader import load_model
+from trainer.models.model import Model, Network
+from trainer.models.settings import UseSettings
 from trainer.runs.folder import Record, RunError
-from trainer.models.files import additions, save_described
-from trainer.runs.saved_model import SavedModel
 
 # An export is for sharing, so it takes nothing from a record that names this machine's folders.
 _TRAINING = (
@@ -40,34 +45,36 @@ def export(run: Path, destination: Path, *, onnx: bool = False) -> Record:
         raise SettingsError(f"{destination} already holds something. Name a new or empty folder.")
     if onnx and not importlib.util.find_spec("onnxscript"):
         raise SettingsError("--onnx needs the `onnx` extra. In a clone: pip install -e '.[onnx]'")
-    model = open_model(run, UseSettings(device="cpu"))
-    saved = model.only_member("export")
-    head = _folded(saved.classifier) if isinstance(saved.classifier, PclClassifier) else None
-    network, config = as_timm(saved, head)
+    model = load_model(run, UseSettings(device="cpu"))
+    classifier = model.plain_network("export").classifier
+    head = _folded(classifier) if isinstance(classifier, PclClassifier) else None
+    timm_model, config = _as_timm(model, head)
     config["dccl"] = _description(model) | {"classifier": "pcl" if head else "linear"}
 
     with placed_whole(destination) as folder:
-        save_described(folder / WEIGHTS, network.state_dict(), additions(saved))
+        facts = training_facts(model.calibration, model.seen)
+        write_file(folder / EXPORT_WEIGHTS, timm_model.state_dict(), facts)
         if head:
-            trained = saved.classifier.state_dict(prefix=HEAD_AS_TRAINED)
-            save_described(folder / HEAD, head.state_dict() | trained, {})
-        (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
+            trained = classifier.state_dict(prefix=HEAD_AS_TRAINED)
+            write_file(folder / EXPORT_HEAD, head.state_dict() | trained, {})
+        (folder / EXPORT_CONFIG).write_text(json.dumps(config, indent=2) + "\n")
         if onnx:
-            whole = nn.Sequential(network, head).eval() if head else network
+            whole = nn.Sequential(timm_model, head).eval() if head else timm_model
             _write_onnx(whole, config, folder / "model.onnx")
         files = sorted(file.name for file in folder.iterdir())
-    return {"path": str(destination.resolve()), "files": files, "classes": saved.classes}
+    return {"path": str(destination.resolve()), "files": files, "classes": model.classes}
 
 
-def _description(model: TrainedModel) -> Record:
-    record, calibration, name = model.record, model.calibration, model.members[0].backbone.name
+def _description(model: Model) -> Record:
+    record, backbone = model.record, model.network.backbone.name
+    training = {key: record[key] for key in ("algorithm", *_TRAINING) if key in record}
+    training |= {"unlabelled": model.unlabelled, "model_labelled": model.is_model_labelled}
     return {
-        "decoding": model.members[0].decoding,
-        "canvas_size": canvas_size(model.image_size),
-        "backbone": LOCAL if split_source(name)[0] == LOCAL else name,
-        "temperature": calibration and calibration.temperature,
-        "training": {key: record[key] for key in ("algorithm", *_TRAINING) if key in record}
-        | {"unlabelled": model.unlabelled, "model_labelled": model.is_model_labelled},
+        "decoding": model.decoding,
+        "canvas_size": model.canvas_size,
+        "backbone": LOCAL if split_source(backbone)[0] == LOCAL else backbone,
+        "temperature": model.calibration.temperature if model.calibration else None,
+        "training": training,
     }
 
 
@@ -81,25 +88,25 @@ def _folded(classifier: Any) -> nn.Module:
     return nn.Sequential(OrderedDict(layers))
 
 
-def as_timm(saved: SavedModel, head: nn.Module | None) -> tuple[nn.Module, Record]:
+def _as_timm(model: Model, head: nn.Module | None) -> tuple[nn.Module, Record]:
     """With a `head` of its own, timm's model has none, and gives the embedding."""
-    backbone, side = saved.backbone, saved.backbone.image_size
-    outputs = 0 if head else len(saved.classes)
+    backbone, side = model.network.backbone, model.image_size
+    outputs = 0 if head else len(model.classes)
     options: Record = network_options(backbone.name, side) | {"num_classes": outputs}
-    network: Any = timm.create_model(backbone.name, **options).eval()
-    heads = network.pretrained_cfg["classifier"]
+    timm_model: Any = timm.create_model(backbone.name, **options).eval()
+    heads = timm_model.pretrained_cfg["classifier"]
     try:
-        _fill(network, saved, [] if head else list(several(heads)))
-        _check(nn.Sequential(network, head) if head else network, saved)
+        _copy_weights(model, timm_model, [] if head else list(several(heads)))
+        _check_logits(model.network, nn.Sequential(timm_model, head) if head else timm_model)
     except (RuntimeError, AttributeError, AssertionError) as error:
         raise RunError(
             f"timm's {backbone.name} has a head that is not one linear layer on the embedding, so "
             "it cannot hold this model. Use `dccl predict`."
         ) from error
-    return network, {
+    return timm_model, {
         "architecture": blueprint(backbone.name).architecture,
         "num_classes": outputs,
-        "label_names": saved.classes,
+        "label_names": model.classes,
         "model_args": options,
         "pretrained_cfg": {
             "input_size": [3, side, side],
@@ -115,28 +122,28 @@ def as_timm(saved: SavedModel, head: nn.Module | None) -> tuple[nn.Module, Recor
 
 
 @torch.no_grad()
-def _fill(network: nn.Module, saved: SavedModel, heads: list[str]) -> None:
+def _copy_weights(model: Model, timm_model: nn.Module, heads: list[str]) -> None:
     """A distilled model has two heads, and averages them."""
-    backbone, own = saved.backbone, saved.classifier.state_dict()
-    own.setdefault("bias", torch.zeros(len(saved.classes)))
-    state: dict[str, Tensor] = backbone.network.state_dict()
-    for head, (name, tensor) in itertools.product(heads, own.items()):
-        state[f"{head}.{name}"] = tensor.view_as(network.get_parameter(f"{head}.{name}"))
-    network.load_state_dict(state)
+    classifier = model.network.classifier.state_dict()
+    classifier.setdefault("bias", torch.zeros(len(model.classes)))
+    state: dict[str, Tensor] = model.network.backbone.network.state_dict()
+    for head, (name, tensor) in itertools.product(heads, classifier.items()):
+        state[f"{head}.{name}"] = tensor.view_as(timm_model.get_parameter(f"{head}.{name}"))
+    timm_model.load_state_dict(state)
 
 
 @torch.no_grad()
-def _check(network: nn.Module, saved: SavedModel) -> None:
-    backbone = saved.backbone
+def _check_logits(network: Network, exported: nn.Module) -> None:
+    backbone = network.backbone
     images = torch.rand(2, 3, backbone.image_size, backbone.image_size)
-    expected = saved.classifier(backbone(images).embedding)
-    found = network((images - backbone.mean) / backbone.deviation)
-    torch.testing.assert_close(found, expected, atol=1e-3 * expected.abs().max().item(), rtol=0)
+    expected = network.classifier(backbone(images).embedding)
+    actual = exported((images - backbone.mean) / backbone.deviation)
+    torch.testing.assert_close(actual, expected, atol=1e-3 * expected.abs().max().item(), rtol=0)
 
 
 def _write_onnx(network: nn.Module, config: Record, path: Path) -> None:
-    timms, own = config["pretrained_cfg"], config["dccl"]
-    side = timms["input_size"][-1]
+    timm_config, ours = config["pretrained_cfg"], config["dccl"]
+    side = timm_config["input_size"][-1]
     program: Any = torch.onnx.export(
         network,
         (torch.zeros(2, 3, side, side),),
@@ -148,11 +155,12 @@ def _write_onnx(network: nn.Module, config: Record, path: Path) -> None:
     # The file is for sharing, and the exporter's stack traces name this machine's folders.
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()
-    sizes = {"decoding": own["decoding"], "canvas_size": own["canvas_size"], "image_size": side}
+    sizes = {"decoding": ours["decoding"], "canvas_size": ours["canvas_size"], "image_size": side}
     described = {
         "labels": config["label_names"],
-        "preprocessing": sizes | {"mean": timms["mean"], "std": timms["std"]},
-        "temperature": own["temperature"],
+        "preprocessing": sizes | {"mean": timm_config["mean"], "std": timm_config["std"]},
+        "temperature": ours["temperature"],
     }
-    program.model.metadata_props.update({key: json.dumps(one) for key, one in described.items()})
+    for key, value in described.items():
+        program.model.metadata_props[key] = json.dumps(value)
     program.save(path, external_data=False)

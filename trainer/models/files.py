@@ -1,123 +1,135 @@
-"""`model.safetensors`: the selected weights, with all that it takes to use them."""
+"""A model's files: tensors, with a description of all that it takes to use them."""
 
+import base64
 import json
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 import safetensors
 import torch
 from torch import Tensor, nn
 
-from featcache.backbones.backbone import Backbone, backbone_with, load_backbone
-from featcache.backbones.description import Shapes
-from featcache.backbones.weights import untrained_network
-from featcache.datasets.images import canvas_size
-from featcache.errors import SettingsError
-from trainer.methods.base import Sizes, built
+from featcache.cache.format.identity import Identity
+from featcache.datasets.index import FILE_FACTS
+from trainer.methods.base import Method
 from trainer.methods.options import options_of
-from trainer.methods.pcl import PclClassifier
-from trainer.methods.registry import METHODS, find_method
-from trainer.recipe import LATER_FIELDS, Recipe
 from trainer.models.calibration import Calibration
+from trainer.models.model import Model, Network, Seen
+from trainer.recipe import Recipe
 from trainer.runs.checkpoint import checksum, save_tensors
-from trainer.runs.export_folder import HEAD, WEIGHTS, ExportFolder
-from trainer.runs.folder import FORMAT_VERSION, Record, RunError, refuse_newer
-from trainer.runs.saved_model import SavedModel, SavedProbe, classifier_kind
-from trainer.runs.seen import Seen
+from trainer.runs.folder import FORMAT_VERSION, Record, RunError, RunFolder, refuse_newer
 
-_PROBE_VERSION = 2  # a probe's file alone: version 1 held every backbone
+EXPORT_CONFIG = "config.json"
+EXPORT_WEIGHTS = "model.safetensors"
+EXPORT_HEAD = "head.safetensors"  # a classifier of several layers, which timm's model cannot hold
+HEAD_AS_TRAINED = "trained."  # the prefix of its tensors there, as they were before folding
 
+_PROBE_VERSION = 2  # a probe's file alone: version 1 holds its backbone
 
-def save_model(path: Path, model: SavedModel | SavedProbe) -> None:
-    if isinstance(model, SavedProbe):
-        tensors, description = model.classifier.state_dict(prefix="classifier."), _of_probe(model)
-    else:
-        tensors, description = model.modules().state_dict(), _described(model)
-    save_described(path, tensors, description | additions(model))
+Tensors = dict[str, Tensor]
 
 
-def additions(model: SavedModel | SavedProbe) -> Record:
-    """What a reader can do without."""
+def save_model(model: Model, folder: RunFolder) -> None:
+    """A file for each network. Each describes the whole model, and the loader asks the first."""
+    files = folder.soup_models(len(model.networks))
+    for network, file in zip(model.networks, files, strict=True):
+        description = _describe(model, network) | training_facts(model.calibration, model.seen)
+        write_file(file, network.modules().state_dict(), description)
+
+
+def save_probe(
+    folder: RunFolder,
+    classifier: nn.Linear,
+    *,
+    cached: Identity,
+    weights_file: str | None,
+    classes: list[str],
+    calibration: Calibration,
+    seen: Seen,
+) -> None:
+    """Its file names the frozen network, which was never built. It loads as any model does."""
+    description = {
+        "format_version": _PROBE_VERSION,
+        "algorithm": "probe",
+        "backbone": cached.backbone,
+        "frozen": {"hash": cached.weights, "file": weights_file},
+        "classes": classes,
+        "classifier": "linear",
+        "preprocessing": {
+            "decoding": cached.decoding,
+            "canvas_size": cached.canvas_size,
+            "image_size": cached.image_size,
+            **cached.normalization,
+        },
+        **training_facts(calibration, seen),
+    }
+    write_file(folder.model, classifier.state_dict(prefix="classifier."), description)
+
+
+def _describe(model: Model, network: Network) -> Record:
+    description = {
+        "format_version": FORMAT_VERSION,
+        "algorithm": network.algorithm,
+        "backbone": network.backbone.name,
+        "classes": model.classes,
+        "classifier": network.classifier_kind,
+        "preprocessing": {
+            "decoding": model.decoding,
+            "canvas_size": model.canvas_size,
+            "image_size": model.image_size,
+            **network.backbone.normalization,
+        },
+    }
+    if network.method and network.sizes:
+        recipe = recipe_to_record(network.method)
+        description["method"] = {"recipe": recipe, "sizes": asdict(network.sizes)}
+    return description
+
+
+def recipe_to_record(method: Method) -> Record:
+    recipe = method.recipe
+    config = {name: getattr(recipe.config, name) for name in options_of(method.Config)}
+    return vars(recipe) | {"config": config or None}
+
+
+def recipe_from_record(record: Record, method: type[Method]) -> Recipe:
+    config = method.Config(**record["config"]) if record["config"] else None
+    values: Record = record | {"config": config}
+    return Recipe(**values)
+
+
+def training_facts(calibration: Calibration | None, seen: Seen) -> Record:
+    """The part of a description that an export's weights carry too."""
     return {
-        "calibration": model.calibration and asdict(model.calibration),
-        "seen": model.seen and model.seen.as_record(),
+        "calibration": asdict(calibration) if calibration else None,
+        "seen": _seen_to_record(seen),
     }
 
 
-def save_described(path: Path, state: dict[str, Tensor], description: Record) -> None:
+def _seen_to_record(seen: Seen) -> Record | None:
+    if seen.hashes is None:
+        return None
+    hashes = base64.b64encode(b"".join(sorted(seen.hashes))).decode()
+    return {"hashes": hashes, "domains": sorted(seen.domains)}
+
+
+def seen_from_record(record: Record) -> Seen:
+    hashes = np.frombuffer(base64.b64decode(record["hashes"]), FILE_FACTS["hash"])
+    return Seen(frozenset(map(bytes, hashes)), frozenset(record["domains"]))
+
+
+def write_file(path: Path, state: Tensors, description: Record) -> None:
     tensors = {
-        name: one.cpu().clone(memory_format=torch.contiguous_format) for name, one in state.items()
+        name: tensor.cpu().clone(memory_format=torch.contiguous_format)
+        for name, tensor in state.items()
     }
     description = description | {"checksum": checksum(json.dumps(description), tensors)}
     # One key, because safetensors writes several in any order, and equal runs give equal files.
     save_tensors(path, tensors, {"dccl": json.dumps(description)})
 
 
-def _of_probe(probe: SavedProbe) -> dict[str, Any]:
-    identity = probe.cached.identity
-    sizes = {name: getattr(identity, name) for name in ("decoding", "canvas_size", "image_size")}
-    return {
-        "format_version": _PROBE_VERSION,
-        "algorithm": "probe",
-        "backbone": identity.backbone,
-        "frozen": {"hash": identity.weights, "file": probe.cached.origin.weights_file},
-        "classes": probe.classes,
-        "classifier": "linear",
-        "preprocessing": sizes | identity.normalization,
-    }
-
-
-def _described(model: SavedModel) -> dict[str, Any]:
-    backbone = model.backbone
-    description = {
-        "format_version": FORMAT_VERSION,
-        "algorithm": model.algorithm,
-        "backbone": backbone.name,
-        "classes": model.classes,
-        "classifier": classifier_kind(model),
-        "preprocessing": {
-            "decoding": model.decoding,
-            "canvas_size": canvas_size(backbone.image_size),
-            "image_size": backbone.image_size,
-            **backbone.normalization,
-        },
-    }
-    if model.method and model.sizes:
-        recipe, options = model.method.recipe, options_of(model.method.Config)
-        config = {name: getattr(recipe.config, name) for name in options} or None
-        values = {  # the first release reads a recipe that uses nothing later
-            name: value
-            for name, value in vars(recipe).items()
-            if name not in LATER_FIELDS or value != getattr(Recipe, name)
-        }
-        description["method"] = {
-            "recipe": values | {"config": config},
-            "sizes": asdict(model.sizes),
-        }
-    return description
-
-
-def load_model(path: Path, device: torch.device, algorithm: str | None = None) -> SavedModel:
-    """No code is loaded from a run. `algorithm` names the file of a method that needs its own."""
-    return _loaded(path, *_read_described(path), device, algorithm)
-
-
-def load_export(export: ExportFolder, device: torch.device) -> SavedModel:
-    file, head = export.path / WEIGHTS, {}
-    own, weights = _read_described(file, may_be_bare=True)
-    if export.description["classifier"] != "linear":
-        head = _read_described(export.path / HEAD)[1]
-    try:
-        return _loaded(file, export.description | own, export.renamed(weights, head), device, None)
-    except (RuntimeError, SettingsError) as error:
-        raise RunError(
-            f"The config.json and the weights in {export.path} do not belong together. Export the "
-            "run again."
-        ) from error
-
-
-def _read_described(path: Path, *, may_be_bare: bool = False) -> tuple[Record, dict[str, Tensor]]:
+def read_file(path: Path, *, may_be_bare: bool = False) -> tuple[Record, Tensors]:
     """The first release's exports are bare: they have no description, and so no checksum."""
     try:
         with safetensors.safe_open(path, "pt") as file:
@@ -126,7 +138,8 @@ def _read_described(path: Path, *, may_be_bare: bool = False) -> tuple[Record, d
         if may_be_bare and metadata == {"format": "pt"}:
             return {}, tensors
         description = json.loads(metadata["dccl"])
-        if (version := description.get("format_version", FORMAT_VERSION)) != _PROBE_VERSION:
+        version = description.get("format_version", FORMAT_VERSION)
+        if version != _PROBE_VERSION:
             refuse_newer(version, path)
         if description.pop("checksum") != checksum(json.dumps(description), tensors):
             raise ValueError("it does not match its checksum")
@@ -136,97 +149,3 @@ def _read_described(path: Path, *, may_be_bare: bool = False) -> tuple[Record, d
             "repeat the command that made it."
         ) from error
     return description, tensors
-
-
-def _loaded(
-    path: Path,
-    description: Record,
-    tensors: dict[str, Tensor],
-    device: torch.device,
-    algorithm: str | None,
-) -> SavedModel:
-    with torch.random.fork_rng(devices=[]):  # new layers draw weights, only to lose them
-        if "method" in description:
-            model = _with_its_method(path, description, algorithm)
-            model.modules().load_state_dict(tensors)
-        else:
-            model = _plain(path, description, tensors)
-    model.backbone.to(device)
-    model.modules().to(device).eval()
-    calibration, seen = description.get("calibration"), description.get("seen")
-    return replace(
-        model,
-        calibration=calibration and Calibration(**calibration),
-        seen=seen and Seen.from_record(seen),
-    )
-
-
-def _plain(path: Path, description: Record, tensors: dict[str, Tensor]) -> SavedModel:
-    def part(prefix: str) -> dict[str, Tensor]:
-        return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
-
-    preprocessing, classes = description["preprocessing"], description["classes"]
-    network = (description["backbone"], preprocessing["image_size"])
-    if frozen := description.get("frozen"):
-        backbone = _frozen_backbone(path, *network, frozen)
-    else:
-        backbone = backbone_with(*network, part("backbone."))
-    state, width = part("classifier."), backbone.shapes.width
-    classifier: nn.Module
-    match description["classifier"]:
-        case "linear":
-            classifier = nn.Linear(width, len(classes), bias="bias" in state)
-        case "pcl":
-            classifier = PclClassifier(width, state["1.weight"].shape[1], len(classes))
-        case _:
-            raise RunError(
-                f"{path} has a classifier that its method's own file defined. No code is loaded "
-                "from a run, so load its `classifier.*` tensors into that module yourself."
-            )
-    classifier.load_state_dict(state)
-    decoding = preprocessing["decoding"]
-    return SavedModel(backbone, classifier, classes, decoding, description["algorithm"])
-
-
-def _frozen_backbone(path: Path, name: str, image_size: int, frozen: dict[str, Any]) -> Backbone:
-    file = frozen["file"] and Path(frozen["file"])
-    if file and not file.is_file():
-        raise RunError(
-            f"{path} is a probe on the weights in {file}, which is gone. Put that file back. "
-            "`dccl export` then makes a model that holds them."
-        )
-    backbone = load_backbone(name, image_size, file)
-    if backbone.pretrained_hash != frozen["hash"]:
-        raise RunError(
-            f"{path} is a probe on other weights than {file or name} has now. Put the old ones "
-            "back, or build the cache and fit the probe again."
-        )
-    return backbone
-
-
-def _with_its_method(path: Path, description: dict[str, Any], algorithm: str | None) -> SavedModel:
-    name, side = description["algorithm"], description["preprocessing"]["image_size"]
-    algorithm = name if name in METHODS else algorithm
-    if algorithm is None or (found := find_method(algorithm)).name != name:
-        raise RunError(
-            f"{path} predicts with the code of {name}, and no code is loaded from a run. Name that "
-            "method's file, as it was then, with --algorithm. Such a model cannot be exported."
-        )
-    values, sizes = description["method"]["recipe"], description["method"]["sizes"]
-    recipe = Recipe(
-        **values | {"config": values["config"] and found.method.Config(**values["config"])}
-    )
-    sizes = Sizes(
-        sizes["classes"],
-        Shapes(**sizes["backbone"]),
-        Shapes(**sizes["anchors"]),
-        tuple(sizes["sources"]),
-    )
-    untrained = Backbone(
-        description["backbone"], untrained_network(description["backbone"], side), side
-    )
-    method, backbone = built(found.method, recipe, sizes, untrained)
-    decoding = description["preprocessing"]["decoding"]
-    return SavedModel(
-        backbone, method.classifier, description["classes"], decoding, name, method, sizes
-    )

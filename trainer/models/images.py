@@ -1,11 +1,14 @@
-"""The labelled images that a model is looked at on: by default, those of its own run."""
+"""The labelled images that a model is scored on: by default, those of its own run."""
 
 import logging
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
+from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from featcache.cache.pixels import ReadCanvases, cache_pixels, is_reachable, source_pixels
 from featcache.cache.reader import Cache, open_cache
@@ -15,14 +18,12 @@ from featcache.datasets.indexer import index_dataset
 from featcache.datasets.listings import Use
 from featcache.datasets.sources import find_dataset, list_dataset
 from featcache.device.transfer import Placement, ReadOnDevice
-from featcache.errors import CacheError, DatasetError
+from featcache.errors import CacheError, DatasetError, SettingsError
 from featcache.stores.table import Rows
-from trainer.data.splits import Split, recorded_split
-from trainer.models.model import Answers, TrainedModel
+from trainer.data.splits import Split, named_domain, recorded_split
+from trainer.models.model import Answers, Model, Seen
 from trainer.models.settings import UseSettings
-from trainer.runs.export_folder import is_export
 from trainer.runs.folder import RunFolder
-from trainer.runs.seen import Seen
 
 log = logging.getLogger(__name__)
 
@@ -36,17 +37,61 @@ class Images:
     def rows_of(self, domain: str) -> Rows:
         return np.flatnonzero(self.index.domain_ids == self.index.domains.index(domain))
 
-    def answers(self, model: TrainedModel, rows: Rows) -> Answers:
+    def answers(self, model: Model, rows: Rows) -> Answers:
         return model.answers(self.pixels, rows, self.index.domain_ids[rows])
 
 
-def images_for(model: TrainedModel, settings: UseSettings) -> Images:
+@dataclass(frozen=True)
+class LabelledAnswers:
+    """A model's answers beside the true labels. Its arrays have a place for each of `rows`."""
+
+    model: Model
+    images: Images
+    rows: Rows
+    labels: NDArray[np.int64]  # as the model numbers them; -1 for a class that it lacks
+    answers: Answers
+
+    @classmethod
+    def of(cls, model: Model, images: Images, rows: Rows) -> Self:
+        numbers = np.array([class_number(name, model.classes) for name in images.index.classes])
+        labels = numbers[images.index.labels[rows]]
+        return cls(model, images, rows, labels, images.answers(model, rows))
+
+    @cached_property
+    def predictions(self) -> NDArray[np.int64]:
+        return self.answers.logits.argmax(dim=1).numpy()
+
+    @property
+    def is_known(self) -> NDArray[np.bool_]:
+        return self.labels >= 0
+
+    @property
+    def is_mistake(self) -> NDArray[np.bool_]:
+        return np.asarray(self.is_known & (self.predictions != self.labels))
+
+    def true_class(self, place: int) -> str:
+        """In the model's spelling, if it has that class."""
+        label = int(self.labels[place])
+        if label >= 0:
+            return self.model.classes[label]
+        index = self.images.index
+        return index.classes[int(index.labels[self.rows[place]])]
+
+    def by_confidence(self, among: NDArray[np.bool_]) -> Rows:
+        """Those places, from the most confident answer down."""
+        calibration, places = self.model.calibration, np.flatnonzero(among)
+        logits = self.answers.logits[places].double()
+        confidences = calibration.confidences(logits) if calibration else logits.softmax(dim=1)
+        return places[np.argsort(-confidences.amax(dim=1).numpy(), kind="stable")]
+
+
+def images_for(model: Model, settings: UseSettings) -> Images:
     if settings.cache:
         cache = open_named_cache(settings.cache, settings, model.image_size)
         index, read = cache.index, cache_pixels(cache)
     elif settings.dataset is not None:
         index = _indexed(settings.dataset, settings.data_dir, settings.skip_unreadable)
-        index = _as_seen_by(model, index)
+        index = _with_model_decoding(model, index)
         read = source_pixels(index, model.canvas_size)
     else:
         index, read = _own_cache(model) or _own_files(model, settings)
@@ -54,27 +99,67 @@ def images_for(model: TrainedModel, settings: UseSettings) -> Images:
     return Images(index, Placement(model.runtime.device).table("pixels", read, len(index)), split)
 
 
-def seen_by(model: TrainedModel, images: Images) -> Seen | None:
-    """The first release did not record it, but these images or its run's cache may tell."""
-    if recorded := model.members[0].seen:
-        return recorded
-    own = (images.index,) if images.split else _own_cache(model)
-    return Seen.of(own[0], _split(model, own[0])) if own else None
+def rows_to_score(
+    model: Model, images: Images, domain: str | None, all_images: bool = False
+) -> tuple[str, Rows]:
+    """The part's name and rows. Never images that the run trained on, unless all are asked for."""
+    index, split = images.index, images.split
+    rows = np.arange(len(index))
+    if domain is not None:
+        rows = images.rows_of(named_domain(index, domain, "--domain"))
+    if model.unlabelled and model.unlabelled in index.classes:
+        rows = rows[index.labels[rows] != index.classes.index(model.unlabelled)]
+    if not len(rows):
+        raise DatasetError("None of these images has a label. `dccl predict` gives them one.")
+    if split is None or all_images:
+        return "all", rows
+    in_use = np.concatenate([*split.train, *split.validation, split.test])
+    if index.parts is None and not np.isin(rows, in_use).any():  # neither a source nor held out
+        return "all", rows
+    parts = {"test": split.test, "validation": np.concatenate(split.validation)}
+    for part, part_rows in parts.items():
+        unseen = np.intersect1d(rows, part_rows)
+        if len(unseen):
+            return part, unseen
+    raise SettingsError(
+        f"No image of {domain} is in the run's test or validation part. Use --all-images."
+    )
 
 
-def _as_seen_by(model: TrainedModel, index: Index) -> Index:
+def class_number(name: str, classes: list[str]) -> int:
+    """Letter case only breaks a tie. A class that the model lacks is -1."""
+    if name in classes:
+        return classes.index(name)
+    folded = [known.casefold() for known in classes]
+    return folded.index(name.casefold()) if name.casefold() in folded else -1
+
+
+def seen_by(model: Model, images: Images) -> Seen:
+    """Where a model does not name its training images, these or its run's cache may tell."""
+    if model.seen.hashes is not None:
+        return model.seen
+    if images.split:
+        return Seen.of(images.index, images.split)
+    cached = _own_cache(model)
+    if cached is None:
+        return model.seen
+    index, _ = cached
+    return Seen.of(index, _split(model, index))
+
+
+def _with_model_decoding(model: Model, index: Index) -> Index:
     """With the white that the model trained with, and that `predict` takes."""
-    if index.decoding in ("plain", model.decoding):
+    if index.decoding in ("plain", model.photo_decoding):
         return index
-    if model.decoding == "viewer":
+    if model.photo_decoding == "viewer":
         log.warning(
             f"The 16-bit images of {index.name} come out dark, since this model takes 65535 for "
             "white. Rescale them to 0-255, or, if it trained on such images, train it again."
         )
-    return replace(index, decoding=model.decoding)
+    return replace(index, decoding=model.photo_decoding)
 
 
-def _split(model: TrainedModel, index: Index) -> Split:
+def _split(model: Model, index: Index) -> Split:
     """A soup or an export has no recipe. Its ratio of labels changed only what trained."""
     recipe = {"label_ratio": 1, "unlabelled": model.unlabelled}
     return recorded_split(index, {"recipe": recipe} | model.record)
@@ -90,7 +175,7 @@ def open_named_cache(path: Path, settings: UseSettings, image_size: int | None =
     return named_cache(path, request)
 
 
-def _own_cache(model: TrainedModel) -> tuple[Index, ReadCanvases] | None:
+def _own_cache(model: Model) -> tuple[Index, ReadCanvases] | None:
     """It holds the very images that the run saw, whatever became of the source."""
     facts = model.record.get("cache") or {}
     for path in (facts[key] for key in ("path", "absolute_path") if key in facts):
@@ -103,8 +188,8 @@ def _own_cache(model: TrainedModel) -> tuple[Index, ReadCanvases] | None:
     return None
 
 
-def _own_files(model: TrainedModel, settings: UseSettings) -> tuple[Index, ReadCanvases]:
-    if is_export(model.path):
+def _own_files(model: Model, settings: UseSettings) -> tuple[Index, ReadCanvases]:
+    if model.kind == "export":
         raise DatasetError(
             f"{model.path} is an export, which does not say where its images are. Name some with "
             "--dataset or --cache."
@@ -112,18 +197,20 @@ def _own_files(model: TrainedModel, settings: UseSettings) -> tuple[Index, ReadC
     record, refusals = model.record, []
     given = record.get("given") or RunFolder(model.path).read_settings()["given"]
     dataset = given.get("dataset", record["dataset"])
-    skips = settings.skip_unreadable or given["skip_unreadable"]
-    places = [find_dataset(dataset, Path(one)) for one in (settings.data_dir, given["data_dir"])]
-    if (source := record.get("source")) and is_reachable(Path(source)):
+    skip_unreadable = settings.skip_unreadable or given["skip_unreadable"]
+    data_dirs = (settings.data_dir, Path(given["data_dir"]))
+    places = [find_dataset(dataset, data_dir) for data_dir in data_dirs]
+    source = record.get("source")
+    if source and is_reachable(Path(source)):
         places.append(Path(source))
     for place in dict.fromkeys(filter(None, places)):
         try:
-            index = _indexed(str(place), settings.data_dir, skips)
+            index = _indexed(str(place), settings.data_dir, skip_unreadable)
         except DatasetError as error:
             refusals.append(error)
             continue
         if index.fingerprint == record["images_hash"]:
-            return index, source_pixels(_as_seen_by(model, index), model.canvas_size)
+            return index, source_pixels(_with_model_decoding(model, index), model.canvas_size)
         refusals.append(
             DatasetError(
                 f"The images in {place} are no longer those that {model.path} trained on. "

@@ -1,53 +1,88 @@
-"""The models in the folder of a run, a soup or an export."""
+"""The one loader. What an earlier release wrote is upgraded here, and nowhere else."""
 
-from dataclasses import dataclass
+import json
 from pathlib import Path
+from typing import Any
 
+import timm
 import torch
+from torch import nn
 
-from trainer.runs.export_folder import is_export, read_export
+from featcache.backbones.backbone import Backbone, backbone_with, load_backbone
+from featcache.backbones.description import LOCAL, Shapes, full_name
+from featcache.backbones.weights import untrained_network
+from featcache.device.runtime import Runtime
+from featcache.errors import SettingsError
+from featcache.settings import several
+from trainer.methods.base import Sizes, built
+from trainer.methods.pcl import PclClassifier
+from trainer.methods.registry import METHODS, find_method
+from trainer.models.calibration import Calibration
+from trainer.models.files import (
+    EXPORT_CONFIG,
+    EXPORT_HEAD,
+    EXPORT_WEIGHTS,
+    HEAD_AS_TRAINED,
+    Tensors,
+    read_file,
+    recipe_from_record,
+    seen_from_record,
+)
+from trainer.models.model import Model, ModelKind, Network, Seen
+from trainer.models.settings import UseSettings
 from trainer.runs.folder import Record, RunError, RunFolder
-from trainer.models.files import load_export, load_model
-from trainer.runs.saved_model import SavedModel
-from trainer.runs.seen import trained_domains
 
 
-@dataclass(frozen=True)
-class Start:
-    """A model to go on training from. None stands for what it does not say."""
+def load_model(path: Path, settings: UseSettings) -> Model:
+    """The model in the folder of a finished run, a soup or an export.
 
-    model: SavedModel
-    record: Record
-    trained_hashes: frozenset[bytes] | None
-    trained_domains: frozenset[str] | None
+    No code is loaded from the folder. `settings.algorithm` names a method file where one is needed.
+    """
+    runtime = Runtime.choose(settings.device, settings.precision)
+    kind, folder = _kind_of(path), RunFolder(path)
+    with torch.random.fork_rng(devices=[]):  # new layers draw weights, only to lose them
+        if kind == "export":
+            record, description, network = _read_export(path)
+            networks = [network]
+        elif kind == "soup":
+            record = folder.read_soup()
+            files = folder.soup_models(record["networks"])
+            description, networks = _read_networks(files, settings.algorithm)
+        else:
+            record = folder.read_result()
+            description, networks = _read_networks([folder.model], settings.algorithm)
+    for network in networks:
+        network.backbone.to(runtime.device)
+        network.modules().to(runtime.device).eval()
+
+    # An export answers as it does in timm and ONNX.
+    precision = "fp32" if kind == "export" else record["precision"]
+    is_supported = precision == "fp32" or (precision == "fp16" and runtime.is_cuda)
+    if settings.precision == "auto" and is_supported:
+        runtime = Runtime(runtime.device, precision)
+    calibration, seen = _training_facts(description, record)
+    return Model(
+        path=path,
+        kind=kind,
+        record=record,
+        networks=networks,
+        classes=description["classes"],
+        decoding=description["preprocessing"]["decoding"],
+        calibration=calibration,
+        seen=seen,
+        runtime=runtime,
+    )
 
 
-def read_start(path: Path) -> Start:
-    record, (model, *others) = read_models(path, torch.device("cpu"))
-    if others:
-        raise RunError(
-            f"{path} is an ensemble, and --init takes one network. Name one of its runs."
-        )
-    hashes = model.seen.hashes if model.seen else None
-    return Start(model, record, hashes, trained_domains(model.seen, record))
-
-
-def read_models(
-    path: Path, device: torch.device, algorithm: str | None = None
-) -> tuple[Record, list[SavedModel]]:
-    """The record and the networks of a finished run, a soup or an export."""
+def _kind_of(path: Path) -> ModelKind:
     folder = RunFolder(path)
     if folder.is_finished:
-        record, files = folder.read_result(), [folder.model]
-    elif folder.is_soup:
-        record = folder.read_soup()
-        files = folder.soup_models(record["networks"])
-    elif is_export(path):
-        export = read_export(path)
-        return export.record, [load_export(export, device)]
-    else:
-        raise RunError(_why_no_model(path))
-    return record, [load_model(file, device, algorithm) for file in files]
+        return "run"
+    if folder.is_soup:
+        return "soup"
+    if (path / EXPORT_CONFIG).is_file():
+        return "export"
+    raise RunError(_why_no_model(path))
 
 
 def _why_no_model(path: Path) -> str:
@@ -57,8 +92,176 @@ def _why_no_model(path: Path) -> str:
         return f"{path} is a file. Name the folder of a run, a soup or an export."
     if (path / "settings.json").is_file():
         return f"The run {path} is unfinished. Repeat its `dccl train` command to finish it."
-    if inside := sorted(path.glob("*/result.json")):
-        return f"{path} holds runs. Name one of them, such as {inside[0].parent}."
+    results = sorted(path.glob("*/result.json"))
+    if results:
+        return f"{path} holds runs. Name one of them, such as {results[0].parent}."
     if any(path.glob("*/settings.json")):
         return f"None of the runs in {path} is finished."
     return f"{path} is not the folder of a run, a soup or an export."
+
+
+def _training_facts(description: Record, record: Record) -> tuple[Calibration | None, Seen]:
+    """The first release stored neither, but its runs trained on every domain that they could."""
+    calibration = None
+    if description.get("calibration"):
+        calibration = Calibration(**description["calibration"])
+    if description.get("seen"):
+        return calibration, seen_from_record(description["seen"])
+    domains = frozenset(record.get("domains", ())) - {record.get("test_domain")}
+    return calibration, Seen(None, domains)
+
+
+def _read_networks(files: list[Path], algorithm: str | None) -> tuple[Record, list[Network]]:
+    """The first file's description, and the network of each."""
+    descriptions, networks = [], []
+    for file in files:
+        description, tensors = read_file(file)
+        descriptions.append(description)
+        if "method" in description:
+            networks.append(_network_with_method(file, description, tensors, algorithm))
+        else:
+            networks.append(_plain_network(file, description, tensors))
+    return descriptions[0], networks
+
+
+def _plain_network(file: Path, description: Record, tensors: Tensors) -> Network:
+    name, image_size = description["backbone"], description["preprocessing"]["image_size"]
+    if "frozen" in description:
+        backbone = _frozen_backbone(file, name, image_size, description["frozen"])
+    else:
+        backbone = backbone_with(name, image_size, _under("backbone.", tensors))
+    state = _under("classifier.", tensors)
+    width, classes = backbone.shapes.width, len(description["classes"])
+    classifier: nn.Module
+    match description["classifier"]:
+        case "linear":
+            classifier = nn.Linear(width, classes, bias="bias" in state)
+        case "pcl":
+            classifier = PclClassifier(width, state["1.weight"].shape[1], classes)
+        case _:
+            raise RunError(
+                f"{file} has a classifier that its method's own file defined. No code is loaded "
+                "from a run, so load its `classifier.*` tensors into that module yourself."
+            )
+    classifier.load_state_dict(state)
+    return Network(backbone, classifier, description["algorithm"])
+
+
+def _frozen_backbone(file: Path, name: str, image_size: int, frozen: Record) -> Backbone:
+    weights = Path(frozen["file"]) if frozen["file"] else None
+    if weights and not weights.is_file():
+        raise RunError(
+            f"{file} is a probe on the weights in {weights}, which is gone. Put that file back. "
+            "`dccl export` then makes a model that holds them."
+        )
+    backbone = load_backbone(name, image_size, weights)
+    if backbone.pretrained_hash != frozen["hash"]:
+        raise RunError(
+            f"{file} is a probe on other weights than {weights or name} has now. Put the old ones "
+            "back, or build the cache and fit the probe again."
+        )
+    return backbone
+
+
+def _network_with_method(
+    file: Path, description: Record, tensors: Tensors, algorithm: str | None
+) -> Network:
+    name = description["algorithm"]
+    algorithm = name if name in METHODS else algorithm
+    found = find_method(algorithm) if algorithm else None
+    if found is None or found.name != name:
+        raise RunError(
+            f"{file} predicts with the code of {name}, and no code is loaded from a run. Name that "
+            "method's file, as it was then, with --algorithm. Such a model cannot be exported."
+        )
+    recipe = recipe_from_record(description["method"]["recipe"], found.method)
+    stored = description["method"]["sizes"]
+    sizes = Sizes(
+        stored["classes"],
+        Shapes(**stored["backbone"]),
+        Shapes(**stored["anchors"]),
+        tuple(stored["sources"]),
+    )
+    architecture, image_size = description["backbone"], description["preprocessing"]["image_size"]
+    untrained = Backbone(architecture, untrained_network(architecture, image_size), image_size)
+    method, backbone = built(found.method, recipe, sizes, untrained)
+    network = Network(backbone, method.classifier, name, method, sizes)
+    network.modules().load_state_dict(tensors)
+    return network
+
+
+def _read_export(path: Path) -> tuple[Record, Record, Network]:
+    """Its record, its description in the terms of a run's model file, and its network."""
+    record, description, timm_heads = _read_export_config(path)
+    facts, weights = read_file(path / EXPORT_WEIGHTS, may_be_bare=True)
+    tensors = _from_timm_names(weights, timm_heads)
+    if description["classifier"] != "linear":
+        _, head = read_file(path / EXPORT_HEAD)
+        for name, tensor in _under(HEAD_AS_TRAINED, head).items():
+            tensors[f"classifier.{name}"] = tensor
+    try:
+        network = _plain_network(path / EXPORT_WEIGHTS, description, tensors)
+    except (RuntimeError, SettingsError) as error:
+        raise RunError(
+            f"The config.json and the weights in {path} do not belong together. Export the run "
+            "again."
+        ) from error
+    return record, description | facts, network
+
+
+def _read_export_config(path: Path) -> tuple[Record, Record, tuple[str, ...]]:
+    """The first release left out `backbone`, `classifier` and `training`."""
+    try:
+        config = json.loads((path / EXPORT_CONFIG).read_bytes())
+        ours, timm_config = config["dccl"], config["pretrained_cfg"]
+        backbone = ours.get("backbone") or _tagged_name(config["architecture"], timm_config)
+        if backbone == LOCAL:  # that folder stayed behind, and this one says all that it did
+            backbone = full_name(f"{LOCAL}:{path}")
+        preprocessing = {"decoding": ours["decoding"], "image_size": timm_config["input_size"][-1]}
+        record = {"algorithm": "export", "backbone": backbone, **preprocessing}
+        record |= ours.get("training", {})
+        description = {
+            "algorithm": record["algorithm"],
+            "backbone": backbone,
+            "classes": config["label_names"],
+            "classifier": ours.get("classifier", "linear"),
+            "preprocessing": preprocessing,
+        }
+        return record, description, several(timm_config["classifier"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise RunError(
+            f"{path / EXPORT_CONFIG} is damaged, or is not one that `dccl export` wrote "
+            f"({type(error).__name__}: {error}). Export the run again."
+        ) from error
+
+
+def _tagged_name(architecture: str, timm_config: Record) -> str:
+    """With the tag of weights that are normalised as the export is."""
+    normalization = [timm_config["mean"], timm_config["std"]]
+    for name in (architecture, *timm.list_pretrained(f"{architecture}.*")):
+        published: Any = timm.get_pretrained_cfg(name)
+        if published and [list(published.mean), list(published.std)] == normalization:
+            return name
+    raise ValueError(f"timm has no {architecture} with that mean and deviation")
+
+
+def _from_timm_names(weights: Tensors, heads: tuple[str, ...]) -> Tensors:
+    """A distilled model has two heads, which an export fills alike."""
+    prefixes = tuple(f"{head}." for head in heads)
+    tensors = {
+        f"backbone.{name}": tensor
+        for name, tensor in weights.items()
+        if not name.startswith(prefixes)
+    }
+    for name, tensor in _under(prefixes[0], weights).items():
+        # Some heads are 1 x 1 convolutions.
+        tensors[f"classifier.{name}"] = tensor.flatten(1) if tensor.ndim > 1 else tensor
+    return tensors
+
+
+def _under(prefix: str, tensors: Tensors) -> Tensors:
+    return {
+        name.removeprefix(prefix): tensor
+        for name, tensor in tensors.items()
+        if name.startswith(prefix)
+    }

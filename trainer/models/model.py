@@ -1,35 +1,37 @@
-"""The model of a finished run, a soup or an export, ready to classify canvases."""
+"""The one model type, which stands for a run, a probe, a soup or an export."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
-from featcache.backbones.backbone import Frozen
+from featcache.backbones.backbone import Backbone, Frozen
 from featcache.datasets.images import canvas_size
-from featcache.datasets.index import Decoding
+from featcache.datasets.index import Decoding, Index
 from featcache.device.prefetch import loader_threads
 from featcache.device.runtime import Runtime
 from featcache.device.transfer import ReadOnDevice
+from featcache.errors import SettingsError
 from featcache.progress import track
 from featcache.stores.table import Rows
-from trainer.models.passes import PlainPasses
-from trainer.models.settings import UseSettings
-from trainer.methods.base import hook
+from trainer.data.splits import Split
+from trainer.methods.base import Method, Sizes, overrides
+from trainer.methods.pcl import PclClassifier
 from trainer.models.calibration import Calibration
-from trainer.runs.export_folder import is_export
+from trainer.models.passes import PlainPasses
 from trainer.runs.folder import Record, RunError
-from trainer.models.loader import read_models
-from trainer.runs.saved_model import SavedModel
+
+_ROUNDING = 0.01  # TF32 on a GPU, against fp32 on a CPU
 
 Domains = NDArray[np.integer]
+ModelKind = Literal["run", "soup", "export"]
 
 
 class Answers(NamedTuple):
@@ -38,99 +40,169 @@ class Answers(NamedTuple):
 
 
 @dataclass(frozen=True)
-class TrainedModel:
-    path: Path
+class Seen:
+    """What a model trained on, so that it is never unwittingly scored on the same."""
+
+    hashes: frozenset[bytes] | None  # of the files' bytes; None if they were not recorded
+    domains: frozenset[str]
+
+    @classmethod
+    def of(cls, index: Index, split: Split) -> Self:
+        rows = np.concatenate(split.train)
+        domains = (index.domains[number] for number in np.unique(index.domain_ids[rows]))
+        return cls(frozenset(map(bytes, index.files["hash"][rows])), frozenset(domains))
+
+    def __or__(self, other: "Seen") -> "Seen":
+        """All that either is known to have trained on."""
+        hashes = (self.hashes or frozenset()) | (other.hashes or frozenset())
+        return Seen(hashes, self.domains | other.domains)
+
+
+@dataclass(frozen=True)
+class Network:
+    """The layers of a model: a backbone and its classifier."""
+
+    backbone: Backbone
+    classifier: nn.Module
+    algorithm: str
+    # Only where prediction takes the method's own code: the method, and what it is built from.
+    method: Method | None = None
+    sizes: Sizes | None = None
+
+    @classmethod
+    def of(cls, backbone: Backbone, method: Method, sizes: Sizes) -> Self:
+        """What a run keeps: a plain network, if that predicts as the method does."""
+        plain = cls(backbone, method.classifier, method.recipe.algorithm)
+        needs_method = (
+            plain.classifier_kind == "other"
+            or overrides(type(method), "predict_logits")
+            or method.predicts_in_context
+            or (overrides(type(method), "edit_backbone") and _is_edited(backbone, method))
+        )
+        if needs_method:
+            return cls(backbone, method.classifier, plain.algorithm, method, sizes)
+        return plain
+
+    @property
+    def classifier_kind(self) -> str:
+        """Tensors alone cannot tell: a cosine head has those of a linear one."""
+        if self.method:
+            return "other"
+        if type(self.classifier) is nn.Linear:
+            return "linear"
+        return "pcl" if type(self.classifier) is PclClassifier else "other"
+
+    def modules(self) -> nn.Module:
+        modules = nn.ModuleDict({"backbone": self.backbone.network, "classifier": self.classifier})
+        if self.method:
+            modules["method"] = self.method
+        return modules
+
+    def logits(self, encode: Frozen, images: Tensor) -> Tensor:
+        if self.method:
+            return self.method.predict_logits(encode, images)
+        logits: Tensor = self.classifier(encode(images).embedding)
+        return logits
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model:
+    path: Path  # its folder
+    kind: ModelKind  # a probe is a run
     record: Record  # the run's result, the soup's, or what an export says of its training
-    members: list[SavedModel]  # several for an ensemble
+    networks: list[Network]  # several for an ensemble
+    classes: list[str]
+    decoding: Decoding  # of the images that it trained on
+    calibration: Calibration | None
+    seen: Seen
     runtime: Runtime
 
     @property
-    def classes(self) -> list[str]:
-        return self.members[0].classes
+    def network(self) -> Network:
+        """The only one, or an ensemble's first."""
+        return self.networks[0]
 
     @property
     def image_size(self) -> int:
-        return self.members[0].backbone.image_size
+        return self.network.backbone.image_size
 
     @property
     def canvas_size(self) -> int:
         return canvas_size(self.image_size)
 
     @property
-    def decoding(self) -> Decoding:
+    def photo_decoding(self) -> Decoding:
         """Of new files. DomainBed's way is for its benchmarks alone."""
-        trained_with = self.members[0].decoding
-        return "viewer" if trained_with == "plain" else trained_with
-
-    @property
-    def calibration(self) -> Calibration | None:
-        """An ensemble keeps it with its first member. The first release's models have none."""
-        return self.members[0].calibration
+        return "viewer" if self.decoding == "plain" else self.decoding
 
     @property
     def predicts_in_context(self) -> bool:
-        return any(one.method and one.method.predicts_in_context for one in self.members)
+        methods = (network.method for network in self.networks)
+        return any(method and method.predicts_in_context for method in methods)
 
     @property
     def unlabelled(self) -> str | None:
         """The class folder or label that its run took for no label."""
-        name: str | None = self._settings.get("unlabelled")
+        name: str | None = self._recipe.get("unlabelled")
         return name
 
     @property
     def is_model_labelled(self) -> bool:
         """Whether some images that it trained on had their labels from a teacher."""
-        return bool(self._settings.get("model_labelled"))
+        return bool(self._recipe.get("model_labelled"))
 
     @property
-    def _settings(self) -> Record:
-        """A soup or an export has no recipe, and keeps these two beside its other keys."""
-        settings: Record = self.record.get("recipe", self.record)
-        return settings
+    def _recipe(self) -> Record:
+        """A soup or an export has none, and keeps the two values above beside its other keys."""
+        recipe: Record = self.record.get("recipe", self.record)
+        return recipe
 
-    def only_member(self, purpose: str) -> SavedModel:
-        if len(self.members) > 1:
-            raise RunError(f"{self.path} is an ensemble, and {purpose} takes one network.")
-        if self.members[0].method:
+    def only_network(self, purpose: str) -> Network:
+        if len(self.networks) > 1:
+            raise RunError(
+                f"{self.path} is an ensemble, and {purpose} takes one network. Name one of its "
+                "runs."
+            )
+        return self.network
+
+    def plain_network(self, purpose: str) -> Network:
+        network = self.only_network(purpose)
+        if network.method:
             raise RunError(
                 f"{self.path} predicts in its own way, and {purpose} takes a plain model."
             )
-        return self.members[0]
+        return network
+
+    @torch.no_grad()
+    def __call__(self, images: Tensor) -> Answers:
+        answers = []
+        for network, encode in zip(self.networks, self._encoders, strict=True):
+            logits = network.logits(encode, images)
+            answers.append(Answers(logits, logits.amax(dim=1)))
+        return pooled(answers)
+
+    def answers(self, pixels: ReadOnDevice, rows: Rows, domains: Domains) -> Answers:
+        """In the batches that training evaluates in. `domains` has one for each of the rows."""
+        return Answers(*self._outputs(self, pixels, rows, domains))
+
+    def embeddings(self, pixels: ReadOnDevice, rows: Rows, domains: Domains) -> Tensor:
+        """An ensemble's are those of its networks, side by side."""
+
+        def embed(images: Tensor) -> list[Tensor]:
+            return [encode(images).embedding for encode in self._encoders]
+
+        return torch.cat(self._outputs(embed, pixels, rows, domains), dim=1)
 
     @cached_property
-    def _frozen(self) -> list[Frozen]:
-        return [Frozen(member.backbone, self.runtime) for member in self.members]
+    def _encoders(self) -> list[Frozen]:
+        return [Frozen(network.backbone, self.runtime) for network in self.networks]
 
     @cached_property
     def _passes(self) -> PlainPasses:
         in_context = self.predicts_in_context
         return PlainPasses(self.image_size, self.runtime, loader_threads(), in_context=in_context)
 
-    @torch.no_grad()
-    def __call__(self, images: Tensor) -> Answers:
-        logits = [
-            hook(member.method, "predict_logits")(frozen, images)
-            if member.method
-            else member.classifier(frozen(images).embedding)
-            for member, frozen in zip(self.members, self._frozen, strict=True)
-        ]
-        return pooled([Answers(one, one.amax(dim=1)) for one in logits])
-
-    def answers(self, pixels: ReadOnDevice, rows: Rows, domains: Domains) -> Answers:
-        """In the batches that training evaluates in. `domains` has one for each of the rows."""
-        return Answers(*self._over(self, pixels, rows, domains))
-
-    def embeddings(self, pixels: ReadOnDevice, rows: Rows, domains: Domains) -> Tensor:
-        """An ensemble's are its members', side by side."""
-        each = self._over(
-            lambda images: [frozen(images).embedding for frozen in self._frozen],
-            pixels,
-            rows,
-            domains,
-        )
-        return torch.cat(each, dim=1)
-
-    def _over(
+    def _outputs(
         self,
         compute: Callable[[Tensor], Sequence[Tensor]],
         pixels: ReadOnDevice,
@@ -139,28 +211,33 @@ class TrainedModel:
     ) -> list[Tensor]:
         with track("Classifying", len(rows), "images") as advance:
 
-            def counted(images: Tensor) -> Sequence[Tensor]:
+            def with_progress(images: Tensor) -> Sequence[Tensor]:
                 results = compute(images)
                 advance(len(images))
                 return results
 
-            return self._passes.outputs(counted, pixels, rows, domains)
+            return self._passes.outputs(with_progress, pixels, rows, domains)
 
 
-def pooled(members: list[Answers]) -> Answers:
-    """Its logits are the logarithm of the members' mean probabilities."""
-    if len(members) == 1:
-        return members[0]
-    logits, largest = map(torch.stack, zip(*members, strict=True))
+def pooled(answers: list[Answers]) -> Answers:
+    """An ensemble's. Its logits are the logarithm of the mean probabilities."""
+    if len(answers) == 1:
+        return answers[0]
+    logits, largest = map(torch.stack, zip(*answers, strict=True))
     total = logits.log_softmax(dim=2).logsumexp(dim=0)
-    return Answers(total - math.log(len(members)), largest.mean(dim=0))
+    return Answers(total - math.log(len(answers)), largest.mean(dim=0))
 
 
-def open_model(path: Path, settings: UseSettings) -> TrainedModel:
-    runtime = Runtime.choose(settings.device, settings.precision)
-    record, members = read_models(path, runtime.device, settings.algorithm)
-    # An export answers as it does in timm and ONNX.
-    own = "fp32" if is_export(path) else record["precision"]
-    if settings.precision == "auto" and (own == "fp32" or (own == "fp16" and runtime.is_cuda)):
-        runtime = Runtime(runtime.device, own)
-    return TrainedModel(path, record, members, runtime)
+@torch.no_grad()
+def _is_edited(backbone: Backbone, method: Method) -> bool:
+    """An edit that acts only in training, as MixStyle's does, leaves a plain network."""
+    method.eval()
+    images = torch.rand(2, 3, backbone.image_size, backbone.image_size)
+    try:
+        expected = backbone.unfolded()(images).embedding
+    except SettingsError:  # it has other tensors
+        return True
+    actual = backbone(images.to(backbone.mean.device)).embedding.cpu()
+    if actual.shape != expected.shape:
+        return True
+    return bool((actual - expected).norm() > _ROUNDING * expected.norm())

@@ -11,9 +11,8 @@ from PIL import Image
 
 from featcache.datasets.images import read_if_unchanged
 from featcache.errors import one_line
-from trainer.models.images import Images
-from trainer.inference.judged import Judged
-from trainer.reports.sheet import percent
+from featcache.text import percent
+from trainer.models.images import Images, LabelledAnswers
 from trainer.runs.folder import Record
 
 _PICTURES = 48
@@ -22,8 +21,8 @@ _WIDEST_MATRIX = 40
 
 
 def render_page(
-    judged: Judged,
-    found: Record,
+    labelled: LabelledAnswers,
+    evaluation: Record,
     lines: list[Record],
     remarks: list[str],
     warnings: list[str],
@@ -31,11 +30,14 @@ def render_page(
 ) -> str:
     def gallery(among: NDArray[np.bool_]) -> Record:
         pictures = []
-        for place in judged.surest(among)[:_PICTURES].tolist():
-            row = int(judged.rows[place])
-            shown = {"name": judged.images.index.paths[row], "data": _thumbnail(judged.images, row)}
-            likeliest = judged.model.classes[judged.predictions[place]]
-            pictures.append(lines[place] | shown | {"likeliest": likeliest})
+        for place in labelled.by_confidence(among)[:_PICTURES].tolist():
+            row = int(labelled.rows[place])
+            picture = {
+                "name": labelled.images.index.paths[row],
+                "data": _thumbnail(labelled.images, row),
+                "likeliest": labelled.model.classes[labelled.predictions[place]],
+            }
+            pictures.append(lines[place] | picture)
         return {"count": int(among.sum()), "pictures": pictures}
 
     environment = jinja2.Environment(
@@ -48,14 +50,14 @@ def render_page(
     )
     environment.filters["percent"] = percent
     return environment.get_template("page.html.jinja").render(
-        found=found,
-        model=Path(found["run"]).resolve().name,
+        evaluation=evaluation,
+        model=Path(evaluation["run"]).resolve().name,
         remarks=remarks,
         warnings=warnings,
-        has_matrix=len(found["classes"]) <= _WIDEST_MATRIX,
+        has_matrix=len(evaluation["classes"]) <= _WIDEST_MATRIX,
         commonest=commonest,
-        mistakes=gallery(judged.is_mistake),
-        unknowns=gallery(~judged.is_known),
+        mistakes=gallery(labelled.is_mistake),
+        unknowns=gallery(~labelled.is_known),
     )
 
 

@@ -20,7 +20,7 @@ from featcache.datasets.levels import Flaw
 from featcache.device.runtime import upload
 from featcache.errors import DatasetError
 from featcache.stores.table import Rows
-from trainer.models.model import TrainedModel
+from trainer.models.model import Model
 
 log = logging.getLogger(__name__)
 
@@ -33,10 +33,10 @@ class Photos:
     """`skip_unreadable` is None where the caller has no such flag to offer."""
 
     def __init__(
-        self, given: Sequence[Photo], model: TrainedModel, skip_unreadable: bool | None = None
+        self, given: Sequence[Photo], model: Model, skip_unreadable: bool | None = None
     ) -> None:
         self.given = given
-        self._model, self._skips = model, skip_unreadable
+        self._model, self._skip_unreadable = model, skip_unreadable
         self._skipped: dict[int, UnreadableImageError] = {}
         self._cut_short: set[int] = set()
         self._faint: set[int] = set()
@@ -65,20 +65,20 @@ class Photos:
         try:
             picture = self._picture(self.given[row])
         except UnreadableImageError as error:
-            if self._skips is None:
+            if self._skip_unreadable is None:
                 raise
-            if not self._skips:
+            if not self._skip_unreadable:
                 raise DatasetError(f"{error} --skip-unreadable leaves such files out.") from error
             self._skipped[row] = error
             return np.zeros((side, side, 3), np.uint8)
         if picture.cut_short:
             self._cut_short.add(row)
-        if picture.deep and picture.levels().flaw(self._model.decoding) is Flaw.FAINT:
+        if picture.deep and picture.levels().flaw(self._model.photo_decoding) is Flaw.FAINT:
             self._faint.add(row)
         return picture.canvas(side)
 
     def _picture(self, photo: Photo) -> Picture:
-        side, decoding = self._model.canvas_size, self._model.decoding
+        side, decoding = self._model.canvas_size, self._model.photo_decoding
         if isinstance(photo, str | os.PathLike):
             return read_picture(Path(photo), side, decoding)
         image = photo if isinstance(photo, Image.Image) else _from_array(photo)

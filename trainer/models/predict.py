@@ -2,6 +2,7 @@
 
 import csv
 import io
+import logging
 import math
 import os
 from collections.abc import Iterable, Sequence
@@ -9,15 +10,22 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import numpy as np
+import torch
 from PIL import Image
 
-from featcache.errors import DatasetError
-from trainer.models.model import Answers, TrainedModel, open_model
+from featcache.errors import CacheError, DatasetError
+from featcache.text import inert
+from trainer.models.calibration import Calibration
+from trainer.models.images import images_for
+from trainer.models.loader import load_model
+from trainer.models.model import Answers, Model
 from trainer.models.photos import Photo, Photos, image_files
 from trainer.models.settings import AnswerSettings, UseSettings
-from trainer.inference.unknowns import UNKNOWN, with_threshold
-from trainer.reports.formats.csv import inert
-from trainer.runs.folder import Record
+from trainer.runs.folder import Record, RunError
+
+log = logging.getLogger(__name__)
+
+UNKNOWN = "unknown"
 
 
 @dataclass(frozen=True)
@@ -44,7 +52,7 @@ class Predictor:
         algorithm: str | None = None,
     ) -> None:
         self._settings = UseSettings(device=device, precision=precision, algorithm=algorithm)
-        self._model = open_model(Path(path).expanduser(), self._settings)
+        self._model = load_model(Path(path).expanduser(), self._settings)
 
     @property
     def classes(self) -> list[str]:
@@ -57,13 +65,12 @@ class Predictor:
         is_one_array = getattr(images, "ndim", None) in (2, 3)  # a column of paths has one
         if is_one_array or isinstance(images, str | os.PathLike | Image.Image):
             raise DatasetError("A Predictor takes a list of images. For one, give [image].")
-        asked, threshold = AnswerSettings(top=top, unknown=unknown), -math.inf
-        if asked.unknown:
-            self._model, calibration = with_threshold(self._model, self._settings)
-            threshold = calibration.threshold(asked.unknown)
-        if not (given := list(images)):
+        asked = AnswerSettings(top=top, unknown=unknown)
+        self._model, threshold = with_threshold(self._model, self._settings, asked.unknown)
+        photos = Photos(list(images), self._model)
+        if not photos.given:
             return []
-        answers = _answers(self._model, Photos(given, self._model))[1]
+        _, answers = _answers(self._model, photos)
         return predictions_of(self._model, answers, threshold, asked.top)
 
 
@@ -71,19 +78,51 @@ def predict(
     run: Path, places: Sequence[Path], settings: UseSettings, asked: AnswerSettings
 ) -> list[Record]:
     files = image_files(places)
-    model, threshold = open_model(run, settings), -math.inf
-    if asked.unknown:
-        model, calibration = with_threshold(model, settings)
-        threshold = calibration.threshold(asked.unknown)
+    model, threshold = with_threshold(load_model(run, settings), settings, asked.unknown)
     rows, answers = _answers(model, Photos(files, model, settings.skip_unreadable))
-    return [
-        {"path": str(files[row])}
-        | {key: value for key, value in asdict(one).items() if value != ()}
-        for row, one in zip(rows, predictions_of(model, answers, threshold, asked.top), strict=True)
-    ]
+    predictions = predictions_of(model, answers, threshold, asked.top)
+    lines = []
+    for row, prediction in zip(rows, predictions, strict=True):
+        line = {"path": str(files[row]), **asdict(prediction)}
+        if not asked.top:
+            del line["top"]
+        lines.append(line)
+    return lines
 
 
-def _answers(model: TrainedModel, photos: Photos) -> tuple[list[int], Answers]:
+def with_threshold(model: Model, settings: UseSettings, rate: float | None) -> tuple[Model, float]:
+    """The largest logit under which `--unknown RATE` rejects, and the model, calibrated for it."""
+    if not rate:
+        return model, -math.inf
+    if UNKNOWN in model.classes:
+        log.warning(f'{model.path} has a class "{UNKNOWN}", which a rejected image will look like.')
+    if model.calibration:
+        return model, model.calibration.threshold(rate)
+    calibration = _fit_calibration(model, settings)
+    return replace(model, calibration=calibration), calibration.threshold(rate)
+
+
+def _fit_calibration(model: Model, settings: UseSettings) -> Calibration:
+    """For a model that has none, as its run would have fitted it."""
+    problem = f"{model.path} was saved without the calibration that --unknown needs"
+    if model.kind == "export":
+        raise RunError(f"{problem}. Name its run instead, or export a run that was trained since.")
+    log.info(f"{problem}, so it is measured on the run's validation images now.")
+    try:
+        images = images_for(model, replace(settings, dataset=None, cache=None))
+    except (CacheError, DatasetError) as error:
+        raise RunError(
+            f"{problem}, and the images that it trained on are gone or changed. Put them back, or "
+            "train again with another --out."
+        ) from error
+    assert images.split is not None
+    rows = np.sort(np.concatenate(images.split.validation))
+    logits, largest_logits = images.answers(model, rows)
+    labels = torch.tensor(images.index.labels[rows]).long()
+    return Calibration.fitted(logits, labels, largest_logits)
+
+
+def _answers(model: Model, photos: Photos) -> tuple[list[int], Answers]:
     """Of the readable ones, which count as one domain."""
     everything = np.arange(len(photos.given))
     answers = model.answers(photos.pixels, everything, np.zeros_like(everything))
@@ -94,7 +133,7 @@ def _answers(model: TrainedModel, photos: Photos) -> tuple[list[int], Answers]:
 
 
 def predictions_of(
-    model: TrainedModel, answers: Answers, threshold: float = -math.inf, top: int | None = None
+    model: Model, answers: Answers, threshold: float, top: int | None = None
 ) -> list[Prediction]:
     """A rejected image keeps the figures of its likeliest class."""
     logits, calibration = answers.logits, model.calibration
@@ -123,7 +162,7 @@ def as_csv(lines: list[Record]) -> str:
 def cells(line: Record, digits: int) -> list[str]:
     def cell(value: object) -> str:
         if isinstance(value, tuple):
-            return "; ".join(f"{one['label']} {cell(one['probability'])}" for one in value)
+            return "; ".join(f"{guess['label']} {cell(guess['probability'])}" for guess in value)
         return f"{value:.{digits}f}" if isinstance(value, float) else str(value or "")
 
     return [cell(value) for value in line.values()]

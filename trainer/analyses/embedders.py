@@ -16,7 +16,7 @@ from featcache.errors import SettingsError
 from featcache.stores.table import Rows
 from trainer.data.splits import Split
 from trainer.models.images import images_for, open_named_cache
-from trainer.models.model import open_model
+from trainer.models.loader import load_model
 from trainer.models.settings import UseSettings
 from trainer.runs.folder import Record
 
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Source:
+class Embedder:
     name: str
     index: Index
     embed: Callable[[Rows], NDArray[np.float32]]
@@ -33,23 +33,24 @@ class Source:
     unlabelled: str | None = None  # the name that its run took for no class
 
 
-def open_source(path: Path, settings: UseSettings) -> Source:
+def open_embedder(path: Path, settings: UseSettings) -> Embedder:
     if (path / MANIFEST).is_file():
         if settings.cache and not settings.cache.samefile(path):
             raise SettingsError(f"{path} is a cache itself, so --cache has no effect. Drop it.")
         cache = open_named_cache(path, settings) if settings.dataset else _as_built(path)
-        return Source(
+        return Embedder(
             "pre-trained", cache.index, lambda rows: cache.embeddings(rows).astype(np.float32)
         )
-    if inside := sorted(path.glob(f"*/{MANIFEST}")):
+    inside = sorted(path.glob(f"*/{MANIFEST}"))
+    if inside:
         raise SettingsError(f"{path} holds caches. Name one of them, such as {inside[0].parent}.")
-    model = open_model(path, settings)
+    model = load_model(path, settings)
     images = images_for(model, settings)
 
     def embed(rows: Rows) -> NDArray[np.float32]:
         return model.embeddings(images.pixels, rows, images.index.domain_ids[rows]).numpy()
 
-    return Source(
+    return Embedder(
         model.record["algorithm"], images.index, embed, images.split, model.record, model.unlabelled
     )
 
@@ -63,5 +64,5 @@ def _as_built(path: Path) -> Cache:
 
 
 def at_most(count: int, rows: Rows) -> Rows:
-    """A sample that is the same for every source of one dataset."""
+    """A sample that is the same for every embedder of one dataset."""
     return np.sort(np.random.RandomState(0).permutation(rows)[:count])
