@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.faults import caches
-from benchmarks.faults.outcome import Outcome, tally
+from benchmarks.faults.outcome import TrialResult, tally
 from benchmarks.faults.trials import SUBJECTS, trials
 from benchmarks.figures import as_json, keep
 from featcache.stores import STORES
@@ -20,7 +20,7 @@ from featcache.stores import STORES
 SEEDS = {"caches": 13, "runs": 12, "reports": 10, "exports": 10, "service": 4}
 
 
-def outcomes_of(subject: str, seeds: range) -> Iterator[tuple[str, int, Outcome]]:
+def outcomes_of(subject: str, seeds: range) -> Iterator[tuple[str, int, TrialResult]]:
     for store in STORES if subject == "caches" else ():
         with tempfile.TemporaryDirectory() as folder:
             cache = caches.prepare(Path(folder), store)
@@ -44,7 +44,7 @@ def main() -> None:
 
     every, subjects = [], {}
     for subject in asked.subjects or SEEDS:
-        by_fault: dict[str, list[Outcome]] = {}
+        by_fault: dict[str, list[TrialResult]] = {}
         for fault, seed, outcome in outcomes_of(subject, range(asked.seeds or SEEDS[subject])):
             by_fault.setdefault(fault, []).append(outcome)
             if not outcome.is_good:

@@ -18,7 +18,7 @@ from PIL import Image
 
 from benchmarks.faults import commands
 from benchmarks.faults.disk import Disk
-from benchmarks.faults.outcome import Verdict
+from benchmarks.faults.outcome import Detection
 
 INTERRUPTIONS = ("kill", "kill_in_a_write", "fill_the_disk", "use_up_the_inodes")
 RUNS = Path("runs")
@@ -66,28 +66,28 @@ class Bench:
         return results_in(self.finished / RUNS)
 
     def interrupt(
-        self, fault: str, words: Sequence[object], needs: "Needs", rng: Random
-    ) -> tuple[Verdict, str]:
+        self, fault: str, words: Sequence[object], disk_use: "DiskUse", rng: Random
+    ) -> tuple[Detection, str]:
         """Run a command under a fault. HARMLESS means that it claims to have done its work."""
         if fault.startswith("kill"):
             die, limit, number = {
-                "kill": (commands.die_at_change, needs.changes, signal.SIGKILL),
-                "kill_in_a_write": (commands.die_at_byte, needs.largest_file, signal.SIGXFSZ),
+                "kill": (commands.die_at_change, disk_use.changes, signal.SIGKILL),
+                "kill_in_a_write": (commands.die_at_byte, disk_use.largest_file, signal.SIGXFSZ),
             }[fault]
             code = commands.forked(words, partial(die, rng.randrange(limit)))
-            verdicts = {0: Verdict.HARMLESS, -number: Verdict.TOLD}
-            return verdicts.get(code, Verdict.UNCLEAR), f"exit code {code}"
-        with self.disk.with_room_for(**needs.too_little(fault, rng)):
+            verdicts = {0: Detection.HARMLESS, -number: Detection.TOLD}
+            return verdicts.get(code, Detection.UNCLEAR), f"exit code {code}"
+        with self.disk.with_space_for(**disk_use.too_little(fault, rng)):
             answer = commands.dccl(*words)
         if answer.code == 0:
-            return Verdict.HARMLESS, answer.err
+            return Detection.HARMLESS, answer.err
         error = answer.err.partition("Error: ")[2]
-        is_clear = needs.target in error and "Make room" in error and ".partial" not in error
-        return Verdict.TOLD if answer.code and is_clear else Verdict.UNCLEAR, answer.err
+        is_clear = disk_use.target in error and "Make room" in error and ".partial" not in error
+        return Detection.TOLD if answer.code and is_clear else Detection.UNCLEAR, answer.err
 
 
 @dataclass(frozen=True)
-class Needs:
+class DiskUse:
     """What a command takes of the disk, which bounds where its faults are drawn."""
 
     target: str
@@ -103,7 +103,9 @@ class Needs:
 
 
 @cache
-def needs_of(bench: Bench, template: Path | None, words: tuple[object, ...], target: str) -> Needs:
+def disk_use_of(
+    bench: Bench, template: Path | None, words: tuple[object, ...], target: str
+) -> DiskUse:
     """Leaves the command's faultless work in the working folder."""
     bench.begin(template)
     changes = commands.count_changes(words)
@@ -112,7 +114,7 @@ def needs_of(bench: Bench, template: Path | None, words: tuple[object, ...], tar
     # While a run lasts, it also has a checkpoint of several times its model's size, and the next.
     passing = 8 if target == RUNS.name else 0
     size, largest = sum(sizes) + passing * max(sizes), max(sizes) * max(1, passing // 2)
-    return Needs(target, changes, len(made), size, largest)
+    return DiskUse(target, changes, len(made), size, largest)
 
 
 def results_in(runs: Path) -> dict[str, object]:

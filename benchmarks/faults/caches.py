@@ -14,7 +14,7 @@ from pathlib import Path
 
 from benchmarks.faults.bench import noise, random_weights
 from benchmarks.faults.damage import DAMAGE
-from benchmarks.faults.outcome import Outcome, Verdict, changed, leftovers, stamps
+from benchmarks.faults.outcome import Detection, TrialResult, changed, leftovers, stamps
 from featcache.cache.build.builder import build_cache
 from featcache.cache.format.layout import MANIFEST
 from featcache.cache.format.manifest import read_manifest
@@ -51,10 +51,10 @@ def swap(subject: Subject, cache: Path, rng: random.Random) -> list[str]:
     """Two shards of one size, so that the check of sizes cannot tell."""
     sizes = {name: (cache / name).stat().st_size for name in subject.shards}
     pairs = [(a, b) for a in sizes for b in sizes if a < b and sizes[a] == sizes[b]]
-    one, other = rng.choice(pairs)
-    shutil.copyfile(subject.intact / one, cache / other)
-    shutil.copyfile(subject.intact / other, cache / one)
-    return [one, other]
+    first, second = rng.choice(pairs)
+    shutil.copyfile(subject.intact / first, cache / second)
+    shutil.copyfile(subject.intact / second, cache / first)
+    return [first, second]
 
 
 def take_from_another_build(subject: Subject, cache: Path, rng: random.Random) -> list[str]:
@@ -78,25 +78,25 @@ FAULTS: dict[str, Harm] = {kind: partial(damage, kind) for kind in DAMAGE} | {
 }
 
 
-def try_fault(subject: Subject, fault: str, seed: int) -> Outcome:
+def try_fault(subject: Subject, fault: str, seed: int) -> TrialResult:
     with tempfile.TemporaryDirectory() as folder:
         cache = Path(shutil.copytree(subject.intact, Path(folder) / subject.intact.name))
         rng = random.Random(f"{subject.settings.format}/{fault}/{seed}")
         harmed = FAULTS[fault](subject, cache, rng)
         try:
             is_right = _every_value(cache) == subject.values
-            verdict = Verdict.HARMLESS if is_right else Verdict.SILENT
+            verdict = Detection.HARMLESS if is_right else Detection.SILENT
         except CacheError:
-            verdict = Verdict.TOLD
+            verdict = Detection.TOLD
         if harmed and _passes_checksums(cache):  # `verify` must find even what no read meets
-            verdict = Verdict.SILENT
+            verdict = Detection.SILENT
 
         before = stamps(cache / name for name in subject.shards if name not in harmed)
         build_cache(dataclasses.replace(subject.settings, cache_dir=cache.parent))
         lost = changed(before)
         is_intact = _passes_checksums(cache) and _every_value(cache) == subject.values
         is_repaired = is_intact and not leftovers(cache)
-        return Outcome(verdict, len(before) - lost, lost, is_repaired, ", ".join(harmed))
+        return TrialResult(verdict, len(before) - lost, lost, is_repaired, ", ".join(harmed))
 
 
 def prepare(folder: Path, store: str) -> Subject:
@@ -141,7 +141,10 @@ def _every_value(path: Path) -> list[bytes]:
     """As training reads a large cache: with no pass over the files' checksums beforehand."""
     cache = open_cache(path)
     tables = [cache.table(name).read(range(len(cache))) for name in cache.manifest.tables]
-    return [cache.index.fingerprint.encode(), *(one.tobytes() for one in (cache.views, *tables))]
+    return [
+        cache.index.fingerprint.encode(),
+        *(array.tobytes() for array in (cache.views, *tables)),
+    ]
 
 
 def _passes_checksums(path: Path) -> bool:

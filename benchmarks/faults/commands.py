@@ -27,7 +27,7 @@ _COMPLAINT = re.compile(
 
 
 @dataclass(frozen=True)
-class Answer:
+class CommandResult:
     code: int | None  # None after a traceback
     out: str
     err: str
@@ -43,7 +43,7 @@ def complains_of(path: Path, text: str) -> bool:
     return any(name in line for line in lines for name in names)
 
 
-def dccl(*words: object) -> Answer:
+def dccl(*words: object) -> CommandResult:
     code = None
     with redirect_stdout(_screen()) as out, redirect_stderr(_screen()) as err:
         try:
@@ -52,10 +52,10 @@ def dccl(*words: object) -> Answer:
             code = exit_.code or 0
         except Exception:
             traceback.print_exc()
-    return Answer(code, out.buffer.getvalue().decode(), err.buffer.getvalue().decode())
+    return CommandResult(code, out.buffer.getvalue().decode(), err.buffer.getvalue().decode())
 
 
-def succeeding(*words: object) -> Answer:
+def succeeding(*words: object) -> CommandResult:
     answer = dccl(*words)
     if answer.code != 0:
         raise RuntimeError(f"With no fault, dccl {words[0]} failed: {answer.err}")
@@ -73,10 +73,10 @@ def forked(words: Sequence[object], first: Callable[[], None]) -> int:
     process = multiprocessing.get_context("fork").Process(target=run)
     process.start()
     process.join(PATIENCE_SECONDS)
-    if (code := process.exitcode) is None:
+    if process.exitcode is None:
         process.kill()
         raise TimeoutError(f"dccl {words[0]} hangs")
-    return code
+    return process.exitcode
 
 
 def count_changes(words: Sequence[object]) -> int:

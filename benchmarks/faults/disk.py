@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 _NEW_USERS, _NEW_MOUNTS, _REMOUNT = 0x10000000, 0x20000, 32
-_ROOMY = "size=1g,nr_inodes=100k"
+_AMPLE = "size=1g,nr_inodes=100k"
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -23,10 +23,10 @@ class Disk:
         _checked(_libc.unshare(_NEW_USERS | _NEW_MOUNTS))
         for name, text in maps.items():
             Path("/proc/self", name).write_text(text)
-        self._mount(0, _ROOMY)
+        self._mount(0, _AMPLE)
 
     @contextmanager
-    def with_room_for(self, *, size: int = 0, files: int | None = None) -> Iterator[None]:
+    def with_space_for(self, *, size: int = 0, files: int | None = None) -> Iterator[None]:
         """So many more bytes, or so many more files."""
         now = os.statvfs(self.path)
         if files is None:
@@ -37,7 +37,7 @@ class Disk:
         try:
             yield
         finally:
-            self._mount(_REMOUNT, _ROOMY)
+            self._mount(_REMOUNT, _AMPLE)
 
     def _mount(self, flags: int, options: str) -> None:
         _checked(_libc.mount(b"tmpfs", bytes(self.path), b"tmpfs", flags, options.encode()))

@@ -9,7 +9,7 @@ from pathlib import Path
 Stamps = dict[Path, tuple[int, int]]
 
 
-class Verdict(StrEnum):
+class Detection(StrEnum):
     TOLD = "told"  # an error, a warning or `status` said so, and no wrong answer came without one
     HARMLESS = "harmless"  # every answer was that of a faultless command
     SILENT = "silent"  # a wrong answer, or half a file, without a word
@@ -17,8 +17,8 @@ class Verdict(StrEnum):
 
 
 @dataclass(frozen=True)
-class Outcome:
-    verdict: Verdict
+class TrialResult:
+    verdict: Detection
     kept: int  # pieces of finished work that the fault did not itself hit, and that lasted
     lost: int
     is_repaired: bool  # the remedy gave the faultless result, and left nothing behind
@@ -26,12 +26,12 @@ class Outcome:
 
     @property
     def is_good(self) -> bool:
-        is_known = self.verdict in (Verdict.TOLD, Verdict.HARMLESS)
+        is_known = self.verdict in (Detection.TOLD, Detection.HARMLESS)
         return is_known and not self.lost and self.is_repaired
 
 
-def worst(*verdicts: Verdict) -> Verdict:
-    order = [Verdict.SILENT, Verdict.UNCLEAR, Verdict.TOLD, Verdict.HARMLESS]
+def worst(*verdicts: Detection) -> Detection:
+    order = [Detection.SILENT, Detection.UNCLEAR, Detection.TOLD, Detection.HARMLESS]
     return min(verdicts, key=order.index)
 
 
@@ -45,14 +45,14 @@ def changed(before: Stamps) -> int:
 
 
 def leftovers(folder: Path) -> list[Path]:
-    return [one for one in folder.rglob(".*") if one.name not in (".lock", ".jobs", ".builds")]
+    return [path for path in folder.rglob(".*") if path.name not in (".lock", ".jobs", ".builds")]
 
 
-def tally(outcomes: list[Outcome]) -> dict[str, int]:
+def tally(outcomes: list[TrialResult]) -> dict[str, int]:
     verdicts = Counter(outcome.verdict for outcome in outcomes)
     return {
         "faults": len(outcomes),
-        **{verdict.value: verdicts[verdict] for verdict in Verdict},
+        **{verdict.value: verdicts[verdict] for verdict in Detection},
         "work_kept": sum(outcome.kept for outcome in outcomes),
         "work_lost": sum(outcome.lost for outcome in outcomes),
         "repaired": sum(outcome.is_repaired for outcome in outcomes),

@@ -5,24 +5,24 @@ from functools import cache
 from pathlib import Path
 from random import Random
 
-from benchmarks.faults.bench import INTERRUPTIONS, RUNS, Bench, needs_of
+from benchmarks.faults.bench import INTERRUPTIONS, RUNS, Bench, disk_use_of
 from benchmarks.faults.commands import dccl, succeeding
 from benchmarks.faults.damage import DAMAGE
-from benchmarks.faults.outcome import Outcome, Verdict, changed, leftovers, stamps
-from benchmarks.faults.runs import judged
+from benchmarks.faults.outcome import Detection, TrialResult, changed, leftovers, stamps
+from benchmarks.faults.runs import detection_of
 
 FAULTS = (*INTERRUPTIONS, *DAMAGE)
 
 Content = dict[str, bytes]
 
 
-def try_report(bench: Bench, fault: str, rng: Random) -> Outcome:
+def try_report(bench: Bench, fault: str, rng: Random) -> TrialResult:
     target = f"report.{rng.choice(['html', 'html', 'json', 'csv', 'md', 'tex'])}"
     words = ("report", RUNS, "--out", target)
     return _try(bench, fault, rng, words, ["*/*.json*"], earlier=b"the earlier report")
 
 
-def try_export(bench: Bench, fault: str, rng: Random) -> Outcome:
+def try_export(bench: Bench, fault: str, rng: Random) -> TrialResult:
     run = min(bench.results)
     sources = [f"{run}/result.json", f"{run}/model.safetensors"]
     words = ("export", RUNS / run, "exported")
@@ -36,9 +36,9 @@ def _try(
     words: tuple[object, ...],
     sources: list[str],
     earlier: bytes | None,
-) -> Outcome:
+) -> TrialResult:
     target, right = Path(str(words[-1])), _faultless(bench, words)
-    needs = needs_of(bench, bench.finished, words, target.name)
+    disk_use = disk_use_of(bench, bench.finished, words, target.name)
     bench.begin(bench.finished)
     if earlier:
         target.write_bytes(earlier)
@@ -52,22 +52,23 @@ def _try(
     if harmed:
         DAMAGE[fault](harmed, rng)
         answer = dccl(*words)
-        verdict = judged(answer, harmed, _content(target) == right)
-        if verdict == Verdict.SILENT and _says_so_itself(target, right):
-            verdict = Verdict.TOLD
+        verdict = detection_of(answer, harmed, _content(target) == right)
+        if verdict == Detection.SILENT and _says_so_itself(target, right):
+            verdict = Detection.TOLD
         evidence, is_spoilt = f"{harmed} {target}\n{answer.err}", False
         shutil.copy(bench.finished / harmed, harmed)  # "Copy it again."
         shutil.rmtree(target, ignore_errors=True)
     else:
-        verdict, evidence = bench.interrupt(fault, words, needs, rng)
-        allowed = [right] if verdict == Verdict.HARMLESS else [right, before]
-        if is_spoilt := _content(target) not in allowed:
-            verdict = Verdict.SILENT
+        verdict, evidence = bench.interrupt(fault, words, disk_use, rng)
+        allowed = [right] if verdict == Detection.HARMLESS else [right, before]
+        is_spoilt = _content(target) not in allowed
+        if is_spoilt:
+            verdict = Detection.SILENT
     if earlier or _content(target) != right:
         evidence += dccl(*words).err
     lost = changed(work) + bool(earlier and is_spoilt)
     is_repaired = _content(target) == right and not leftovers(Path())
-    return Outcome(verdict, len(work) + bool(earlier) - lost, lost, is_repaired, evidence)
+    return TrialResult(verdict, len(work) + bool(earlier) - lost, lost, is_repaired, evidence)
 
 
 def _says_so_itself(report: Path, right: Content) -> bool:

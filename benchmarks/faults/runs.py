@@ -11,10 +11,18 @@ from random import Random
 import safetensors
 
 from benchmarks.faults import commands
-from benchmarks.faults.bench import INTERRUPTIONS, RUNS, Bench, needs_of, results_in
-from benchmarks.faults.commands import Answer, dccl
+from benchmarks.faults.bench import INTERRUPTIONS, RUNS, Bench, disk_use_of, results_in
+from benchmarks.faults.commands import CommandResult, dccl
 from benchmarks.faults.damage import DAMAGE
-from benchmarks.faults.outcome import Outcome, Stamps, Verdict, changed, leftovers, stamps, worst
+from benchmarks.faults.outcome import (
+    Detection,
+    Stamps,
+    TrialResult,
+    changed,
+    leftovers,
+    stamps,
+    worst,
+)
 
 FAULTS = (*INTERRUPTIONS, *DAMAGE)
 
@@ -39,37 +47,37 @@ class Work:
         models = [run / "model.safetensors" for run in done if not but or run != but.parent]
         return cls(stamps(models), {file.parent: _step_of(file) for file in checkpoints})
 
-    def outcome(self, bench: Bench, verdict: Verdict, evidence: str) -> Outcome:
+    def outcome(self, bench: Bench, verdict: Detection, evidence: str) -> TrialResult:
         resumed = {run: _result_of(run).get("resumed_from") or 0 for run in self.steps}
         lost = changed(self.finished) + sum(resumed[run] < self.steps[run] for run in resumed)
         spare = [*leftovers(Path()), *RUNS.glob("*/checkpoint.safetensors")]
         is_repaired = results_in(RUNS) == bench.results and not spare
         kept = len(self.finished) + len(self.steps) - lost
-        return Outcome(verdict, kept, lost, is_repaired, f"{evidence}\nleft: {spare}")
+        return TrialResult(verdict, kept, lost, is_repaired, f"{evidence}\nleft: {spare}")
 
 
-def try_fault(bench: Bench, fault: str, rng: Random) -> Outcome:
+def try_fault(bench: Bench, fault: str, rng: Random) -> TrialResult:
     return (_damaged if fault in DAMAGE else _interrupted)(bench, fault, rng)
 
 
-def _interrupted(bench: Bench, fault: str, rng: Random) -> Outcome:
-    right, needs = bench.results, needs_of(bench, None, bench.training, RUNS.name)
+def _interrupted(bench: Bench, fault: str, rng: Random) -> TrialResult:
+    right, disk_use = bench.results, disk_use_of(bench, None, bench.training, RUNS.name)
     bench.begin()
-    verdict, evidence = bench.interrupt(fault, bench.training, needs, rng)
+    verdict, evidence = bench.interrupt(fault, bench.training, disk_use, rng)
     found = results_in(RUNS)
     states = [job["state"] for job in _jobs(dccl("status", "--json", RUNS))]
     is_honest = (
         all(result == right[name] for name, result in found.items())
-        and (verdict != Verdict.HARMLESS or found == right)
+        and (verdict != Detection.HARMLESS or found == right)
         and states.count("finished") == len(found)
         and set(states) <= {"finished", "interrupted"}
     )
     work = Work.so_far()
     evidence += dccl(*bench.training).err
-    return work.outcome(bench, verdict if is_honest else Verdict.SILENT, evidence)
+    return work.outcome(bench, verdict if is_honest else Detection.SILENT, evidence)
 
 
-def _damaged(bench: Bench, fault: str, rng: Random) -> Outcome:
+def _damaged(bench: Bench, fault: str, rng: Random) -> TrialResult:
     template, right = _half_done(bench)
     bench.begin(template)
     files = [*RUNS.glob("*/*.json*"), *RUNS.glob("*/checkpoint.safetensors")]
@@ -85,8 +93,8 @@ def _damaged(bench: Bench, fault: str, rng: Random) -> Outcome:
         for score in ("val_accuracy", "test_accuracy", "seed", "steps", "test_domain")
     )
     verdict = worst(
-        judged(status, harmed, is_shown_right),
-        judged(training, harmed, training.code == 0 and _lasting(training) == right),
+        detection_of(status, harmed, is_shown_right),
+        detection_of(training, harmed, training.code == 0 and _without_timing(training) == right),
     )
     if training.complains_of(harmed) and harmed.name != "checkpoint.safetensors":
         harmed.unlink(missing_ok=True)  # the remedies, mildest first
@@ -96,12 +104,14 @@ def _damaged(bench: Bench, fault: str, rng: Random) -> Outcome:
     return work.outcome(bench, verdict, f"{harmed}\n{status.err}{training.err}")
 
 
-def judged(answer: Answer, harmed: Path, is_right: bool) -> Verdict:
+def detection_of(answer: CommandResult, harmed: Path, is_right: bool) -> Detection:
     if answer.code is None:
-        return Verdict.UNCLEAR
+        return Detection.UNCLEAR
     if answer.complains_of(harmed):
-        return Verdict.TOLD
-    return Verdict.HARMLESS if is_right else Verdict.UNCLEAR if answer.code else Verdict.SILENT
+        return Detection.TOLD
+    if is_right:
+        return Detection.HARMLESS
+    return Detection.UNCLEAR if answer.code else Detection.SILENT
 
 
 @cache
@@ -114,7 +124,7 @@ def _half_done(bench: Bench) -> tuple[Path, dict[str, dict[str, object]]]:
             signal.raise_signal(signal.SIGTERM)
 
     bench.begin(bench.finished)
-    right = _lasting(commands.succeeding(*bench.training))
+    right = _without_timing(commands.succeeding(*bench.training))
     bench.begin()
     commands.forked(bench.training, lambda: commands.on_each_change(stop_the_second_run))
     work = Work.so_far()
@@ -122,11 +132,11 @@ def _half_done(bench: Bench) -> tuple[Path, dict[str, dict[str, object]]]:
     return bench.keep("half-done"), right
 
 
-def _jobs(status: Answer) -> list[dict[str, object]]:
+def _jobs(status: CommandResult) -> list[dict[str, object]]:
     return json.loads(status.out)["jobs"] if status.code == 0 else []
 
 
-def _lasting(training: Answer) -> dict[str, dict[str, object]]:
+def _without_timing(training: CommandResult) -> dict[str, dict[str, object]]:
     return {
         Path(result["path"]).name: {key: result[key] for key in result if key not in _VOLATILE}
         for result in json.loads(training.out)

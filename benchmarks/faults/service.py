@@ -11,10 +11,10 @@ from random import Random
 
 import psutil
 
-from benchmarks.faults.bench import RUNS, Bench, needs_of, results_in
+from benchmarks.faults.bench import RUNS, Bench, disk_use_of, results_in
 from benchmarks.faults.commands import complains_of, dccl, forked
 from benchmarks.faults.damage import DAMAGE
-from benchmarks.faults.outcome import Outcome, Verdict
+from benchmarks.faults.outcome import Detection, TrialResult
 from benchmarks.faults.runs import Work
 from benchmarks.faults.warm_service import WarmService, is_alive, until
 from trainer.jobs.status import survey
@@ -27,12 +27,12 @@ _SERVICE = Path("service")
 _SECONDS_TO_SETTLE = 60
 
 
-def try_fault(bench: Bench, fault: str, rng: Random) -> Outcome:
+def try_fault(bench: Bench, fault: str, rng: Random) -> TrialResult:
     attempt = _killed if fault in KILLS else _damaged if fault in DAMAGE else _on_a_full_disk
     return attempt(bench, fault, rng)
 
 
-def _killed(bench: Bench, fault: str, rng: Random) -> Outcome:
+def _killed(bench: Bench, fault: str, rng: Random) -> TrialResult:
     """The jobs must finish with no new submission."""
     bench.begin(_queued(bench))
     stage = rng.choice(["*/settings.json", "*/checkpoint.safetensors", "*/model.safetensors"])
@@ -57,12 +57,12 @@ def _killed(bench: Bench, fault: str, rng: Random) -> Outcome:
         with _service(bench):
             is_settled = is_settled and _settles()
     is_done = is_settled and results_in(RUNS) == bench.results
-    return work.outcome(bench, Verdict.HARMLESS if is_done else Verdict.SILENT, _story(service))
+    return work.outcome(bench, Detection.HARMLESS if is_done else Detection.SILENT, _story(service))
 
 
-def _on_a_full_disk(bench: Bench, fault: str, rng: Random) -> Outcome:
+def _on_a_full_disk(bench: Bench, fault: str, rng: Random) -> TrialResult:
     """The service and `status` must both say so, and the jobs go on once there is room."""
-    template, needs = _queued(bench), needs_of(bench, None, bench.training, RUNS.name)
+    template, disk_use = _queued(bench), disk_use_of(bench, None, bench.training, RUNS.name)
     bench.begin(template)
 
     def is_told() -> bool:
@@ -70,19 +70,19 @@ def _on_a_full_disk(bench: Bench, fault: str, rng: Random) -> Outcome:
         return is_shown and "waits for room" in service.messages
 
     with ExitStack() as stack:
-        with bench.disk.with_room_for(**needs.too_little(fault, rng)):
+        with bench.disk.with_space_for(**disk_use.too_little(fault, rng)):
             service = stack.enter_context(_service(bench))
             until(lambda: is_told() or _is_settled(), _SECONDS_TO_SETTLE)
             if results_in(RUNS) == bench.results:
-                verdict = Verdict.HARMLESS
+                verdict = Detection.HARMLESS
             else:
-                verdict = Verdict.TOLD if until(is_told, 5) else Verdict.SILENT
+                verdict = Detection.TOLD if until(is_told, 5) else Detection.SILENT
             work = Work.so_far()
         _settles()
     return work.outcome(bench, verdict, _story(service))
 
 
-def _damaged(bench: Bench, fault: str, rng: Random) -> Outcome:
+def _damaged(bench: Bench, fault: str, rng: Random) -> TrialResult:
     """While the service is stopped. The remedy is to submit the jobs again."""
     bench.begin(_queued(bench))
     harmed = rng.choice(sorted([*_SERVICE.rglob("*.json"), *RUNS.glob(".jobs/*/job.json")]))
@@ -92,11 +92,11 @@ def _damaged(bench: Bench, fault: str, rng: Random) -> Outcome:
         status = dccl("status", RUNS)
         said = status.out + status.err + service.messages
         if "Traceback" in said or not service.process.is_alive():
-            verdict = Verdict.UNCLEAR
+            verdict = Detection.UNCLEAR
         elif is_settled and (complains_of(harmed, said) or "does not have it" in said):
-            verdict = Verdict.TOLD
+            verdict = Detection.TOLD
         else:
-            verdict = Verdict.HARMLESS if results_in(RUNS) == bench.results else Verdict.SILENT
+            verdict = Detection.HARMLESS if results_in(RUNS) == bench.results else Detection.SILENT
         work = Work.so_far()
         if results_in(RUNS) != bench.results:
             _submit(bench)

@@ -15,7 +15,7 @@ import torch
 from benchmarks.faults import outputs, runs, service
 from benchmarks.faults.bench import Bench
 from benchmarks.faults.disk import Disk
-from benchmarks.faults.outcome import Outcome
+from benchmarks.faults.outcome import TrialResult
 
 SUBJECTS = {
     "runs": (runs.try_fault, runs.FAULTS),
@@ -32,7 +32,7 @@ class NoDiskError(Exception):
 
 
 @contextmanager
-def trials(context: BaseContext, folder: Path) -> Iterator[Callable[..., Outcome]]:
+def trials(context: BaseContext, folder: Path) -> Iterator[Callable[..., TrialResult]]:
     """Yields `_try`. The context must not be "fork", which tensorstore does not survive."""
     with ProcessPoolExecutor(1, context) as pool:
         pool.submit(_set_up, folder).result()
@@ -58,7 +58,7 @@ def _try(
     fault: str,
     seed: int,
     planted: Callable[[], AbstractContextManager[object]] = nullcontext,
-) -> Outcome:
+) -> TrialResult:
     """`planted` puts a bug into the product, for a test of the benchmark's own checks."""
     try_fault, _ = SUBJECTS[subject]
     with planted():

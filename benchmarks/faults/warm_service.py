@@ -56,10 +56,10 @@ class WarmService:
     def jobs(self) -> list[psutil.Process]:
         """The processes that have a session of their own."""
         found = []
-        for one in psutil.Process(self.process.pid).children(recursive=True):
+        for child in psutil.Process(self.process.pid).children(recursive=True):
             with suppress(ProcessLookupError, psutil.NoSuchProcess):
-                if os.getsid(one.pid) == one.pid and is_alive(one):
-                    found.append(one)
+                if os.getsid(child.pid) == child.pid and is_alive(child):
+                    found.append(child)
         return found
 
     @contextmanager
@@ -128,8 +128,10 @@ class _ForkedJob:
         self.wait(PATIENCE_SECONDS)
 
     def poll(self) -> int | None:
-        if self.returncode is None and (ended := os.waitpid(self._pid, os.WNOHANG))[0]:
-            self.returncode = os.waitstatus_to_exitcode(ended[1])
+        if self.returncode is None:
+            ended, status = os.waitpid(self._pid, os.WNOHANG)
+            if ended:
+                self.returncode = os.waitstatus_to_exitcode(status)
         return self.returncode
 
     def wait(self, timeout: float) -> None:
@@ -153,4 +155,4 @@ class _ForkedJob:
 
 
 def _write_to(out: int, err: int) -> None:
-    sys.stdout, sys.stderr = (os.fdopen(one, "w", 1, closefd=False) for one in (out, err))
+    sys.stdout, sys.stderr = (os.fdopen(fd, "w", 1, closefd=False) for fd in (out, err))
