@@ -13,3 +13,13 @@ def some(names: Collection[str], limit: int = 8) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('s') else 's'}"
+
+
+def percent(share: float) -> str:
+    return f"{100 * share:.1f}"
+
+
+def inert(cell: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula."""
+    cell = one_line(cell)
+    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell

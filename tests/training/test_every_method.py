@@ -16,10 +16,10 @@ from tests.training.conftest import Run
 from tests.training.method_cases import CASES
 from trainer import TrainSettings, train
 from trainer.engine.signals import StoppedError
-from trainer.inference.evaluation import evaluate
-from trainer.inference.images import images_for
-from trainer.inference.model import open_model
-from trainer.inference.settings import UseSettings
+from trainer.models.evaluate import evaluate
+from trainer.models.images import images_for
+from trainer.models.loader import load_model
+from trainer.models.settings import UseSettings
 
 # Spread over the methods, so that each kind of optimizer and selection is resumed too.
 RECIPES = {
@@ -80,7 +80,7 @@ def test_it_resumes_exactly_ignores_the_held_out_domain_and_predicts_as_it_repor
     use = UseSettings(device="cpu", algorithm=name, precision=one.precision)
     assert evaluate(path, use)["accuracy"] == unbroken.result["test_accuracy"]
     # So few images leave accuracy blunt, and the loss is not.
-    model = open_model(path, use)
+    model = load_model(path, use)
     images = images_for(model, use)
     labels = torch.from_numpy(images.index.labels.astype(np.int64))
     losses = [

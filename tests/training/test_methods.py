@@ -9,6 +9,7 @@ from trainer.config.objective import resolve_objective
 from trainer.config.settings import SHORT_FORMS, TrainSettings
 from trainer.engine.probe import start_from_probe
 from trainer.method_table import METHODS
+from trainer.methods.options import options_of
 from trainer.methods.registry import find_method
 
 

@@ -10,7 +10,7 @@ from featcache.datasets.index import Listing
 from featcache.errors import DatasetError
 from tests.training.authors import VALUES
 from trainer.data.splits import LEAVE_ONE_OUT, OFFICIAL, Splits, domain_split
-from trainer.engine.validation import macro_f1
+from trainer.models.scores import macro_f1
 
 sizes = st.lists(st.integers(5, 200), min_size=2, max_size=5)
 seeds = st.integers(0, 2**32 - 1)

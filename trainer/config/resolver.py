@@ -27,7 +27,9 @@ from trainer.config.spec import Machine, RunSpec, images_a_step
 from trainer.config.teacher import Teacher
 from trainer.data.labels import without_label
 from trainer.data.splits import ALL_DOMAINS, Split, Splits, choose_protocol, holdouts
-from trainer.runs.model_folders import Start, read_start
+from trainer.models.loader import load_model
+from trainer.models.model import Model
+from trainer.models.settings import UseSettings
 
 
 def resolve(
@@ -44,7 +46,8 @@ def resolve(
     memo = memo or Memo()
     runtime = Runtime.choose(settings.device, settings.precision)
     given, init = settings.as_mapping(), settings.init
-    start = memo.once(("start", init), lambda: read_start(init)) if init else None
+    on_cpu = UseSettings(device="cpu")
+    start = memo.once(("start", init), lambda: load_model(init, on_cpu)) if init else None
     settings = _like_the_start(settings, start) if start else settings
     request = cache_request(settings)
     if settings.takes_cache and cache is None:
@@ -73,7 +76,7 @@ def resolve(
         objective.anchor_backbone,
         settings.anchor_weights,
         cache.identity.image_size if cache else settings.image_size or DEFAULT_IMAGE_SIZE,
-        start.model.backbone if start else None,
+        start.network.backbone if start else None,
         start is None or objective.needs.anchors,
     )
     machine = Machine(
@@ -113,8 +116,8 @@ def resolve(
     return specs
 
 
-def _like_the_start(settings: TrainSettings, start: Start) -> TrainSettings:
-    backbone = start.model.backbone
+def _like_the_start(settings: TrainSettings, start: Model) -> TrainSettings:
+    backbone = start.only_network("--init").backbone
     if settings.backbone and full_name(settings.backbone) != backbone.name:
         raise SettingsError(f"--init {settings.init} is a {backbone.name}. Drop --backbone.")
     if settings.takes_cache:
@@ -131,8 +134,8 @@ def _like_the_start(settings: TrainSettings, start: Start) -> TrainSettings:
     )
 
 
-def _hash_of(start: Start) -> str:
-    return digest([weights_hash(start.model.modules()), start.model.classes])[:16]
+def _hash_of(start: Model) -> str:
+    return digest([weights_hash(start.network.modules()), start.classes])[:16]
 
 
 def _on_split(objective: Objective, settings: TrainSettings, split: Split) -> Objective:

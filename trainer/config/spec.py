@@ -16,9 +16,9 @@ from trainer.config.teacher import Teacher
 from trainer.data.labels import labelled_domains
 from trainer.data.splits import LEAVE_ONE_OUT, Holdout, Split
 from trainer.methods.base import Sizes
+from trainer.models.model import Model
 from trainer.recipe import CHOSEN_DOMAINS, Recipe
 from trainer.runs.folder import Record, RunFolder
-from trainer.runs.model_folders import Start
 from trainer.runs.naming import run_name
 
 
@@ -39,7 +39,7 @@ class RunSpec:
     index: Index  # less the class that --unlabelled names
     images_hash: str  # of the whole dataset
     teacher: Teacher | None
-    start: Start | None
+    start: Model | None
     cache: Cache | None
     networks: Networks
     holdout: Holdout

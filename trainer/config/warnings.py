@@ -13,7 +13,7 @@ from featcache.text import counted, some
 from trainer.config.memo import Memo
 from trainer.config.spec import RunSpec
 from trainer.data.splits import Splits
-from trainer.runs.model_folders import Start
+from trainer.models.model import Model
 
 USUAL_SOURCES = 8
 HEAVY_STEP = 1000  # images; the paper's largest has 160
@@ -91,15 +91,15 @@ def _of_views(spec: RunSpec) -> Iterator[str]:
         )
 
 
-def _of_start(start: Start, specs: list[RunSpec]) -> Iterator[str]:
-    index, trained = specs[0].index, start.trained_hashes or frozenset()
+def _of_start(start: Model, specs: list[RunSpec]) -> Iterator[str]:
+    index, trained = specs[0].index, start.seen.hashes or frozenset()
 
     def seen(groups: Iterable[Rows]) -> int:
         rows = np.unique(np.concatenate([*groups]))
         return sum(bytes(one) in trained for one in index.files["hash"][rows])
 
     held_out = dict.fromkeys(name for spec in specs for name in spec.split.held_out)
-    if domains := [name for name in held_out if name in (start.trained_domains or ())]:
+    if domains := [name for name in held_out if name in start.seen.domains]:
         yield (
             f"The model of --init trained on {some(domains)}, now held out, which flatters the "
             "test accuracy. Hold out a domain that it never saw."
@@ -120,10 +120,10 @@ def _of_start(start: Start, specs: list[RunSpec]) -> Iterator[str]:
             "The model of --init began from other weights than those that anchor this run. If "
             "that is not meant, name them with --weights."
         )
-    if start.trained_hashes is None:
+    if start.seen.hashes is None:
         yield "The model of --init does not say which images it trained on. Some may now validate."
-    if not set(start.model.classes) & set(index.classes):
-        yield f"The model of --init has none of these classes, but {some(start.model.classes)}."
+    if not set(start.classes) & set(index.classes):
+        yield f"The model of --init has none of these classes, but {some(start.classes)}."
 
 
 def _draws_of_an_image(spec: RunSpec) -> float:

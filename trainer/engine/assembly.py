@@ -19,8 +19,8 @@ from trainer.engine.encoder import Encoder, needs_checkpointing
 from trainer.engine.learner import Learner
 from trainer.engine.loop import seed_generators
 from trainer.engine.memory import refuse_unless_it_fits
-from trainer.engine.start import take_heads
 from trainer.engine.teacher import CachedTeacher
+from trainer.engine.warm_start import take_heads
 from trainer.methods.base import built
 
 log = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ def assemble(spec: RunSpec, inputs: Inputs | None = None, runs: int = 1) -> tupl
     seed_generators(objective.recipe.seed, 0, runtime.device)
     method, backbone = built(objective.method, objective.recipe, spec.sizes(backbone), backbone)
     if spec.start:
-        take_heads(method, spec.index.classes, spec.start.model)
+        take_heads(method, spec.index.classes, spec.start)
     if objective.recipe.train_only:
         tune_only(backbone, objective.recipe.train_only)
     backbone.to(runtime.device)

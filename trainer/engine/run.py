@@ -24,9 +24,9 @@ from trainer.engine.outcome import conclude, oracle_line, validation_line
 from trainer.engine.probe import run_probe, start_from_probe
 from trainer.engine.selection import selector_for
 from trainer.engine.validation import Evaluator
+from trainer.models.model import Network
 from trainer.runs.folder import Record
 from trainer.runs.run import Run
-from trainer.runs.saved_model import trained_model
 
 log = logging.getLogger(__name__)
 
@@ -116,6 +116,6 @@ def _run(spec: RunSpec, learner: Learner, batches: Batches) -> None:
             "resumed_from": resumed_from,
             "seconds_per_step": statistics.median(loop.progress.step_seconds),
         }
-        model = trained_model(learner.backbone, method, spec.sizes(learner.backbone), index)
-        conclude(spec, model, score, facts, started)
+        network = Network.of(learner.backbone, method, spec.sizes(learner.backbone))
+        conclude(spec, network, score, facts, started)
         folder.checkpoint.unlink(missing_ok=True)

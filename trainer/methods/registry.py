@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import inspect
 import pkgutil
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +20,7 @@ from trainer.methods.miro import Miro
 from trainer.methods.options import options_of
 from trainer.methods.pcl import Pcl
 from trainer.methods.self_contrast import SelfContrast
-from trainer.recipe import RECIPE_DEFAULTS, SELECTIONS, Recipe
+from trainer.recipe import SELECTIONS
 
 _HOOKS = ("forward", "train_step", "build_optimizers", "edit_backbone", "predict_logits")
 _LENDERS = (Dccl, DcclPaper, Pcl)  # of the options that a method's `options` may name
@@ -65,23 +64,6 @@ def benchmark_defaults(method: type[Method], benchmark: str | None) -> dict[str,
     for ancestor in reversed(method.__mro__):
         defaults |= vars(ancestor).get("benchmark_defaults", {}).get(benchmark, {})
     return defaults
-
-
-def recipe_as_record(method: Method) -> dict[str, Any]:
-    """For a model file, which makes its method again."""
-    options = {
-        name: getattr(method.config, name) for name in options_of(config_class(type(method)))
-    }
-    return vars(method.recipe) | {"config": options}
-
-
-def recipe_from_record(method: type[Method], record: Mapping[str, Any]) -> Recipe:
-    """An older file holds sixteen options beside the settings, whichever its method has."""
-    config = config_class(method)
-    stored = {**record, **(record["config"] or {})}
-    options = {name: stored[name] for name in options_of(config) if name in stored}
-    settings = {name: record[name] for name in RECIPE_DEFAULTS if name in record}
-    return Recipe(**settings, config=config(**options))
 
 
 def was_edited(algorithm: str, name: str, files_hash: str | None) -> bool:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from featcache.errors import one_line
-from featcache.text import counted
+from featcache.text import counted, percent
 from trainer.recipe import CHOSEN_DOMAINS
 from trainer.reports.labels import in_sentences
 from trainer.reports.methods import block
@@ -127,10 +127,6 @@ def published_note(*rows: Row | Quoted) -> str:
     source = f"Published figures are from {SOURCE}, and were not measured here."
     whole = "They are of the whole benchmark, whatever the settings above."
     return " ".join([source, *[whole] * any(isinstance(row, Quoted) for row in rows), *caveats])
-
-
-def percent(share: float) -> str:
-    return f"{100 * share:.1f}"
 
 
 def _seeds(cells: Cells) -> int:

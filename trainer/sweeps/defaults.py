@@ -14,8 +14,9 @@ from featcache.errors import SettingsError
 from featcache.settings import DEFAULT_BACKBONE, DEFAULT_IMAGE_SIZE, flag
 from trainer.config.settings import TrainSettings, is_probe, takes_cache
 from trainer.methods.registry import find_method
+from trainer.models.loader import load_model
+from trainer.models.settings import UseSettings
 from trainer.recipe import Recipe
-from trainer.runs.model_folders import read_start
 from trainer.sweeps.definition import Combination, Values
 
 _DEFAULTS = {"backbone": full_name(DEFAULT_BACKBONE), "image_size": DEFAULT_IMAGE_SIZE}
@@ -45,7 +46,8 @@ def completed(combinations: list[Combination]) -> list[Combination]:
         has_own = method.default_backbone and "cache" not in values
         own = {"backbone": method.default_backbone} if has_own else {}
         if "init" in values:
-            own = {"backbone": read_start(Path(values["init"]).expanduser()).model.backbone.name}
+            start = load_model(Path(values["init"]).expanduser(), UseSettings(device="cpu"))
+            own = {"backbone": start.only_network("--init").backbone.name}
         unsaid = _unsaid(own | values, agreed, caches[place]) | own
         result.append(dataclasses.replace(combination, shared=unsaid | combination.shared))
     return result

@@ -5,9 +5,10 @@ import io
 import logging
 from collections.abc import Iterator
 
+from featcache.text import inert, percent
 from trainer.reports.labels import in_sentences
 from trainer.reports.report import Report
-from trainer.reports.sheet import left_out, percent, published_note, skipped_note, visible
+from trainer.reports.sheet import left_out, published_note, skipped_note
 from trainer.reports.table import MEAN, Column, Estimate, Quoted, Row, Table
 
 log = logging.getLogger(__name__)
@@ -74,9 +75,3 @@ def _measured(row: Row, column: Column, estimate: Estimate | None) -> dict[str, 
         if estimate.standard_error is not None:
             line["standard_error"] = percent(estimate.standard_error)
     return line
-
-
-def inert(cell: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
-    cell = visible(cell)
-    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell

@@ -1,1 +1,0 @@
-"""Using a trained model: evaluation, predictions, soups and export."""

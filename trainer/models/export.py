@@ -1,0 +1,166 @@
+"""A model as a folder that timm loads, with no code of ours; and as ONNX."""
+
+import importlib.util
+import itertools
+import json
+from collections import OrderedDict
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import fuse_linear_bn_eval
+
+from featcache.backbones.description import LOCAL, split_source
+from featcache.backbones.sources import blueprint
+from featcache.backbones.weights import network_options
+from featcache.durable import is_vacant, placed_whole
+from featcache.errors import SettingsError
+from featcache.settings import several
+from trainer.methods.pcl import PclClassifier
+from trainer.models.files import (
+    EXPORT_CONFIG,
+    EXPORT_HEAD,
+    EXPORT_WEIGHTS,
+    HEAD_AS_TRAINED,
+    training_facts,
+    write_file,
+)
+from trainer.models.loader import load_model
+from trainer.models.model import Model, Network
+from trainer.models.settings import UseSettings
+from trainer.runs.folder import Record, RunError
+
+# An export is for sharing, so it takes nothing from a record that names this machine's folders.
+_TRAINING = (
+    *("dataset", "images_hash", "protocol", "seed", "precision", "metric", "weights_hash"),
+    *("domains", "test_domain", "train_domains", "test_domains"),
+    *("val_accuracy", "test_accuracy", "test_macro_f1", "calibration"),
+)
+
+
+def export(run: Path, destination: Path, *, onnx: bool = False) -> Record:
+    if not is_vacant(destination):
+        raise SettingsError(f"{destination} already holds something. Name a new or empty folder.")
+    if onnx and not importlib.util.find_spec("onnxscript"):
+        raise SettingsError("--onnx needs the `onnx` extra. In a clone: pip install -e '.[onnx]'")
+    model = load_model(run, UseSettings(device="cpu"))
+    classifier = model.plain_network("export").classifier
+    head = _folded(classifier) if isinstance(classifier, PclClassifier) else None
+    timm_model, config = _as_timm(model, head)
+    config["dccl"] = _description(model) | {"classifier": "pcl" if head else "linear"}
+
+    with placed_whole(destination) as folder:
+        facts = training_facts(model.calibration, model.seen)
+        write_file(folder / EXPORT_WEIGHTS, timm_model.state_dict(), facts)
+        if head:
+            trained = classifier.state_dict(prefix=HEAD_AS_TRAINED)
+            write_file(folder / EXPORT_HEAD, head.state_dict() | trained, {})
+        (folder / EXPORT_CONFIG).write_text(json.dumps(config, indent=2) + "\n")
+        if onnx:
+            whole = nn.Sequential(timm_model, head).eval() if head else timm_model
+            _write_onnx(whole, config, folder / "model.onnx")
+        files = sorted(file.name for file in folder.iterdir())
+    return {"path": str(destination.resolve()), "files": files, "classes": model.classes}
+
+
+def _description(model: Model) -> Record:
+    record, backbone = model.record, model.network.backbone.name
+    training = {key: record[key] for key in ("algorithm", *_TRAINING) if key in record}
+    training |= {"unlabelled": model.unlabelled, "model_labelled": model.is_model_labelled}
+    return {
+        "decoding": model.decoding,
+        "canvas_size": model.canvas_size,
+        "backbone": LOCAL if split_source(backbone)[0] == LOCAL else backbone,
+        "temperature": model.calibration.temperature if model.calibration else None,
+        "training": training,
+    }
+
+
+@torch.no_grad()
+def _folded(classifier: Any) -> nn.Module:
+    """The same function in two layers: a batch norm is linear, and so are the last two."""
+    (first, norm, _, _, second), last = classifier
+    output = nn.Linear(second.in_features, last.out_features)
+    output.load_state_dict({"weight": last.weight @ second.weight, "bias": last(second.bias)})
+    layers = {"hidden": fuse_linear_bn_eval(first, norm), "relu": nn.ReLU(), "output": output}
+    return nn.Sequential(OrderedDict(layers))
+
+
+def _as_timm(model: Model, head: nn.Module | None) -> tuple[nn.Module, Record]:
+    """With a `head` of its own, timm's model has none, and gives the embedding."""
+    backbone, side = model.network.backbone, model.image_size
+    outputs = 0 if head else len(model.classes)
+    options: Record = network_options(backbone.name, side) | {"num_classes": outputs}
+    timm_model: Any = timm.create_model(backbone.name, **options).eval()
+    heads = timm_model.pretrained_cfg["classifier"]
+    try:
+        _copy_weights(model, timm_model, [] if head else list(several(heads)))
+        _check_logits(model.network, nn.Sequential(timm_model, head) if head else timm_model)
+    except (RuntimeError, AttributeError, AssertionError) as error:
+        raise RunError(
+            f"timm's {backbone.name} has a head that is not one linear layer on the embedding, so "
+            "it cannot hold this model. Use `dccl predict`."
+        ) from error
+    return timm_model, {
+        "architecture": blueprint(backbone.name).architecture,
+        "num_classes": outputs,
+        "label_names": model.classes,
+        "model_args": options,
+        "pretrained_cfg": {
+            "input_size": [3, side, side],
+            "fixed_input_size": "img_size" in options,
+            "interpolation": "bilinear",
+            "crop_pct": 1.0,
+            "crop_mode": "squash",
+            "num_classes": outputs,
+            "classifier": heads,
+            **backbone.normalization,
+        },
+    }
+
+
+@torch.no_grad()
+def _copy_weights(model: Model, timm_model: nn.Module, heads: list[str]) -> None:
+    """A distilled model has two heads, and averages them."""
+    classifier = model.network.classifier.state_dict()
+    classifier.setdefault("bias", torch.zeros(len(model.classes)))
+    state: dict[str, Tensor] = model.network.backbone.network.state_dict()
+    for head, (name, tensor) in itertools.product(heads, classifier.items()):
+        state[f"{head}.{name}"] = tensor.view_as(timm_model.get_parameter(f"{head}.{name}"))
+    timm_model.load_state_dict(state)
+
+
+@torch.no_grad()
+def _check_logits(network: Network, exported: nn.Module) -> None:
+    backbone = network.backbone
+    images = torch.rand(2, 3, backbone.image_size, backbone.image_size)
+    expected = network.classifier(backbone(images).embedding)
+    actual = exported((images - backbone.mean) / backbone.deviation)
+    torch.testing.assert_close(actual, expected, atol=1e-3 * expected.abs().max().item(), rtol=0)
+
+
+def _write_onnx(network: nn.Module, config: Record, path: Path) -> None:
+    timm_config, ours = config["pretrained_cfg"], config["dccl"]
+    side = timm_config["input_size"][-1]
+    program: Any = torch.onnx.export(
+        network,
+        (torch.zeros(2, 3, side, side),),
+        input_names=["images"],
+        output_names=["logits"],
+        dynamic_shapes=({0: torch.export.Dim.DYNAMIC},),
+        verbose=False,
+    )
+    # The file is for sharing, and the exporter's stack traces name this machine's folders.
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()
+    sizes = {"decoding": ours["decoding"], "canvas_size": ours["canvas_size"], "image_size": side}
+    described = {
+        "labels": config["label_names"],
+        "preprocessing": sizes | {"mean": timm_config["mean"], "std": timm_config["std"]},
+        "temperature": ours["temperature"],
+    }
+    for key, value in described.items():
+        program.model.metadata_props[key] = json.dumps(value)
+    program.save(path, external_data=False)

@@ -1,0 +1,168 @@
+"""A label for each image, for `dccl predict` and for Python alike."""
+
+import csv
+import io
+import logging
+import math
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+from featcache.errors import CacheError, DatasetError
+from featcache.text import inert
+from trainer.models.calibration import Calibration
+from trainer.models.images import images_for
+from trainer.models.loader import load_model
+from trainer.models.model import Answers, Model
+from trainer.models.photos import Photo, Photos, image_files
+from trainer.models.settings import AnswerSettings, UseSettings
+from trainer.runs.folder import Record, RunError
+
+log = logging.getLogger(__name__)
+
+UNKNOWN = "unknown"
+
+
+@dataclass(frozen=True)
+class Guess:
+    label: str
+    probability: float  # the softmax of the logits
+    confidence: float | None  # the same after the temperature, if the model has one
+
+
+@dataclass(frozen=True)
+class Prediction(Guess):
+    top: tuple[Guess, ...] = ()
+
+
+class Predictor:
+    """A run, a soup or an export, loaded once. The keywords are the flags of `dccl predict`."""
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        device: str = "auto",
+        precision: str = "auto",
+        algorithm: str | None = None,
+    ) -> None:
+        self._settings = UseSettings(device=device, precision=precision, algorithm=algorithm)
+        self._model = load_model(Path(path).expanduser(), self._settings)
+
+    @property
+    def classes(self) -> list[str]:
+        return list(self._model.classes)
+
+    def __call__(
+        self, images: Iterable[Photo], *, top: int | None = None, unknown: float | None = None
+    ) -> list[Prediction]:
+        """A prediction for each path, Pillow image or array, in their order."""
+        is_one_array = getattr(images, "ndim", None) in (2, 3)  # a column of paths has one
+        if is_one_array or isinstance(images, str | os.PathLike | Image.Image):
+            raise DatasetError("A Predictor takes a list of images. For one, give [image].")
+        asked = AnswerSettings(top=top, unknown=unknown)
+        self._model, threshold = with_threshold(self._model, self._settings, asked.unknown)
+        photos = Photos(list(images), self._model)
+        if not photos.given:
+            return []
+        _, answers = _answers(self._model, photos)
+        return predictions_of(self._model, answers, threshold, asked.top)
+
+
+def predict(
+    run: Path, places: Sequence[Path], settings: UseSettings, asked: AnswerSettings
+) -> list[Record]:
+    files = image_files(places)
+    model, threshold = with_threshold(load_model(run, settings), settings, asked.unknown)
+    rows, answers = _answers(model, Photos(files, model, settings.skip_unreadable))
+    predictions = predictions_of(model, answers, threshold, asked.top)
+    lines = []
+    for row, prediction in zip(rows, predictions, strict=True):
+        line = {"path": str(files[row]), **asdict(prediction)}
+        if not asked.top:
+            del line["top"]
+        lines.append(line)
+    return lines
+
+
+def with_threshold(model: Model, settings: UseSettings, rate: float | None) -> tuple[Model, float]:
+    """The largest logit under which `--unknown RATE` rejects, and the model, calibrated for it."""
+    if not rate:
+        return model, -math.inf
+    if UNKNOWN in model.classes:
+        log.warning(f'{model.path} has a class "{UNKNOWN}", which a rejected image will look like.')
+    if model.calibration:
+        return model, model.calibration.threshold(rate)
+    calibration = _fit_calibration(model, settings)
+    return replace(model, calibration=calibration), calibration.threshold(rate)
+
+
+def _fit_calibration(model: Model, settings: UseSettings) -> Calibration:
+    """For a model that has none, as its run would have fitted it."""
+    problem = f"{model.path} was saved without the calibration that --unknown needs"
+    if model.kind == "export":
+        raise RunError(f"{problem}. Name its run instead, or export a run that was trained since.")
+    log.info(f"{problem}, so it is measured on the run's validation images now.")
+    try:
+        images = images_for(model, replace(settings, dataset=None, cache=None))
+    except (CacheError, DatasetError) as error:
+        raise RunError(
+            f"{problem}, and the images that it trained on are gone or changed. Put them back, or "
+            "train again with another --out."
+        ) from error
+    assert images.split is not None
+    rows = np.sort(np.concatenate(images.split.validation))
+    logits, largest_logits = images.answers(model, rows)
+    labels = torch.tensor(images.index.labels[rows]).long()
+    return Calibration.fitted(logits, labels, largest_logits)
+
+
+def _answers(model: Model, photos: Photos) -> tuple[list[int], Answers]:
+    """Of the readable ones, which count as one domain."""
+    everything = np.arange(len(photos.given))
+    answers = model.answers(photos.pixels, everything, np.zeros_like(everything))
+    rows = photos.readable()
+    if model.predicts_in_context and len(rows) < len(everything):  # blanks were in the context
+        return rows, model.answers(photos.pixels, everything[rows], np.zeros(len(rows), int))
+    return rows, Answers(*(column[rows] for column in answers))
+
+
+def predictions_of(
+    model: Model, answers: Answers, threshold: float, top: int | None = None
+) -> list[Prediction]:
+    """A rejected image keeps the figures of its likeliest class."""
+    logits, calibration = answers.logits, model.calibration
+    ranked = logits.argsort(dim=1, descending=True, stable=True)[:, : top or 1]
+    probabilities = logits.softmax(dim=1).gather(1, ranked).tolist()
+    confidences: list[list[float | None]] = [[None] * ranked.shape[1]] * len(ranked)
+    if calibration:
+        confidences = calibration.confidences(logits).gather(1, ranked).tolist()
+    predictions = []
+    for row, largest in enumerate(answers.largest_logits.tolist()):
+        labels = [model.classes[label] for label in ranked[row].tolist()]
+        guesses = list(map(Guess, labels, probabilities[row], confidences[row]))
+        best = replace(guesses[0], label=UNKNOWN) if largest < threshold else guesses[0]
+        predictions.append(Prediction(**vars(best), top=tuple(guesses) if top else ()))
+    return predictions
+
+
+def as_csv(lines: list[Record]) -> str:
+    file = io.StringIO()
+    writer = csv.writer(file, lineterminator="\n")
+    writer.writerow(lines[0])
+    writer.writerows(map(inert, cells(line, digits=4)) for line in lines)
+    return file.getvalue()
+
+
+def cells(line: Record, digits: int) -> list[str]:
+    def cell(value: object) -> str:
+        if isinstance(value, tuple):
+            return "; ".join(f"{guess['label']} {cell(guess['probability'])}" for guess in value)
+        return f"{value:.{digits}f}" if isinstance(value, float) else str(value or "")
+
+    return [cell(value) for value in line.values()]
