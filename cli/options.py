@@ -29,7 +29,8 @@ def with_options(
 ) -> Callable[[Command], Command]:
     """Give a command an option for each setting. They reach it in its `**flags`."""
     return lambda command: _extended(
-        command, [one for one in _parameters(settings) if not only or one.name in only]
+        command,
+        [parameter for parameter in _parameters(settings) if not only or parameter.name in only],
     )
 
 
@@ -63,10 +64,12 @@ def given(flags: dict[str, Any]) -> dict[str, Any]:
 def _extended(command: Command, more: list[inspect.Parameter]) -> Command:
     signature = inspect.signature(command)
     parameters = [
-        one for one in signature.parameters.values() if one.kind != one.VAR_KEYWORD
+        parameter
+        for parameter in signature.parameters.values()
+        if parameter.kind != parameter.VAR_KEYWORD
     ] + more
     command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
-    command.__annotations__ = {one.name: one.annotation for one in parameters}
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return command
 
 

@@ -31,7 +31,9 @@ class RepeatsChecked(TyperGroup):
 
 def _single_values(command: Any, words: Iterator[str]) -> Iterator[tuple[str, str, bool]]:
     """Each use of a flag that takes one value. The parser itself keeps only the last."""
-    options = {name: one for one in command.params for name in one.opts if name.startswith("-")}
+    options = {
+        name: option for option in command.params for name in option.opts if name.startswith("-")
+    }
     for word in words:
         name, is_joined, value = word.partition("=")
         if word in getattr(command, "commands", ()):

@@ -115,6 +115,6 @@ def _show_each_in_turn(runs: list[Run], time_title: str, time_key: str) -> None:
 def _show_chosen_domains(result: dict[str, Any]) -> None:
     sources = one_line(", ".join(result["train_domains"]))
     say(f"Trained on {sources}: {result['val_accuracy']:.1%} validation")
-    scores = [(name, one["accuracy"]) for name, one in result["test_by_domain"].items()]
+    scores = [(name, score["accuracy"]) for name, score in result["test_by_domain"].items()]
     scores += [("mean", result["test_accuracy"])] if len(scores) > 1 else []
     print_table(["held out", "test %"], [(name, f"{100 * score:.1f}") for name, score in scores])

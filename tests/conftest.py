@@ -134,11 +134,3 @@ def shared_cache(tmp_path_factory, tiny):
     dataset = write_dataset(folder / "shapes")
     settings = BuildSettings(dataset=dataset, cache_dir=folder / "caches", views=2, **tiny)
     return build_cache(settings).path
-
-
-@pytest.fixture(scope="session")
-def pacs_mini():
-    folder = Path(__file__).parents[2] / "shared" / "pacs-mini"
-    if not folder.is_dir():
-        pytest.skip("needs a sample of PACS in ../shared/pacs-mini")
-    return folder

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from featcache.device.drivers import why_unusable
 from featcache.errors import SettingsError
+from featcache.text import counted
 
 log = logging.getLogger(__name__)
 
@@ -52,8 +53,7 @@ class Runtime:
         if self.is_cuda:
             return torch.cuda.get_device_name(self.device)
         name = _cpu_fact("model name") or platform.machine()
-        threads = torch.get_num_threads()
-        return f"{name}, {threads} thread{'s' * (threads > 1)}"
+        return f"{name}, {counted(torch.get_num_threads(), 'thread')}"
 
     def autocast(self) -> torch.autocast:
         half = _HALF_FORMATS.get(self.precision)

@@ -1,12 +1,16 @@
-"""On real images and real weights. Accuracy alone could not show that the anchors work."""
+"""On Digits, with pre-trained weights. Accuracy alone could not show that the anchors work."""
+
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
+from benchmarks import workload
 from featcache.anchors.cached import CachedAnchors
 from featcache.anchors.live import LiveAnchors
 from featcache.cache.reader import open_cache
+from featcache.datasets.sources import list_dataset
 
 GT_FLOOR = 5 * np.log(0.1) / 2  # five taps that have not moved, at the starting variance
 
@@ -19,10 +23,11 @@ def drift(run):
     return np.array([line["losses"]["gt"] for line in run.metrics]) - GT_FLOOR
 
 
-def test_cached_pma_and_gt_follow_the_live_ones(dccl, train, pacs_mini, monkeypatch):
-    network = {"dataset": pacs_mini, "backbone": "resnet18", "image_size": 48, "precision": "fp32"}
+def test_cached_pma_and_gt_follow_the_live_ones(dccl, train, monkeypatch):
+    digits = workload.copy_sample(list_dataset("Digits", Path("data")).root, Path("sample"), 480)
+    network = {"dataset": digits, "backbone": "resnet18", "image_size": 48, "precision": "fp32"}
     cache = dccl("cache", "build", "--json", views=2, device="cpu", **network).json["path"]
-    flags = network | {"test_domain": "sketch", "batch_size": 6, "steps": 14, "eval_every": 7}
+    flags = network | {"test_domain": "handwritten", "batch_size": 6, "steps": 14, "eval_every": 7}
 
     cached, live = train(cache=cache, **flags), train(cache=None, **flags)
     assert drift(live).min() > 0.5

@@ -11,8 +11,8 @@ from featcache.cache.pixels import cache_pixels
 from featcache.cache.reader import Cache
 from featcache.errors import SettingsError
 from trainer.config.memo import Memo
+from trainer.config.networks import tune_only
 from trainer.config.spec import RunSpec
-from trainer.config.tuned import tune_only
 from trainer.config.warnings import SMALLER_STEP, split_warnings, training_warnings
 from trainer.data.splits import Splits
 from trainer.methods.base import built, optimizers_of

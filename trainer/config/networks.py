@@ -1,6 +1,8 @@
 """The pre-trained networks of a run, each loaded once, when it is first needed."""
 
+import re
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
 
@@ -8,6 +10,8 @@ from featcache.backbones.backbone import Backbone, backbone_with, load_backbone
 from featcache.backbones.weights import untrained_network
 from featcache.cache.freshness import network_of
 from featcache.cache.reader import Cache
+from featcache.errors import SettingsError
+from featcache.text import some
 
 
 @dataclass(frozen=True)
@@ -71,3 +75,17 @@ class Networks:
             cached = "anchor_weights_file" if self.anchor_backbone else "weights_file"
             files[cached] = files[cached] or self.cache.manifest.origin.weights_file
         return files
+
+
+def tune_only(backbone: Backbone, patterns: str) -> None:
+    """For --train-only. A pattern matches whole parts of a name: `blocks.1` is not `blocks.10`."""
+    names, tuned = [name for name, _ in backbone.network.named_parameters()], set()
+    for pattern in map(str.strip, re.split("[,|]", patterns)):
+        if not (matching := {name for name in names if fnmatchcase(f".{name}.", f"*.{pattern}.*")}):
+            examples = some(names[:: max(1, len(names) // 3)][:3])
+            raise SettingsError(
+                f"--train-only {pattern!r} matches no parameter of {backbone.name}. Give whole "
+                f"parts of names such as {examples}, with * for any letters."
+            )
+        tuned |= matching
+    backbone.tune_only(tuned)

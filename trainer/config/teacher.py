@@ -46,5 +46,7 @@ class Teacher:
 
     @cached_property
     def _own_rows(self) -> Rows:
-        places = {bytes(one): row for row, one in enumerate(self.cache.index.files["hash"])}
-        return np.array([places.get(bytes(one), _MISSING) for one in self.index.files["hash"]])
+        places = {bytes(content): row for row, content in enumerate(self.cache.index.files["hash"])}
+        return np.array(
+            [places.get(bytes(content), _MISSING) for content in self.index.files["hash"]]
+        )

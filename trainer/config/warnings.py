@@ -96,7 +96,7 @@ def _of_start(start: Model, specs: list[RunSpec]) -> Iterator[str]:
 
     def seen(groups: Iterable[Rows]) -> int:
         rows = np.unique(np.concatenate([*groups]))
-        return sum(bytes(one) in trained for one in index.files["hash"][rows])
+        return sum(bytes(content) in trained for content in index.files["hash"][rows])
 
     held_out = dict.fromkeys(name for spec in specs for name in spec.split.held_out)
     if domains := [name for name in held_out if name in start.seen.domains]:

@@ -107,7 +107,7 @@ class Batches:
             canvases,
             upload(labels, self.device),
             upload(self.index.domain_ids[rows].astype(np.int64), self.device),
-            [view_table(one, self.device) for one in views],
+            [view_table(view, self.device) for view in views],
             fetched,
             upload(taught.targets, self.device) if taught else None,
         )

@@ -92,7 +92,7 @@ def _chosen(listing: Listing, tests: tuple[str, ...], sources: tuple[str, ...]) 
         raise SettingsError(f"{both[0]} is both a --train-domain and a --test-domain. Keep one.")
     others = tuple(name for name in listing.domains if name not in (*tests, *sources))
     testable = labelled_domains(listing)
-    tests, sources = tests or tuple(one for one in others if one in testable), sources or others
+    tests, sources = tests or tuple(name for name in others if name in testable), sources or others
     if not sources:
         raise SettingsError("--test-domain names every domain, and none is left to train on.")
     if not tests:
@@ -107,7 +107,7 @@ def _chosen(listing: Listing, tests: tuple[str, ...], sources: tuple[str, ...]) 
 
 def _named_domains(listing: Listing, asked: tuple[str, ...], flag: str) -> tuple[str, ...]:
     """In the dataset's order, so that the order of the flags makes no other run."""
-    named = {named_domain(listing, one, flag) for one in asked}
+    named = {named_domain(listing, name, flag) for name in asked}
     return tuple(name for name in listing.domains if name in named)
 
 
@@ -148,8 +148,8 @@ class Splits:
         counts = {name: np.bincount(listing.labels[rows]) for name, rows in self._whole.items()}
         rescued = {
             label
-            for its in counts.values()
-            for label in np.flatnonzero((its > 0) & (label_ratio * its < 1))
+            for sizes in counts.values()
+            for label in np.flatnonzero((sizes > 0) & (label_ratio * sizes < 1))
         }
         self.warnings = [
             f"{name} has under five images, so none validates."
@@ -228,7 +228,7 @@ def _by_domain(listing: Listing, seed: int) -> tuple[dict[str, Rows], dict[str, 
 
 def _official(listing: Listing, seed: int) -> tuple[dict[str, Rows], dict[str, Rows]]:
     train, validation = (
-        np.flatnonzero(listing.parts == PARTS.index(one)) for one in ("train", "val")
+        np.flatnonzero(listing.parts == PARTS.index(part)) for part in ("train", "val")
     )
     validation = validation[listing.labels[validation] != NO_LABEL]
     # Shuffled, so that a label ratio keeps a random share.

@@ -11,8 +11,8 @@ from featcache.datasets.images import canvas_size
 from featcache.device.transfer import Placement, ReadOnDevice
 from featcache.text import counted
 from featcache.views.renderer import render_table
+from trainer.config.networks import tune_only
 from trainer.config.spec import RunSpec
-from trainer.config.tuned import tune_only
 from trainer.data.batches import Batches
 from trainer.engine.compiler import Compiler, compiling_pays
 from trainer.engine.encoder import Encoder, needs_checkpointing
@@ -78,7 +78,7 @@ def assemble(spec: RunSpec, inputs: Inputs | None = None, runs: int = 1) -> tupl
         checkpointed = needs_checkpointing(backbone, runtime, views * spec.images_a_step)
     refuse_unless_it_fits(spec, backbone, views, checkpointed=checkpointed)
     log.info(
-        f"Training on {runtime}{', compiled' * compiler.is_on}: "
+        f"Training on {runtime}{', compiled' if compiler.is_on else ''}: "
         f"{counted(spec.images_a_step, 'image')} a step, in {counted(views, 'view')}."
     )
     encode = Encoder(backbone, runtime, checkpointed=checkpointed, dropout=objective.recipe.dropout)

@@ -71,17 +71,19 @@ class Learner:
         """Less the backbone's frozen ones, which an average would round."""
         is_own = overrides(type(self.method), "predict_logits")
         head = self.method if is_own else self.method.classifier
-        frozen = {one for one in self.backbone.parameters() if not one.requires_grad}
+        frozen = {weight for weight in self.backbone.parameters() if not weight.requires_grad}
         parameters = nn.ModuleList([self.backbone, head]).parameters()
-        return [one for one in parameters if one not in frozen]
+        return [weight for weight in parameters if weight not in frozen]
 
     def predicting_statistics(self, *, with_classifier: bool) -> list[Tensor]:
         """Those of the batch norms that training moves and prediction reads."""
         own = _norms(self.method.classifier)
         others = _norms(self.method) if overrides(type(self.method), "predict_logits") else []
-        norms = [*self._live_norms, *(one for one in others if one not in own)]
+        norms = [*self._live_norms, *(norm for norm in others if norm not in own)]
         norms += own if with_classifier else []
-        return [one for norm in norms for one in norm.buffers(False) if one.is_floating_point()]
+        return [
+            buffer for norm in norms for buffer in norm.buffers(False) if buffer.is_floating_point()
+        ]
 
     def step(self, batch: Batch) -> dict[str, Tensor]:
         """The unweighted loss terms, still on the device."""
@@ -105,14 +107,14 @@ class Learner:
         }
         moments, groups = {}, {}
         for name, optimizer in self._optimizers.items():
-            moments[name] = {names[one]: state for one, state in optimizer.state.items()}
+            moments[name] = {names[weight]: state for weight, state in optimizer.state.items()}
             groups[name] = optimizer.state_dict()["param_groups"]
         return {
             "modules": self._modules.state_dict(),
             ADAM: moments.pop(ADAM, {}),
             "optimizers": moments,
             "groups": groups,  # a method may change their learning rates
-            "schedulers": [_progress(one.state_dict()) for one in self._schedulers()],
+            "schedulers": [_progress(scheduler.state_dict()) for scheduler in self._schedulers()],
             "scaler": self._scaler.state_dict(),
         }
 
@@ -127,11 +129,11 @@ class Learner:
             self._scaler.load_state_dict(state["scaler"])
 
     def _schedulers(self) -> list[LRScheduler]:
-        return [one for one in tree_leaves(vars(self.method)) if isinstance(one, LRScheduler)]
+        return [value for value in tree_leaves(vars(self.method)) if isinstance(value, LRScheduler)]
 
     def _restore(self, optimizer: Optimizer, moments: dict[str, Any], groups: Any) -> None:
-        parameters = [one for group in optimizer.param_groups for one in group["params"]]
-        numbers, state = {one: number for number, one in enumerate(parameters)}, {}
+        parameters = [weight for group in optimizer.param_groups for weight in group["params"]]
+        numbers, state = {weight: number for number, weight in enumerate(parameters)}, {}
         for name, own in moments.items():
             parameter = self._modules.get_parameter(name)
             state[numbers[parameter]] = {key: _laid_out(key, own[key], parameter) for key in own}
@@ -140,7 +142,7 @@ class Learner:
 
 
 def _norms(module: nn.Module) -> list[_BatchNorm]:
-    return [one for one in module.modules() if isinstance(one, _BatchNorm)]
+    return [layer for layer in module.modules() if isinstance(layer, _BatchNorm)]
 
 
 @contextmanager
@@ -157,7 +159,9 @@ def _training(norms: list[_BatchNorm]) -> Iterator[None]:
 def _progress(state: Any) -> Any:
     """Less a scheduler's table of milestones, which never changes, and whose keys JSON would."""
     if isinstance(state, dict):
-        return {key: _progress(one) for key, one in state.items() if not isinstance(one, Counter)}
+        return {
+            key: _progress(value) for key, value in state.items() if not isinstance(value, Counter)
+        }
     return [*map(_progress, state)] if isinstance(state, list) else state
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from featcache.backbones.backbone import Frozen
 from featcache.cache.freshness import check_anchors
 from trainer.config.resolver import resolve
 from trainer.config.settings import TrainSettings, is_probe
@@ -17,9 +18,8 @@ from trainer.config.spec import RunSpec
 from trainer.data.batches import Batches
 from trainer.engine.assembly import Inputs, assemble
 from trainer.engine.learner import Learner
-from trainer.engine.loop import Loop
+from trainer.engine.loop import Loop, seed_generators
 from trainer.engine.memory import explaining_memory, smaller_step
-from trainer.engine.norms import refresh_norms
 from trainer.engine.outcome import conclude, oracle_line, validation_line
 from trainer.engine.probe import run_probe, start_from_probe
 from trainer.engine.selection import selector_for
@@ -31,6 +31,7 @@ from trainer.runs.run import Run
 log = logging.getLogger(__name__)
 
 _ANCHORS_RECOMPUTED = 4
+_NORM_BATCHES = 50
 _SMALLER_PROBE = "Use another --device, or fewer images with --label-ratio."
 
 
@@ -108,7 +109,7 @@ def _run(spec: RunSpec, learner: Learner, batches: Batches) -> None:
         loop.run(f"Holding out {spec.test_domain}" if has_test else "Training on all domains")
 
         first, last = loop.selector.select()
-        refresh_norms(learner, batches)
+        _refresh_norms(learner, batches)
         ends = [0, *(line["step"] for line in loop.progress.history)]
         facts = {
             "steps_run": loop.progress.step,
@@ -119,3 +120,17 @@ def _run(spec: RunSpec, learner: Learner, batches: Batches) -> None:
         network = Network.of(learner.backbone, method, spec.sizes(learner.backbone))
         conclude(spec, network, score, facts, started)
         folder.checkpoint.unlink(missing_ok=True)
+
+
+@torch.no_grad()
+def _refresh_norms(learner: Learner, batches: Batches) -> None:
+    """Batch-norm statistics in the classifier are those of other weights than the selected."""
+    learner.compiler.is_on = False  # too few passes to compile for
+    steps = range(1, min(_NORM_BATCHES, batches.recipe.steps) + 1)
+    seed_generators(batches.recipe.seed, 0, batches.device)
+    frozen = Frozen(learner.backbone, learner.runtime)
+    embeddings = (
+        frozen(batch.anchored.images if batch.anchored else batch.fresh[0]).embedding
+        for batch in batches.stream(steps)
+    )
+    torch.optim.swa_utils.update_bn(embeddings, learner.method.classifier)

@@ -138,7 +138,9 @@ class Method(nn.Module):
         """By name. All are checkpointed."""
         by_factor: dict[float, list[nn.Parameter]] = {1: list(backbone.parameters())}
         factors, taken = self.rate_factors, set(by_factor[1])
-        parameters = {name: one for name, one in self.named_parameters() if one not in taken}
+        parameters = {
+            name: weight for name, weight in self.named_parameters() if weight not in taken
+        }
         for start in factors:
             if not any(name.startswith(start) for name in parameters):
                 raise SettingsError(f"The method has rate_factors for no parameter: {start!r}.")
@@ -191,9 +193,9 @@ def optimizers_of(method: Method, backbone: Backbone) -> dict[str, Optimizer]:
         )
     groups = [group for optimizer in optimizers.values() for group in optimizer.param_groups]
     ignores_decay = all(group.get("weight_decay") != recipe.weight_decay for group in groups)
-    frozen = {one for one in backbone.parameters() if not one.requires_grad}
+    frozen = {weight for weight in backbone.parameters() if not weight.requires_grad}
     for group in groups:
-        group["params"] = [one for one in group["params"] if one not in frozen]
+        group["params"] = [weight for weight in group["params"] if weight not in frozen]
         if recipe.weight_decay and ignores_decay:
             group["weight_decay"] = recipe.weight_decay
     return optimizers

@@ -41,5 +41,5 @@ def space_of(method: type[Method], benchmark: str | None = None) -> dict[str, Di
 
 
 def _inherited(method: type[Method], attribute: str) -> dict[str, Any]:
-    tables: list[Mapping[str, Any]] = [vars(one).get(attribute, {}) for one in method.__mro__]
+    tables: list[Mapping[str, Any]] = [vars(parent).get(attribute, {}) for parent in method.__mro__]
     return {name: value for table in reversed(tables) for name, value in table.items()}

@@ -74,7 +74,10 @@ class Description:
             words = [self.method, *own.values()]
         else:
             said = self.name.replace(f"={self.example.setup['backbone']}", own.get("backbone", ""))
-            words = [self.name, *(own[it] for it in _BESIDE_A_NAME if own.get(it, "") not in said)]
+            words = [
+                self.name,
+                *(own[trait] for trait in _BESIDE_A_NAME if own.get(trait, "") not in said),
+            ]
         label = ", ".join(filter(None, words))
         return label if self.method or self.name else label[:1].upper() + label[1:]
 
@@ -112,7 +115,9 @@ class Labels:
 
     def _only(self, has: Sequence[bool]) -> str:
         is_few = 2 * sum(has) <= len(has)
-        named = (label for label, it in zip(self.labels, has, strict=True) if it == is_few)
+        named = (
+            label for label, has_trait in zip(self.labels, has, strict=True) if has_trait == is_few
+        )
         return f"{_ONLY_FOR if is_few else _EXCEPT_FOR} {'; '.join(named)}"
 
 
@@ -177,7 +182,7 @@ def in_common(candidates: Sequence[Description], how: str) -> Description:
     method = first.method if all(other.method == first.method for other in candidates) else ""
     # Whichever wins, a mark on one candidate may be true of the row.
     for name in _MARKS:
-        if marks := [it.traits[name] for it in candidates if name in it.traits]:
+        if marks := [row.traits[name] for row in candidates if name in row.traits]:
             traits.setdefault(name, f"some candidates {' or '.join(dict.fromkeys(marks))}")
     return dataclasses.replace(first, method=method, traits=traits | {SEARCH: how}, name=None)
 
@@ -216,5 +221,5 @@ def hash_length(hashes: Iterable[str]) -> int:
     return next(
         length
         for length in itertools.count(_SHORT_HASH)
-        if len({its[:length] for its in distinct}) == len(distinct)
+        if len({text[:length] for text in distinct}) == len(distinct)
     )

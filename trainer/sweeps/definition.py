@@ -180,7 +180,9 @@ def _grid(table: object, overrides: Values) -> dict[str, list[Any]]:
 
 
 def _variants(tables: object) -> list[tuple[str | None, Values]]:
-    if not (tables and isinstance(tables, list) and all(isinstance(one, dict) for one in tables)):
+    if not (
+        tables and isinstance(tables, list) and all(isinstance(table, dict) for table in tables)
+    ):
         raise SettingsError("each variant must be a table headed [[variant]], in double brackets.")
     variants: list[tuple[str | None, Values]] = []
     names = set()

@@ -42,7 +42,7 @@ class Arm(Erm):
         return Needs(sources=2, eager_backbone=True)
 
     def edit_backbone(self, backbone: Backbone) -> None:
-        first = next(one for one in backbone.modules() if isinstance(one, nn.Conv2d))
+        first = next(layer for layer in backbone.modules() if isinstance(layer, nn.Conv2d))
         # The filters for the fourth channel start as the red one's, and are kept apart.
         self.fourth_filters = nn.Parameter(first.weight[:, :1].detach().contiguous().clone())
         first.register_forward_hook(self._add_context)

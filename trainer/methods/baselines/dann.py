@@ -67,7 +67,7 @@ class Dann(Erm):
     def build_optimizers(self, backbone: Backbone) -> dict[str, Optimizer]:
         config, classifier = self.config, dict.fromkeys(self.classifier.parameters())
         network = [*backbone.parameters(), *classifier]
-        adversary = [one for one in self.parameters() if one not in classifier]
+        adversary = [weight for weight in self.parameters() if weight not in classifier]
         betas = (config.beta1, 0.9)
         given = {"lr": config.d_lr, "weight_decay": config.d_weight_decay}
         own = {name: value for name, value in given.items() if value is not None}

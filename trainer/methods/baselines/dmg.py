@@ -26,7 +26,9 @@ class Dmg(Erm):
         super().__init__(recipe, sizes)
         self.sites = stage_names(recipe, sizes)[1:3]
         widths = [*(sizes.backbone.taps[site] for site in self.sites), sizes.backbone.width]
-        self.mask_logits = nn.ParameterList(torch.rand(len(sizes.sources), one) for one in widths)
+        self.mask_logits = nn.ParameterList(
+            torch.rand(len(sizes.sources), width) for width in widths
+        )
         self.weights = {"overlap": self.config.w_overlap, "size": self.config.w_size}
 
     @classmethod
@@ -35,16 +37,16 @@ class Dmg(Erm):
 
     def forward(self, encode: Encode, batch: Batch) -> dict[str, Tensor]:
         chances = [logits.sigmoid() for logits in self.mask_logits]
-        masks = [_drawn(one.index_select(0, batch.sources)) for one in chances]
+        masks = [_drawn(chance.index_select(0, batch.sources)) for chance in chances]
         return {
             "ce": F.cross_entropy(self._logits(encode, batch.fresh[0], masks), batch.labels),
-            "overlap": torch.stack([overlap(one) for one in chances]).sum(),
+            "overlap": torch.stack([overlap(chance) for chance in chances]).sum(),
             "size": torch.cat(chances, dim=1).sum(),
         }
 
     def predict_logits(self, encode: Encode, images: Tensor) -> Tensor:
         by_source = zip(*(logits.sigmoid()[:, None] for logits in self.mask_logits), strict=True)
-        return torch.stack([self._logits(encode, images, one) for one in by_source]).mean(dim=0)
+        return torch.stack([self._logits(encode, images, masks) for masks in by_source]).mean(dim=0)
 
     def _logits(self, encode: Encode, images: Tensor, masks: Sequence[Tensor]) -> Tensor:
         *of_stages, of_embedding = masks

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from featcache.backbones.backbone import Backbone
 from trainer.losses.contrast import same
 from trainer.methods import Batch, Encode, Erm, Optimizers, Recipe, Sizes, option
-from trainer.methods.slow_copy import SlowCopy, joined
+from trainer.methods.momentum import MomentumEncoder, joined
 
 _ORDERS = 31  # of a 3 x 3 grid; the first leaves it whole
 _KEY_WIDTH = 128
@@ -28,7 +28,9 @@ class EisNet(Erm):
         w_jigsaw: float = option(0.7, "The weight of naming the tiles' order.", minimum=0)
         w_triplet: float = option(0.5, "The weight of the triplet loss.", minimum=0)
         whole: float = option(0.9, "The share of images that skip the draw.", minimum=0, maximum=1)
-        momentum: float = option(0.999, "Of the copy that gives the keys.", minimum=0, maximum=1)
+        momentum: float = option(
+            0.999, "Of the momentum encoder that gives the keys.", minimum=0, maximum=1
+        )
         queue: int = option(1024, "The keys that are kept.", minimum=1)
 
     orders: Tensor
@@ -45,7 +47,7 @@ class EisNet(Erm):
         self.weights = {"jigsaw": self.config.w_jigsaw, "triplet": self.config.w_triplet}
 
     def edit_backbone(self, backbone: Backbone) -> None:
-        self.slow = SlowCopy(backbone, self.head)
+        self.slow = MomentumEncoder(backbone, self.head)
 
     def forward(self, encode: Encode, batch: Batch) -> dict[str, Tensor]:
         images, labels = batch.fresh[0], batch.labels
@@ -55,7 +57,7 @@ class EisNet(Erm):
         queries, keys = F.normalize(self.head(embeddings)), F.normalize(self.slow(encode, images))
         self.keys, self.key_labels = joined(self.keys, keys), joined(self.key_labels, labels)
         is_negative = (self.key_labels != labels[:, None]) & (self.key_labels >= 0)
-        positives, negatives = (2 - 2 * queries @ one.T for one in (keys, self.keys))
+        positives, negatives = (2 - 2 * queries @ rows.T for rows in (keys, self.keys))
         return {
             "ce": F.cross_entropy(self.classifier(embeddings), labels),
             "jigsaw": F.cross_entropy(self.jigsaw_head(embeddings), orders),

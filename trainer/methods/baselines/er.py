@@ -40,8 +40,8 @@ class EntropyRegularization(Erm):
             zip(self.experts, self.adversaries, strict=True)
         ):
             own, own_labels = rows[source], labels[source]
-            others, other_labels = (_without(one, source) for one in (rows, labels))
-            frozen = {name: one.detach() for name, one in expert.named_parameters()}
+            others, other_labels = (_without(values, source) for values in (rows, labels))
+            frozen = {name: weight.detach() for name, weight in expert.named_parameters()}
             transferred = functional_call(expert, frozen, _scaled(others, config.transfer_factor))
             losses = [
                 balanced_ce(expert(own.detach()), own_labels),

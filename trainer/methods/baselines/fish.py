@@ -24,8 +24,10 @@ class Fish(Erm):
         return Needs(sources=2)
 
     def train_step(self, encode: Encode, batch: Batch, optimizers: Optimizers) -> dict[str, Tensor]:
-        weights = [one.detach() for one in (*encode.backbone.parameters(), *self.parameters())]
-        start, losses = [one.clone() for one in weights], []
+        weights = [
+            weight.detach() for weight in (*encode.backbone.parameters(), *self.parameters())
+        ]
+        start, losses = [weight.clone() for weight in weights], []
         sources = zip(batch.by_source(batch.fresh[0]), batch.by_source(batch.labels), strict=True)
         for images, labels in sources:
             losses.append(F.cross_entropy(self.classifier(encode(images).embedding), labels))

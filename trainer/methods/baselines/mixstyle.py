@@ -32,7 +32,7 @@ class MixStyle(Erm):
     def forward(self, encode: Encode, batch: Batch) -> dict[str, Tensor]:
         passes, losses = [(batch.fresh[0], batch.labels)], []
         if self.config.across_domains:
-            images, labels = (_half_and_half(batch.by_source(one)) for one in passes[0])
+            images, labels = (_half_and_half(batch.by_source(values)) for values in passes[0])
             passes = list(zip(images, labels, strict=True))
         for images, labels in passes:
             sites = chosen(self.sites, self.config.probability)
@@ -47,7 +47,9 @@ class MixStyle(Erm):
         partners = draw(len(maps), maps.device)
         shares = beta(self.config.alpha, (len(maps), 1, 1, 1), maps.device)
         mean, deviation = style(maps.detach(), 1e-6)
-        new_mean, new_deviation = (one[partners].lerp(one, shares) for one in (mean, deviation))
+        new_mean, new_deviation = (
+            moment[partners].lerp(moment, shares) for moment in (mean, deviation)
+        )
         return (maps - mean) * (new_deviation / deviation) + new_mean
 
 

@@ -33,5 +33,7 @@ class Mixup(Erm):
         other_labels = torch.cat([labels[partner] for partner in partners])
         blends = other_images.lerp(images, shares.view(-1, 1, 1, 1, 1))
         logits = self.classifier(encode(blends.flatten(0, 1)).embedding)
-        own, other = (risks(logits, one, len(images)) for one in (batch.labels, other_labels))
+        own, other = (
+            risks(logits, targets, len(images)) for targets in (batch.labels, other_labels)
+        )
         return {"ce": other.lerp(own, shares).mean()}

@@ -29,9 +29,9 @@ class Mldg(Erm):
     def train_step(self, encode: Encode, batch: Batch, optimizers: Optimizers) -> dict[str, Tensor]:
         images, labels = batch.by_source(batch.fresh[0]), batch.by_source(batch.labels)
         parameters = [*encode.backbone.parameters(), *self.parameters()]
-        weights: list[Tensor] = [one for one in parameters if one.requires_grad]
-        start = [one.detach().clone() for one in weights]
-        total = [torch.zeros_like(one) for one in weights]
+        weights: list[Tensor] = [weight for weight in parameters if weight.requires_grad]
+        start = [weight.detach().clone() for weight in weights]
+        total = [torch.zeros_like(weight) for weight in weights]
         losses: dict[str, list[Tensor]] = {"ce": [], "meta": []}
 
         def add_gradient(term: str, source: int, factor: float) -> list[Tensor]:
@@ -48,7 +48,7 @@ class Mldg(Erm):
                 torch._foreach_copy_(weights, start)
         # A stand-in loss, whose gradient is the total.
         pairs = zip(weights, total, strict=True)
-        optimizers.descend(torch.stack([(one * slope).sum() for one, slope in pairs]).sum())
+        optimizers.descend(torch.stack([(weight * slope).sum() for weight, slope in pairs]).sum())
         return {term: torch.stack(values).mean() for term, values in losses.items()}
 
     def _take_trial_step(self, weights: list[Tensor], gradients: list[Tensor], step: int) -> None:

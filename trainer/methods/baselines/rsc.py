@@ -39,8 +39,8 @@ class Rsc(Erm):
         slopes = self.classifier.weight.index_select(0, labels)  # of the true class's logit
         features = slopes < _quantile(slopes, 1 - self.config.feature_drop)
         whole, masked = (
-            self.classifier(one).softmax(dim=1).gather(1, labels[:, None])[:, 0]
-            for one in (embeddings, embeddings * features)
+            self.classifier(inputs).softmax(dim=1).gather(1, labels[:, None])[:, 0]
+            for inputs in (embeddings, embeddings * features)
         )
         damage = whole - masked
         is_spared: Tensor = damage < _quantile(damage, 1 - self.config.image_drop)
@@ -50,5 +50,5 @@ class Rsc(Erm):
 def _quantile(values: Tensor, share: float) -> Tensor:
     """Along the last axis. `torch.quantile` checks its share on the device."""
     ordered, place = values.sort().values, share * (values.shape[-1] - 1)
-    below, above = (ordered[..., one, None] for one in (math.floor(place), math.ceil(place)))
+    below, above = (ordered[..., rank, None] for rank in (math.floor(place), math.ceil(place)))
     return below.lerp(above, place % 1)

@@ -31,7 +31,9 @@ class SagNet(Erm):
 
     def build_optimizers(self, backbone: Backbone) -> dict[str, Optimizer]:
         parts = {"backbone": backbone, "classifier": self.classifier, "style": self.style_head}
-        return {name: Optimizers.new(self.recipe, one.parameters()) for name, one in parts.items()}
+        return {
+            name: Optimizers.new(self.recipe, part.parameters()) for name, part in parts.items()
+        }
 
     def train_step(self, encode: Encode, batch: Batch, optimizers: Optimizers) -> dict[str, Tensor]:
         images, labels = batch.fresh[0], batch.labels

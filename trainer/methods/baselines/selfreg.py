@@ -40,8 +40,8 @@ class SelfReg(Erm):
         orders = [within_classes(batch.labels) for _ in range(2)]
 
         def distance(rows: Tensor, targets: Tensor) -> Tensor:
-            one, other = (targets.index_select(0, order) for order in orders)
-            return F.mse_loss(rows, other.lerp(one, share)).lerp(F.mse_loss(rows, one), share)
+            first, second = (targets.index_select(0, order) for order in orders)
+            return F.mse_loss(rows, second.lerp(first, share)).lerp(F.mse_loss(rows, first), share)
 
         ce = F.cross_entropy(logits, batch.labels)
         distances = distance(logits, logits) + _FEATURE_WEIGHT * distance(embeddings, projected)

@@ -10,16 +10,18 @@ from torch.nn import functional as F
 from featcache.backbones.backbone import Backbone
 from trainer.methods import Batch, Encode, Needs, Optimizers, Recipe, Sizes, Swad, option
 from trainer.methods.heads import head_width, projection_head
-from trainer.methods.slow_copy import SlowCopy
+from trainer.methods.momentum import MomentumEncoder
 
 
 class Byol(Swad):
-    """Our definition: predicts what a slow copy makes of an image's other view."""
+    """Our definition: predicts what a momentum encoder makes of an image's other view."""
 
     @dataclass(frozen=True)
     class Config:
         w_cdc: float = option(1.0, "The prediction's weight.", above=0)
-        momentum: float = option(0.996, "Of the copy; it rises to 1.", minimum=0, maximum=1)
+        momentum: float = option(
+            0.996, "Of the momentum encoder; it rises to 1.", minimum=0, maximum=1
+        )
 
     def __init__(self, recipe: Recipe, sizes: Sizes) -> None:
         super().__init__(recipe, sizes)
@@ -35,7 +37,7 @@ class Byol(Swad):
         return Needs(fresh_views=2)
 
     def edit_backbone(self, backbone: Backbone) -> None:
-        self.slow = SlowCopy(backbone, self.head)
+        self.slow = MomentumEncoder(backbone, self.head)
 
     def forward(self, encode: Encode, batch: Batch) -> dict[str, Tensor]:
         views = [view.embedding for view in encode.each(batch.fresh)]

@@ -9,15 +9,15 @@ from torch.nn import functional as F
 from featcache.backbones.backbone import Backbone
 from trainer.methods import Batch, Encode, Optimizers, Recipe, SelfContrast, Sizes, option
 from trainer.methods.heads import head_width
-from trainer.methods.slow_copy import SlowCopy, joined
+from trainer.methods.momentum import MomentumEncoder, joined
 
 
 class Moco(SelfContrast):
-    """Our definition: picks an image's other view, as a slow copy saw it, from a queue."""
+    """Our definition: picks an image's other view, as a momentum encoder saw it, from a queue."""
 
     @dataclass(frozen=True)
     class Config(SelfContrast.Config):
-        momentum: float = option(0.999, "Of the copy.", minimum=0, maximum=1)
+        momentum: float = option(0.999, "Of the momentum encoder.", minimum=0, maximum=1)
         queue: int = option(4096, "The keys that are kept.", minimum=1)
 
     keys: Tensor
@@ -29,7 +29,7 @@ class Moco(SelfContrast):
         self.weights = {"contrast": self.config.w_cdc}
 
     def edit_backbone(self, backbone: Backbone) -> None:
-        self.slow = SlowCopy(backbone, self.head)
+        self.slow = MomentumEncoder(backbone, self.head)
 
     def forward(self, encode: Encode, batch: Batch) -> dict[str, Tensor]:
         embeddings = encode(batch.fresh[0]).embedding

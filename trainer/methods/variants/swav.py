@@ -32,7 +32,7 @@ class Swav(SelfContrast):
         with torch.set_grad_enabled(batch.step >= self.config.frozen_steps):
             prototypes = F.normalize(self.prototypes)
         scores = [F.normalize(self.head(view)) @ prototypes.T for view in views]
-        targets = torch.cat([codes(one.detach()) for one in reversed(scores)])
+        targets = torch.cat([codes(view.detach()) for view in reversed(scores)])
         return {
             "ce": F.cross_entropy(self.classifier(views[0]), batch.labels),
             "swapped": F.cross_entropy(torch.cat(scores) / self.config.temperature, targets),

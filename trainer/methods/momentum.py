@@ -9,7 +9,7 @@ from featcache.backbones.backbone import Backbone
 from trainer.methods.base import Encode
 
 
-class SlowCopy(nn.Module):
+class MomentumEncoder(nn.Module):
     """A second backbone and head, without gradients. It is never averaged or exported."""
 
     def __init__(self, backbone: Backbone, head: nn.Module) -> None:
