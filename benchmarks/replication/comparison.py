@@ -25,8 +25,7 @@ def comparisons(folder: Path) -> list[Record]:
     comparable = [
         run
         for run in runs
-        if (run.benchmark, run.setup["algorithm"]) == ("PACS", "dccl")
-        and run.setup["protocol"] == "leave-one-out"
+        if (run.benchmark, run.algorithm, run.protocol) == ("PACS", "dccl", "leave-one-out")
     ]
     return [_compared(group) for group in grouped(comparable, _same_but_for_domain)]
 

@@ -11,7 +11,8 @@ _TITLES = {"ce": "CE", "cdc": "CDC", "pma": "PMA", "val_accuracy": "validation %
 
 def show(comparison: Record) -> None:
     say(f"\nDCCL on PACS, with {_listed(comparison['settings'])}", "bold")
-    if unlike := comparison["unlike_the_authors"]:
+    unlike = comparison["unlike_the_authors"]
+    if unlike:
         say(f"The curves need not agree, as these are not the authors' settings: {_listed(unlike)}")
     points = [
         (domain, point) for domain, run in comparison["domains"].items() for point in run["points"]

@@ -1,4 +1,4 @@
-"""What a run's folder says of it, checked once so that a bad record can spoil nothing else."""
+"""A run's record, typed. It is upgraded and checked once, so a bad one can spoil nothing else."""
 
 import json
 from dataclasses import dataclass
@@ -25,11 +25,19 @@ _DECIDING: dict[str, Any] = {
     "cache_identity": str | None,
 }
 
-_FACTS = ("dataset", "benchmark", "images", "test_domain", "seed", "steps")
+# What stands for each key that older records lack.
+_ADDED_KEYS: Record = {
+    "source": "",
+    "method_hash": None,
+    # Not None, which would vouch that the weights are the published ones.
+    "weights_file": "unknown",
+    "anchor_weights_file": "unknown",
+}
+
 _TEST_SCORES = ("test_accuracy", "test_macro_f1", "test_worst_domain_accuracy")
 
 
-class State(StrEnum):
+class RunState(StrEnum):
     """In order of progress, furthest first."""
 
     FINISHED = "finished"
@@ -37,13 +45,17 @@ class State(StrEnum):
     PLANNED = "planned"
     ABSENT = "absent"
 
+    @property
+    def rank(self) -> int:
+        return list(RunState).index(self)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Run:
     path: Path
-    state: State
+    state: RunState
     dataset: str
-    source: str  # the dataset's folder; empty in the oldest records
+    source: str  # the dataset's folder; empty if it is not known
     benchmark: str | None
     images: int
     domains: list[str]
@@ -56,22 +68,22 @@ class Run:
     departures: Record  # the part of the recipe that is not the paper's, less the seed
     cache_size: tuple[int, int] | None  # views and probes, if the run read anchors or embeddings
     published_weights: frozenset[str]  # hashes that this run knows to come from no user's file
-    searches: frozenset[str]  # those that it competes in
+    searches: frozenset[str]  # the names of its search markers
     scores: dict[str, float]  # 0 to 1; empty until finished
     test_by_domain: dict[str, float]  # accuracy; empty until finished
-    record: Record  # as it was read
+    record: Record  # as it is stored, for `--json`
     is_also_plain: bool = False  # a copy of it is in no search
 
     @classmethod
-    def read(cls, folder: RunFolder, heading: Record | None = None) -> Self:
-        """From its result, else from the `heading` that it was planned with, else its settings."""
+    def read(cls, folder: RunFolder, planned: Record | None = None) -> Self:
+        """From its result, else from the record that it was `planned` with, else its settings."""
         if folder.is_finished:
-            state, record = State.FINISHED, folder.read_result()
+            state, stored = RunState.FINISHED, folder.read_result()
         else:
-            state = State.UNFINISHED if folder.has_begun else State.PLANNED
-            record = heading or folder.read_settings()
+            state = RunState.UNFINISHED if folder.has_begun else RunState.PLANNED
+            stored = planned or folder.read_settings()
         try:
-            return cls._checked(folder, state, record)
+            return cls._parse(folder, state, stored)
         except (ValueError, TypeError) as error:
             raise RunError(
                 f"The record of {folder.path} is damaged: {error}. Copy it again, or remove the "
@@ -79,45 +91,61 @@ class Run:
             ) from error
 
     @classmethod
-    def _checked(cls, folder: RunFolder, state: State, record: Record) -> Self:
-        facts = {name: _typed(record, name, cls.__annotations__[name]) for name in _FACTS}
-        domains = _typed(record, "domains", list)
+    def _parse(cls, folder: RunFolder, state: RunState, stored: Record) -> Self:
+        record = upgraded(stored)
         setup = setup_of(record)
-        if not all(isinstance(domain, str) for domain in domains):
-            raise ValueError("domains holds something other than names")
-        if setup["protocol"] == "leave-one-out" and facts["test_domain"] not in domains:
-            raise ValueError(f"test_domain {facts['test_domain']!r} is none of its domains")
-        cache = _typed(record, "cache", dict) if setup["cache_identity"] else None
-        tested = () if setup["protocol"] == "all-domains" else _TEST_SCORES
-        scored = (*tested, "val_accuracy", f"val_{setup['metric']}")
-        sources, targets = _domains(record)
-        scores = {name: _share(record, name) for name in scored if state is State.FINISHED}
+        train_domains, test_domains = _train_and_test_domains(record)
+        scores, test_by_domain = {}, {}
+        if state is RunState.FINISHED:
+            scores = _scores(record)
+            test_by_domain = {name: _accuracy_on(record, name) for name in test_domains}
         return cls(
-            **facts,
-            train_domains=sources,
-            test_domains=targets,
-            domains=domains,
-            source=str(record.get("source", "")),
             path=folder.path,
             state=state,
+            dataset=_typed(record, "dataset", str),
+            source=str(record["source"]),
+            benchmark=_typed(record, "benchmark", str | None),
+            images=_typed(record, "images", int),
+            domains=record["domains"],
+            test_domain=record["test_domain"],
+            train_domains=train_domains,
+            test_domains=test_domains,
+            seed=_typed(record, "seed", int),
+            steps=_typed(record, "steps", int),
             setup=setup,
             departures=_recipe(record, "departures"),
-            cache_size=None if cache is None else _cache_size(cache),
+            cache_size=_cache_size(record),
             published_weights=_published_weights(record),
             searches=folder.searches,
             scores=scores,
-            test_by_domain={name: _accuracy_on(record, name) for name in targets if scores},
-            record=record,
+            test_by_domain=test_by_domain,
+            record=stored,
         )
 
     @property
+    def algorithm(self) -> str:
+        return str(self.setup["algorithm"])
+
+    @property
+    def protocol(self) -> str:
+        return str(self.setup["protocol"])
+
+    @property
+    def metric(self) -> str:
+        return str(self.setup["metric"])
+
+    @property
+    def is_finished(self) -> bool:
+        return self.state is RunState.FINISHED
+
+    @property
     def validation_score(self) -> float:
-        return self.scores[f"val_{self.setup['metric']}"]
+        return self.scores[f"val_{self.metric}"]
 
     @property
     def split(self) -> str:
         """Its column in a table: the held-out domain, or such as `photo → the rest`."""
-        if self.setup["protocol"] != CHOSEN_DOMAINS:
+        if self.protocol != CHOSEN_DOMAINS:
             return self.test_domain
         rest = len(self.domains) - len(self.train_domains)
         targets = "the rest" if len(self.test_domains) == rest > 1 else "+".join(self.test_domains)
@@ -126,10 +154,15 @@ class Run:
     @property
     def table_key(self) -> tuple[str, str, int]:
         """Runs compare only on the same images, under one protocol, from as many sources."""
-        return self.setup["images_hash"], self.setup["protocol"], len(self.train_domains)
+        return self.setup["images_hash"], self.protocol, len(self.train_domains)
 
     def setup_key(self, *ignored: str) -> str:
         return key_of({name: value for name, value in self.setup.items() if name not in ignored})
+
+
+def upgraded(record: Record) -> Record:
+    """A run's record of any release, with the keys of this one."""
+    return record | {key: value for key, value in _ADDED_KEYS.items() if key not in record}
 
 
 def setup_of(record: Record) -> Record:
@@ -138,28 +171,66 @@ def setup_of(record: Record) -> Record:
 
 
 def key_of(setup: Record) -> str:
-    # A rate of 1 is a rate of 1.0.
+    # A learning rate of 1 is one of 1.0.
     floats = {name: float(value) for name, value in setup.items() if type(value) is int}
     return json.dumps(setup | floats, sort_keys=True)
 
 
-def _domains(record: Record) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """Those trained on, and those tested on."""
-    known, held_out = record["domains"], record["test_domain"]
+def _train_and_test_domains(record: Record) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    domains, held_out = _typed(record, "domains", list), _typed(record, "test_domain", str)
+    if not all(isinstance(domain, str) for domain in domains):
+        raise ValueError("domains holds something other than names")
     if record["protocol"] == "leave-one-out":
-        return tuple(name for name in known if name != held_out), (held_out,)
+        if held_out not in domains:
+            raise ValueError(f"test_domain {held_out!r} is none of its domains")
+        return tuple(name for name in domains if name != held_out), (held_out,)
     if record["protocol"] != CHOSEN_DOMAINS:
         return (), ()
-    sources, targets = (_typed(record, name, list) for name in ("train_domains", "test_domains"))
-    if not (sources and targets and all(name in known for name in sources + targets)):
+    sources, targets = _typed(record, "train_domains", list), _typed(record, "test_domains", list)
+    if not (sources and targets and all(name in domains for name in sources + targets)):
         raise ValueError("train_domains and test_domains must name some of its domains")
     return tuple(sources), tuple(targets)
 
 
+def _scores(record: Record) -> dict[str, float]:
+    tests = () if record["protocol"] == "all-domains" else _TEST_SCORES
+    names = (*tests, "val_accuracy", f"val_{record['metric']}")
+    return {name: _fraction(record, name) for name in names}
+
+
 def _accuracy_on(record: Record, domain: str) -> float:
     if record["protocol"] != CHOSEN_DOMAINS:
-        return _share(record, "test_accuracy")
-    return _share(_typed(_typed(record, "test_by_domain", dict), domain, dict), "accuracy")
+        return _fraction(record, "test_accuracy")
+    by_domain = _typed(record, "test_by_domain", dict)
+    return _fraction(_typed(by_domain, domain, dict), "accuracy")
+
+
+def _recipe(record: Record, name: str) -> Record:
+    """A method may name an option as it likes, so one such as `metric` gets a prefix."""
+    values = _typed(record, name, dict)
+    reserved = set(_DECIDING)
+    if values.get("selection") == record["selection"]:  # the flag, and no option
+        reserved.remove("selection")
+    return {
+        f"method_{key}" if key in reserved else key: _typed(values, key, int | float | str | None)
+        for key in values
+        if key != "seed"
+    }
+
+
+def _cache_size(record: Record) -> tuple[int, int] | None:
+    if not record["cache_identity"]:
+        return None
+    cache = _typed(record, "cache", dict)
+    return _typed(cache, "views", int), _typed(cache, "probes", int)
+
+
+def _published_weights(record: Record) -> frozenset[str]:
+    return frozenset(
+        record[f"{weights}_hash"]
+        for weights in ("weights", "anchor_weights")
+        if record[f"{weights}_hash"] and record[f"{weights}_file"] is None
+    )
 
 
 def _typed(record: Record, name: str, kind: Any) -> Any:
@@ -170,33 +241,8 @@ def _typed(record: Record, name: str, kind: Any) -> Any:
     return record[name]
 
 
-def _share(record: Record, name: str) -> float:
+def _fraction(record: Record, name: str) -> float:
     value: float = _typed(record, name, int | float)
     if not 0 <= value <= 1:
         raise ValueError(f"{name} is {value}, not between 0 and 1")
     return value
-
-
-def _recipe(record: Record, name: str) -> Record:
-    """A method may name an option as it likes, such as `metric`."""
-    values = _typed(record, name, dict)
-    ours = {"selection"} if values.get("selection") == record["selection"] else set()
-    taken = _DECIDING.keys() - ours
-    return {
-        f"method_{key}" if key in taken else key: _typed(values, key, int | float | str | None)
-        for key in values
-        if key != "seed"
-    }
-
-
-def _cache_size(cache: Record) -> tuple[int, int]:
-    return _typed(cache, "views", int), _typed(cache, "probes", int)
-
-
-def _published_weights(record: Record) -> frozenset[str]:
-    """A record that does not say where its weights came from vouches for nothing."""
-    return frozenset(
-        record[f"{weights}_hash"]
-        for weights in ("weights", "anchor_weights")
-        if record[f"{weights}_hash"] and record.get(f"{weights}_file", "unknown") is None
-    )
