@@ -14,7 +14,7 @@ from featcache.errors import one_line
 
 if TYPE_CHECKING:
     from trainer.jobs.service import Service
-    from trainer.jobs.status import Standing
+    from trainer.jobs.status import JobStatus
 
 SchedulerOption = Annotated[
     str | None,
@@ -76,23 +76,23 @@ def status(folder: RunsFolder = Path("runs")) -> Answer:
     """Show which runs are queued, running, finished, failed, cancelled or interrupted."""
     from trainer.jobs.status import survey, tally
 
-    standings = survey(folder)
-    counts = tally(one.state for one in standings if one.kind == "run")
-    yield {"counts": counts, "jobs": [dataclasses.asdict(one) for one in standings]}
-    if not standings:
+    jobs = survey(folder)
+    counts = tally(job.state for job in jobs if job.kind == "run")
+    yield {"counts": counts, "jobs": [dataclasses.asdict(job) for job in jobs]}
+    if not jobs:
         say(f"There is no run in {folder}.")
         return
-    print_table(["job", "state", "step", "val %", "test %"], map(_row, standings), text_columns=2)
-    for one in standings:
-        if one.state == "failed":
-            say(f"{one_line(one.name)} failed: {one.detail}", "red")
-            if one.log:
-                say(f"  Its log: {one.log}")
-    for detail in dict.fromkeys(one.detail for one in standings if one.state != "failed"):
+    print_table(["job", "state", "step", "val %", "test %"], map(_row, jobs), text_columns=2)
+    for job in jobs:
+        if job.state == "failed":
+            say(f"{one_line(job.name)} failed: {job.detail}", "red")
+            if job.log:
+                say(f"  Its log: {job.log}")
+    for detail in dict.fromkeys(job.detail for job in jobs if job.state != "failed"):
         if detail:
-            states = dict.fromkeys(one.state for one in standings if one.detail == detail)
+            states = dict.fromkeys(job.state for job in jobs if job.detail == detail)
             say(f"{' or '.join(states).capitalize()}: {detail}")
-    if any(one.candidate for one in standings):
+    if any(job.candidate for job in jobs):
         say("A search's candidates show no test score. `dccl report` gives that of its winners.")
     say("Runs: " + ", ".join(f"{count:,} {state}" for state, count in counts.items() if count))
 
@@ -119,8 +119,9 @@ def show_submitted(summary: dict[str, Any]) -> None:
     say(f"Runs submitted: {left:,}. Follow them with: dccl status {shlex.quote(summary['out'])}")
 
 
-def _row(one: "Standing") -> list[str]:
-    name = one.name if one.kind == "run" else f"cache {one.name}"
-    step = f"{one.step or 0:,}/{one.steps:,}" if one.steps else ""
-    scores = (one.val_accuracy, one.test_accuracy)
-    return [name, one.state, step, *("" if x is None else f"{100 * x:.1f}" for x in scores)]
+def _row(job: "JobStatus") -> list[str]:
+    name = job.name if job.kind == "run" else f"cache {job.name}"
+    step = f"{job.step or 0:,}/{job.steps:,}" if job.steps else ""
+    scores = (job.val_accuracy, job.test_accuracy)
+    percents = ["" if score is None else f"{100 * score:.1f}" for score in scores]
+    return [name, job.state, step, *percents]

@@ -14,6 +14,7 @@ from trainer import TrainSettings, train
 from trainer.jobs.backlog import Backlog
 from trainer.jobs.cancellation import cancel
 from trainer.jobs.job import Job
+from trainer.jobs.order import JobOrder, JobQueue
 from trainer.jobs.status import survey
 from trainer.runs.folder import RunFolder
 
@@ -45,10 +46,10 @@ def spoilt(path):
 def test_a_result_that_lacks_any_key_gives_no_traceback(run, dccl):
     failed = set()
     for key in spoilt(run.path / "result.json"):
-        (standing,) = survey(Path("runs"))
+        (status,) = survey(Path("runs"))
         assert cancel(Path("runs")) == []
-        if standing.state == "failed":
-            assert str(run.path.name) in standing.detail
+        if status.state == "failed":
+            assert str(run.path.name) in status.detail
             failed.add(key)
     assert {"test_accuracy", "val_accuracy", "seed", "recipe"} <= failed
     assert "result.json does not match" in dccl("status", "runs").err
@@ -58,7 +59,8 @@ def test_a_result_that_lacks_any_key_gives_no_traceback(run, dccl):
 def test_a_jobs_record_that_lacks_any_key_gives_no_traceback(run, name):
     (run.path / "result.json").unlink()
     job = Job.training(run)
-    job.write_order({"heading": run.read_settings(), "keeper": "gone", "is_durable": False})
+    record, queue = run.read_settings(), JobQueue(Path("gone"))
+    job.write_order(JobOrder(settings={}, output=run.path, record=record, queue=queue))
     if name == "outcome.json":
         job.end("cancelled")
     states = {survey(Path("runs"))[0].state for _ in spoilt(job.path / name)}
@@ -79,7 +81,8 @@ def test_a_job_that_never_reached_the_service_is_not_shown_as_queued(run):
     (run.path / "result.json").unlink()
     job, backlog = Job.training(run), Backlog(Path("service").absolute())
     backlog.folder.mkdir()
-    job.write_order({"keeper": str(backlog.lock), "is_durable": True})
+    queue = JobQueue(backlog.lock, is_durable=True)
+    job.write_order(JobOrder(settings={}, output=run.path, queue=queue))
     assert survey(Path("runs"))[0].state == "interrupted"
     backlog.add([job])
     assert survey(Path("runs"))[0].state == "queued"

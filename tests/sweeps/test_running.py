@@ -15,6 +15,7 @@ from trainer.config.resolver import resolve
 from trainer.config.settings import TrainSettings
 from trainer.jobs.backlog import Backlog
 from trainer.jobs.job import Job
+from trainer.runs.folder import RunFolder
 
 FAULTY_METHOD = """\
 from trainer.methods.base import Method
@@ -49,8 +50,8 @@ def test_a_failure_stops_nothing_else_and_nothing_is_done_twice(
     assert len(list(Path("caches").iterdir())) == 1
 
     run = Path(finished["path"])
-    order = json.loads(Path("runs", ".jobs", run.name, "job.json").read_text())
-    assert order["heading"].items() <= json.loads((run / "settings.json").read_text()).items()
+    order = Job.training(RunFolder(run)).read_order()
+    assert order.record.items() <= json.loads((run / "settings.json").read_text()).items()
 
     logs = {log: log.read_text() for log in Path("runs").rglob("log.txt")}
     again = dccl("sweep", path, algorithm="dccl", **flags)

@@ -22,10 +22,15 @@ from featcache.credentials import Contact, Credentials, service_file
 from tests.caches.processes import warm_forkserver
 from tests.sweeps.waiting import family, has_ended, job_processes, until
 from trainer.jobs.backlog import Backlog
-from trainer.jobs.job import Job, State
+from trainer.jobs.job import Job, JobState
+from trainer.jobs.order import JobOrder
 from trainer.jobs.status import survey
 from trainer.jobs.submission import enqueue, submit
 from trainer.runs.folder import RunError, RunFolder
+
+
+def order(needs=None, **settings):
+    return JobOrder(settings=settings, output=Path("output"), needs=needs)
 
 
 @contextmanager
@@ -53,8 +58,8 @@ class TestAnIdleService:
 
     def test_listens_on_loopback_alone_and_holds_no_torch(self, service):
         processes = family(service["pid"])
-        sockets = [one for process in processes for one in process.net_connections()]
-        assert {one.laddr.ip for one in sockets if one.status == psutil.CONN_LISTEN} == {
+        sockets = [socket for process in processes for socket in process.net_connections()]
+        assert {socket.laddr.ip for socket in sockets if socket.status == psutil.CONN_LISTEN} == {
             "127.0.0.1"
         }
         with connect(service["scheduler_file"]) as client:
@@ -94,7 +99,7 @@ class TestAnIdleService:
 
     def test_gives_up_a_job_that_is_killed_three_times(self, service, tmp_path):
         job = Job.training(RunFolder(tmp_path / "a"))
-        job.write_order({"settings": {"dataset": "any"}})
+        job.write_order(order(dataset="any"))
         with connect(service["scheduler_file"]) as client:
             future = enqueue(client, [job])[job]
             for _ in range(3):
@@ -102,24 +107,24 @@ class TestAnIdleService:
                 process.kill()
                 until(partial(has_ended, process))
             future.result()
-        assert job.outcome().state == State.FAILED
+        assert job.outcome().state == JobState.FAILED
         assert "3 times (Killed)" in job.outcome().cause
 
 
 def test_a_job_does_a_build_that_another_sweep_has_asked_for_anew(tmp_path):
     build, job = Job.building(tmp_path, Path("cache")), Job.training(RunFolder(tmp_path / "a"))
-    build.write_order({"settings": {"dataset": "any", "view_seed": -1}})
-    job.write_order({"needs": build.name})
+    build.write_order(order(dataset="any", view_seed=-1))
+    job.write_order(order(needs=build.name))
     cause = "Its cache was not built. --view-seed must be at least 0, not -1."
     with warm_service() as service, connect(str(service_file())) as client:
         enqueue(client, [job])[job].result()
         until(lambda: f"a failed. {cause}" in service.messages)
-    assert job.outcome() == (State.FAILED, cause)
+    assert job.outcome() == (JobState.FAILED, cause)
 
 
 def test_jobs_outlive_their_worker_and_the_service_until_cancelled(dccl, endless, sweep_file):
     def states():
-        return [one.state for one in survey(Path("runs"))]
+        return [job.state for job in survey(Path("runs"))]
 
     with warm_service() as service:
         address = service.announcement["address"]
@@ -142,7 +147,11 @@ def test_jobs_outlive_their_worker_and_the_service_until_cancelled(dccl, endless
         until(lambda: goes_on(first.path))
         assert dccl("cancel", first.path).out == f"Cancelled {first.name}\n"
         assert not again.jobs()
-    assert [log.read_text().count(it) for it in ("Started", "Resuming", "and saved")] == [3, 2, 3]
+    assert [log.read_text().count(text) for text in ("Started", "Resuming", "and saved")] == [
+        3,
+        2,
+        3,
+    ]
     assert states() == ["cancelled", "cancelled"]
 
 
@@ -167,14 +176,14 @@ def test_a_waiting_command_is_told_that_the_service_has_stopped(tmp_path):
 
         threading.Thread(target=stop_the_service).start()
         with pytest.raises(RunError, match="resume when it starts again"):
-            submit(client, {job: {}}, tmp_path / "runs", detach=False)
+            submit(client, {job: order()}, tmp_path / "runs", detach=False)
     assert Backlog(service_file().parent).unfinished() == [job]
 
 
 def test_a_damaged_job_keeps_no_other_from_being_taken_up(tmp_path):
     jobs = [Job.training(RunFolder(tmp_path / name)) for name in ("damaged", "intact")]
     for job in jobs:
-        job.write_order({})
+        job.write_order(order())
     backlog = Backlog(tmp_path / "service")
     backlog.add(jobs)
     (jobs[0].path / "job.json").write_text("{")
@@ -192,7 +201,7 @@ def test_status_shows_plain_runs_without_torch(dccl, shared_cache, brief):
     assert (job["state"], job["test_accuracy"]) == ("finished", result["test_accuracy"])
 
     (run.path / "result.json").unlink()
-    assert [(one.state, one.step) for one in survey(run.path)] == [("interrupted", 4)]
+    assert [(job.state, job.step) for job in survey(run.path)] == [("interrupted", 4)]
     with run.locked():
         assert "running" in dccl("status", "runs").out
         assert "Ctrl-C stops" in dccl("cancel", "runs").err

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from featcache.errors import DcclError
 from featcache.locks import is_held
-from trainer.jobs.job import Job, State
+from trainer.jobs.job import Job, JobState
 from trainer.jobs.status import jobs_at
 
 log = logging.getLogger(__name__)
@@ -26,15 +26,15 @@ def cancel(folder: Path, patterns: Sequence[str] = ()) -> list[str]:
         if not matches:
             raise DcclError(f"No job in {folder} matches {pattern!r}. `dccl status` lists them.")
         chosen |= dict.fromkeys(matches)
-    cancelled = stop([job for job in chosen if job.is_recorded], State.CANCELLED)
+    cancelled = stop([job for job in chosen if job.is_recorded], JobState.CANCELLED)
     wait_until_stopped(cancelled)
     for job in chosen:
-        if job.is_running and job.outcome() != (State.FINISHED, ""):
+        if job.is_running and job.outcome() != (JobState.FINISHED, ""):
             log.warning(f"{job.name} is still running. Ctrl-C stops a `dccl train`, and saves it.")
     return [job.name for job in cancelled]
 
 
-def stop(jobs: Iterable[Job], state: State) -> list[Job]:
+def stop(jobs: Iterable[Job], state: JobState) -> list[Job]:
     """Give the unfinished jobs this outcome, at which those that are running save and stop."""
     unfinished = [job for job in jobs if job.outcome() is None]
     # From the back of the queue, or a worker would start each job just before it is stopped.

@@ -13,9 +13,10 @@ from featcache.progress import logged, shown_by
 from featcache.settings import BuildSettings
 from trainer.config.settings import TrainSettings
 from trainer.engine.signals import StoppedError
-from trainer.jobs.job import DROPPED, Job, Outcome, State
-from trainer.jobs.room import NO_ROOM_CODE
-from trainer.runs.folder import Record, RunBusyError, RunError
+from trainer.jobs.disk_space import DISK_FULL_CODE
+from trainer.jobs.job import DROPPED, Job, JobState
+from trainer.jobs.order import JobOrder
+from trainer.runs.folder import RunBusyError, RunError
 
 log = logging.getLogger("trainer.job")
 
@@ -30,7 +31,7 @@ def main(job: Job) -> int:
         return _work_and_record(job)
     except Exception as error:
         log.error(explained(error))
-        return NO_ROOM_CODE if lack_of_room(error) else 1
+        return DISK_FULL_CODE if lack_of_room(error) else 1
 
 
 def _work_and_record(job: Job) -> int:
@@ -46,10 +47,14 @@ def _work_and_record(job: Job) -> int:
         is_expected = isinstance(error, DcclError | OSError)
         cause = explained(error) if is_expected else f"{type(error).__name__}: {error}"
         log.error(cause, exc_info=not is_expected)
-        job.end(State.FAILED, cause)
+        job.end(JobState.FAILED, cause)
         return 1
-    log.info(f"Finished {made}" if made else DROPPED.cause)
-    job.end(*Outcome(State.FINISHED) if made else DROPPED)
+    if made:
+        log.info(f"Finished {made}")
+        job.end(JobState.FINISHED)
+    else:
+        log.info(DROPPED.cause)
+        job.end(DROPPED.state, DROPPED.cause)
     return 0
 
 
@@ -59,29 +64,29 @@ def _work(job: Job) -> Path | None:
     if job.run is None:
         from featcache.cache.build.builder import build_cache
 
-        made = build_cache(BuildSettings.from_mapping(order["settings"])).path
+        made = build_cache(BuildSettings.from_mapping(order.settings)).path
         return _as_planned(made, order)
     from trainer.config.resolver import resolve
     from trainer.engine.run import carry_out
     from trainer.methods.registry import was_edited
 
-    algorithm, heading = order["settings"].get("algorithm", ""), order["heading"]
-    if was_edited(algorithm, heading["algorithm"], heading.get("method_hash")):
+    algorithm, planned = order.settings.get("algorithm", ""), order.record
+    if was_edited(algorithm, planned["algorithm"], planned["method_hash"]):
         return None
-    (spec,) = resolve(TrainSettings.from_mapping(order["settings"]))
+    (spec,) = resolve(TrainSettings.from_mapping(order.settings))
     recipe = spec.objective.in_effect
-    if any(recipe.get(name, value) != value for name, value in heading["recipe"].items()):
+    if any(recipe.get(name, value) != value for name, value in planned["recipe"].items()):
         return None  # a default has changed, under the same version
     made = _as_planned(spec.folder.path, order)
     carry_out([spec])
     return made
 
 
-def _as_planned(path: Path, order: Record) -> Path:
-    if path != Path(order["makes"]):
+def _as_planned(path: Path, order: JobOrder) -> Path:
+    if path != order.output:
         raise RunError(
             f"Its images or weights changed while it was queued, so it comes to {path} and not "
-            f"{order['makes']}. Run the same command again."
+            f"{order.output}. Run the same command again."
         )
     return path
 

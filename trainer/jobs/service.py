@@ -65,7 +65,8 @@ def serve(
             client.set_metadata(METADATA_KEY, str(backlog.folder))
             warn_of_trouble(client)
             address = cluster.scheduler_address
-            if (contact := Contact(address, credentials)) != before:  # the disk may be full
+            contact = Contact(address, credentials)
+            if contact != before:  # the disk may be full
                 contact.write(file)
             resumed = enqueue(client, backlog.unfinished())
             fire_and_forget(list(resumed.values()))

@@ -1,5 +1,6 @@
 """Hands jobs to a cluster, and sees them to their end."""
 
+import dataclasses
 import logging
 import time
 import uuid
@@ -17,9 +18,10 @@ from featcache.progress import track
 from trainer.engine.signals import StoppedError, StopRequest, deferred_signals
 from trainer.jobs.backlog import METADATA_KEY, Backlog
 from trainer.jobs.cancellation import stop, wait_until_stopped
-from trainer.jobs.job import Job, State
+from trainer.jobs.job import Job, JobState
+from trainer.jobs.order import JobOrder, JobQueue
 from trainer.jobs.supervisor import TROUBLE, run_job
-from trainer.runs.folder import Record, RunError
+from trainer.runs.folder import RunError
 
 log = logging.getLogger(__name__)
 
@@ -29,13 +31,13 @@ _POLL_SECONDS = 0.5
 _SECONDS_TO_LOCK = 60
 
 
-def submit(client: Client, orders: Mapping[Job, Record], out: Path, *, detach: bool) -> None:
+def submit(client: Client, orders: Mapping[Job, JobOrder], out: Path, *, detach: bool) -> None:
     """Queue the jobs, builds first, and unless `detach` wait for them. Ctrl-C stops them all."""
     service = client.get_metadata(METADATA_KEY, None)
     backlog = Backlog(Path(service)) if service else None
-    with deferred_signals() as request, _keeper(backlog, out, detach) as keeper:
+    with deferred_signals() as request, _open_queue(backlog, out, detach) as queue:
         for job, order in orders.items():
-            job.write_order(order | keeper)
+            job.write_order(dataclasses.replace(order, queue=queue))
         if backlog:
             client.run_on_scheduler(backlog.add, list(orders))
         if backlog and not detach:
@@ -49,7 +51,7 @@ def submit(client: Client, orders: Mapping[Job, Record], out: Path, *, detach: b
             _follow(futures, request)
     if request.signal_number:
         log.info("Stopping. The running jobs save their state first.")
-        wait_until_stopped(stop(orders, State.INTERRUPTED))
+        wait_until_stopped(stop(orders, JobState.INTERRUPTED))
         raise StoppedError("Stopped, and saved. The same command resumes.", request.signal_number)
     if not detach and any(job.outcome() is None for job in orders):
         raise RunError(
@@ -86,23 +88,23 @@ def enqueue(client: Client, jobs: Iterable[Job]) -> Futures:
 
 
 @contextmanager
-def _keeper(backlog: Backlog | None, out: Path, detach: bool) -> Iterator[Record]:
-    """Names the lock that is held for as long as the jobs' queue exists, where there is one."""
+def _open_queue(backlog: Backlog | None, out: Path, detach: bool) -> Iterator[JobQueue]:
+    """The service's queue, that of another scheduler, or one that ends with this command."""
     if backlog:
-        yield {"keeper": str(backlog.lock), "is_durable": True}
+        yield JobQueue(backlog.lock, is_durable=True)
     elif detach:
-        yield {"keeper": None, "is_durable": False}
+        yield JobQueue(lock=None)
     else:
-        _discard_killed_keepers(out)
+        _discard_stale_locks(out)
         lock = out / f".sweep-{uuid.uuid4().hex}.lock"
         try:
             with holding(lock):
-                yield {"keeper": str(lock), "is_durable": False}
+                yield JobQueue(lock)
         finally:
             lock.unlink(missing_ok=True)
 
 
-def _discard_killed_keepers(out: Path) -> None:
+def _discard_stale_locks(out: Path) -> None:
     for lock in out.glob(".sweep-*.lock"):
         with suppress(OSError):
             if time.time() - lock.stat().st_mtime > _SECONDS_TO_LOCK and not is_held(lock):
@@ -127,7 +129,7 @@ def _follow(futures: Futures, request: StopRequest) -> None:
             time.sleep(_POLL_SECONDS)
             for job, future in list(waiting.items()):
                 if future.status == "error":
-                    job.end(State.FAILED, _why_not_run(future.exception()))
+                    job.end(JobState.FAILED, _why_not_run(future.exception()))
                 outcome = job.outcome()
                 if outcome and not job.is_running:
                     log.info(f"{outcome.state.capitalize()}: {job.name}")

@@ -16,8 +16,8 @@ from distributed import Reschedule, Status, get_worker, secede
 
 from featcache.errors import DcclError, explained, lack_of_room
 from featcache.locks import holding
-from trainer.jobs.job import Job, State
-from trainer.jobs.room import NO_ROOM_CODE, no_room, wait_for_room
+from trainer.jobs.disk_space import DISK_FULL_CODE, disk_full_message, wait_for_space
+from trainer.jobs.job import Job, JobState
 from trainer.runs.folder import RunBusyError
 
 # Events under this topic reach the service and waiting commands, though no file can be written.
@@ -38,15 +38,15 @@ def run_job(path: str, _build: None = None) -> None:
             if not (lack_of_room(error) and _can_wait(job)):
                 _announce(job, f"is given up. {explained(error)}")
                 raise
-        _announce(job, f"waits for room, and then goes on by itself. {no_room(job)}")
-        wait_for_room(job, failures, lambda: bool(job.outcome()) or _is_closing())
+        _announce(job, f"waits for room, and then goes on by itself. {disk_full_message(job)}")
+        wait_for_space(job, failures, lambda: bool(job.outcome()) or _is_closing())
         _leave_if_closing()
 
 
 def _run_to_an_outcome(job: Job) -> None:
-    """Raises where the outcome cannot be recorded, and where the job is to wait for room."""
+    """Raises where the outcome cannot be recorded, and where the job is to wait for disk space."""
     with suppress(OSError):
-        job.no_room.unlink()
+        job.disk_full_marker.unlink()
     if job.outcome():
         return
     try:
@@ -55,16 +55,19 @@ def _run_to_an_outcome(job: Job) -> None:
     except (DcclError, OSError) as error:
         if not job.path.is_dir() or (lack_of_room(error) and _can_wait(job)):
             raise
-        job.end(State.FAILED, no_room(job) if lack_of_room(error) else explained(error))
-    if (outcome := job.outcome()) and outcome.state == State.FAILED:
+        job.end(
+            JobState.FAILED, disk_full_message(job) if lack_of_room(error) else explained(error)
+        )
+    outcome = job.outcome()
+    if outcome and outcome.state == JobState.FAILED:
         _announce(job, f"failed. {outcome.cause}")
 
 
 def _can_wait(job: Job) -> bool:
     """A command that keeps its own queue ends with the error, and can be run again."""
     with suppress(DcclError, OSError):
-        order = job.read_order()
-        return bool(order.get("is_durable") or not order.get("keeper"))
+        queue = job.read_order().queue
+        return queue is None or queue.lock is None or queue.is_durable
     return False
 
 
@@ -77,11 +80,13 @@ def _has_its_cache(job: Job) -> bool:
     if build is None:
         return True
     # Another sweep may have asked for the build anew, with a task that is queued behind this one.
-    while (outcome := build.outcome()) is None:
+    outcome = build.outcome()
+    while outcome is None:
         _run_alone(build)
-    if outcome.state != State.FINISHED:
+        outcome = build.outcome()
+    if outcome.state != JobState.FINISHED:
         job.end(outcome.state, f"Its cache was not built. {outcome.cause}".strip())
-    return outcome.state == State.FINISHED
+    return outcome.state == JobState.FINISHED
 
 
 def _run_alone(job: Job) -> None:
@@ -106,16 +111,16 @@ def _attempts(job: Job) -> int | None:
         code = _attempt(job)
         if code == os.EX_TEMPFAIL:
             return code
-        if code == NO_ROOM_CODE and not job.outcome():
+        if code == DISK_FULL_CODE and not job.outcome():
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(job.path.parents[1]))
         if code == 0 and job.run is None:  # another sweep may have cleared its outcome just now
-            job.end(State.FINISHED)
+            job.end(JobState.FINISHED)
         elif 0 <= code < 128:
-            job.end(State.FAILED, f"Its process ended with code {code}: {job.last_words()}")
+            job.end(JobState.FAILED, f"Its process ended with code {code}: {job.last_log_line()}")
     _leave_if_closing()
     assert code is not None
     job.end(
-        State.FAILED,
+        JobState.FAILED,
         f"A signal ended its process {_ATTEMPTS} times ({signal.strsignal(abs(code) % 128)}). "
         "If the machine ran out of memory, lower --batch-size or use fewer workers.",
     )

@@ -1,7 +1,7 @@
-"""Whether a cluster's workers can train, and the number format of their devices.
+"""The workers that a command uses: which, whether they can train, and in what precision.
 
-That format is part of a run's name, so it is settled before the run is queued, and the machine that
-submits may have no GPU.
+The precision is part of a run's name, so it is settled before the run is queued, and the machine
+that submits may have no GPU.
 """
 
 import asyncio
@@ -10,9 +10,11 @@ import logging
 import subprocess
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from featcache.errors import DcclError
+from featcache.credentials import service_file
+from featcache.errors import DcclError, SettingsError
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -20,7 +22,35 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def probe(device: str, client: "Client | None") -> Callable[[], str]:
+@dataclass(frozen=True, kw_only=True)
+class ClusterOptions:
+    """Where a command's jobs run, and whether it waits for them."""
+
+    scheduler: str | None = None
+    workers: int | None = None
+    detach: bool = False
+    dry_run: bool = False
+
+    def __post_init__(self) -> None:
+        if self.workers and (self.scheduler or self.detach):
+            raise SettingsError(
+                "--workers starts a cluster for this command alone, and "
+                f"{'--scheduler' if self.scheduler else '--detach'} uses one that is running. "
+                "Give one."
+            )
+        if self.detach and not self.scheduler and not service_file().is_file():
+            raise SettingsError(
+                "--detach needs a cluster that outlives this command. Start `dccl serve`, or name "
+                "one with --scheduler."
+            )
+
+    @property
+    def running_scheduler(self) -> str | None:
+        """`--detach` alone means this user's service."""
+        return self.scheduler or (str(service_file()) if self.detach else None)
+
+
+def check_devices(device: str, client: "Client | None") -> Callable[[], str]:
     """Check the workers, or with no client this machine. The function that it gives says what
     `--precision auto` means there: asking a worker takes seconds, and many sweeps need not."""
     if client:
