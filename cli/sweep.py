@@ -57,9 +57,9 @@ def sweep(
     **flags: Any,
 ) -> None:
     """Train a grid of runs, building the caches that they need. Flags override the file."""
-    from trainer.jobs.placement import Placement
+    from trainer.jobs.workers import ClusterOptions
 
-    placement = Placement(scheduler=scheduler, workers=workers, detach=detach, dry_run=dry_run)
+    cluster = ClusterOptions(scheduler=scheduler, workers=workers, detach=detach, dry_run=dry_run)
     flags |= {"dataset": dataset, "algorithm": algorithm, "backbone": backbone, "seed": seed}
     flags |= {"draws": draws, "teacher_backbone": teacher_backbone}
     flags["choose"] = choose == "true" if choose in ("true", "false") else choose
@@ -67,12 +67,12 @@ def sweep(
     from trainer.reports.formats import text
     from trainer.sweeps import results, runner
 
-    plan = runner.run_sweep(definition, placement)
+    plan = runner.run_sweep(definition, cluster)
     if dry_run:
         (print_json if as_json else _show_listing)(results.listing(plan))
         return
     if as_json:
-        print_json(results.summary(plan, choose=definition.choose))
+        print_json(results.summary(plan))
     elif detach and plan.unfinished_runs():
         show_submitted(results.summary(plan))
     else:
@@ -84,10 +84,10 @@ def sweep(
 
 def _show_listing(listing: dict[str, Any]) -> None:
     jobs = listing["jobs"]
-    rows = [
-        [job["label"], job["test_domain"], job["name"], "finished" * job["finished"], job["seed"]]
-        for job in jobs
-    ]
+    rows = []
+    for job in jobs:
+        state = "finished" if job["finished"] else ""
+        rows.append([job["label"], job["test_domain"], job["name"], state, job["seed"]])
     print_table(["row", "held out", "run", "", "seed"], rows, text_columns=4)
     for cache in listing["caches"]:
         kind = f"{cache['augment']} jitter" if cache["views"] else "no views"

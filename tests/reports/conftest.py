@@ -10,6 +10,8 @@ from featcache.datasets.catalogue import CATALOGUE
 from trainer.config.objective import resolve_objective
 from trainer.config.settings import TrainSettings
 from trainer.engine.run import train
+from trainer.jobs.job import Job
+from trainer.jobs.order import JobOrder
 from trainer.recipe import RECIPE_FIELDS, RELEASED_OPTIONS
 from trainer.runs.folder import RunFolder
 
@@ -49,13 +51,14 @@ class Runs:
 
     def unfinished(self, test_domain, **changes):
         folder = self._folder()
-        _write(folder / "settings.json", self._heading(test_domain=test_domain, **changes))
+        _write(folder / "settings.json", self._settings(test_domain=test_domain, **changes))
         return folder
 
     def planned(self, test_domain, name=None, **changes):
         job = Path("runs", ".jobs", name or self._folder().name, "job.json")
-        heading = self._heading(test_domain=test_domain, **changes)
-        _write(job, {"format_version": 1, "heading": heading})
+        record = self._settings(test_domain=test_domain, **changes)
+        output = Path("runs", job.parent.name)
+        Job(job.parent).write_order(JobOrder(settings={}, output=output, record=record))
         return job
 
     def as_in_paper(self, name, test_domain=None, **changes):
@@ -76,12 +79,12 @@ class Runs:
 
     @staticmethod
     def log(folder, lines):
-        (folder / "metrics.jsonl").write_text("".join(f"{json.dumps(it)}\n" for it in lines))
+        (folder / "metrics.jsonl").write_text("".join(f"{json.dumps(line)}\n" for line in lines))
 
     def _folder(self):
         return Path("runs", f"run-{next(self._numbers):03}")
 
-    def _heading(self, **changes):
+    def _settings(self, **changes):
         keys = self._real.read_settings()
         return {key: value for key, value in self._record(**changes).items() if key in keys}
 

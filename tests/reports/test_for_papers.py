@@ -58,7 +58,7 @@ def test_the_best_of_each_column_is_bold_among_rows_on_equal_terms(dccl, runs, n
 
 
 def test_a_sweeps_own_names_hide_no_backbone(runs):
-    names = {runs.finished(backbone=it): "mine" for it in ("resnet18", "vit_dinov2")}
+    names = {runs.finished(backbone=name): "mine" for name in ("resnet18", "vit_dinov2")}
     (table,) = build_report(runs_under(Path("runs")), names=names).tables
     assert [row.label for row in table.rows] == ["mine, ResNet-18", "mine, vit_dinov2"]
 
@@ -70,7 +70,7 @@ def test_published_rows_come_on_request_and_say_what_they_are(dccl, runs):
     assert line_of(outcome, "CORAL, ResNet-50 (published)") == "86.2"
     assert line_of(outcome, "COMEN, ResNet-50 (published)") == "87.5"
     prose = " ".join(outcome.out.split())
-    assert all(it in prose for it in ("of the measured rows", "best of 20", "are not built"))
+    assert all(words in prose for words in ("of the measured rows", "best of 20", "are not built"))
     assert "CDANN" not in prose  # the paper has none on PACS
     assert (
         'CORAL, ResNet-50",mean,published,86.2' in dccl("report", "--published", format="csv").out

@@ -113,7 +113,7 @@ def heights(page):
     (low_y, low), *_, (high_y, high) = re.findall(r'class="y" x="\d+" y="([\d.]+)">([^<]+)', chart)
     per_unit = (float(high) - float(low)) / (float(high_y) - float(low_y))
     points = Page(chart).all("polyline")[0]["points"].split()
-    return [float(low) + per_unit * (float(it.split(",")[1]) - float(low_y)) for it in points]
+    return [float(low) + per_unit * (float(xy.split(",")[1]) - float(low_y)) for xy in points]
 
 
 @pytest.mark.parametrize(

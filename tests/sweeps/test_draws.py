@@ -34,8 +34,8 @@ def only_row(dccl, *words):
     return row
 
 
-def draw_of(heading):
-    return int("weight_decay" in heading["recipe"])
+def draw_of(record):
+    return int("weight_decay" in record["recipe"])
 
 
 def test_a_draw_has_domainbeds_values_and_the_users_override_them(jobs):
@@ -95,8 +95,8 @@ def searched(dccl, flags, sweep_file):
     def run(rule, left_out=lambda draw, checkpoint, domain: 0.5, **more):
         path, given = sweep_file(ERM), flags | {"test_domain": "red", "choose": rule} | more
 
-        def kept(heading):
-            validation, _, larger = max(CHECKPOINTS[draw_of(heading)])
+        def kept(record):
+            validation, _, larger = max(CHECKPOINTS[draw_of(record)])
             return validation, larger
 
         folders = pretend_finished(path, kept, **given)
@@ -178,9 +178,9 @@ def test_a_tie_goes_to_the_earliest_checkpoint_of_the_highest_draw(dccl, searche
 def test_each_seed_picks_its_own_and_the_error_is_domainbeds(dccl, flags, sweep_file):
     path = sweep_file(f"{ERM}test_domain = 'red'\n[grid]\nseed = [0, 1, 2]")
 
-    def scores(heading):
-        wins = draw_of(heading) == heading["seed"] % 2
-        return (0.9, 0.8 + 0.02 * heading["seed"]) if wins else (0.8, 0.99)
+    def scores(record):
+        wins = draw_of(record) == record["seed"] % 2
+        return (0.9, 0.8 + 0.02 * record["seed"]) if wins else (0.8, 0.99)
 
     pretend_finished(path, scores, **flags)
     chosen = dccl("sweep", path, "--json", **flags).json["chosen"]
@@ -215,7 +215,7 @@ def test_a_draw_that_another_folder_has_too_is_in_the_search_and_has_its_own_row
 ):
     path = sweep_file("algorithm = 'erm'\ntest_domain = 'red'")
     for more in ({"out": "runs/main"}, {"out": "runs/search", "draws": 2}):
-        pretend_finished(path, lambda it: (0.9 - draw_of(it) / 2, 0.5), **flags | more)
+        pretend_finished(path, lambda record: (0.9 - draw_of(record) / 2, 0.5), **flags | more)
         dccl("sweep", path, **flags | more)
     plain, best = dccl("report", "--json").json["tables"][0]["rows"]
     assert (plain["label"], plain["domains"]["red"]["mean"]) == ("ERM", 0.5)
@@ -243,7 +243,9 @@ def test_the_flag_takes_true_and_false_as_a_file_does(dccl, flags, sweep_file):
 
 def test_without_draws_the_rows_compete_under_the_rule(dccl, flags, sweep_file):
     path = sweep_file("choose = 'training-domain'\ntest_domain = 'red'\n[grid]\nlr = [0.1, 0.2]")
-    pretend_finished(path, lambda it: (1 - it["recipe"]["lr"], it["recipe"]["lr"]), **flags)
+    pretend_finished(
+        path, lambda record: (1 - record["recipe"]["lr"], record["recipe"]["lr"]), **flags
+    )
     dccl("sweep", path, **flags)
     row = only_row(dccl)
     assert (row["domains"]["red"]["mean"], row["chosen"]) == (0.1, {"red": "DCCL, lr 0.1"})

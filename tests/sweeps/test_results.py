@@ -26,16 +26,16 @@ def flags(shapes, tiny):
     return {"dataset": "shapes"} | tiny
 
 
-def low_rate_validates_best(heading):
-    return (0.8, 0.25) if heading["recipe"]["lr"] < 1e-4 else (0.7, 0.99)
+def low_rate_validates_best(record):
+    return (0.8, 0.25) if record["recipe"]["lr"] < 1e-4 else (0.7, 0.99)
 
 
 def test_a_search_chooses_on_each_domains_source_validation(dccl, flags, tmp_path):
     best = {"blue": 0.1, "green": 2, "red": 5}
 
-    def scores(heading):
-        point = heading["recipe"]["paper_lambda"], heading["recipe"]["paper_beta"]
-        return (0.8, 0.25) if point == (best[heading["test_domain"]], 0.05) else (0.7, 0.99)
+    def scores(record):
+        point = record["recipe"]["paper_lambda"], record["recipe"]["paper_beta"]
+        return (0.8, 0.25) if point == (best[record["test_domain"]], 0.05) else (0.7, 0.99)
 
     pretend_finished("search", scores, **flags)
     chosen = dccl("sweep", "search", "--json", **flags).json["chosen"]
@@ -90,8 +90,8 @@ def test_two_datasets_of_one_name_have_a_table_and_a_winner_each(dccl, tiny, swe
     min(Path("b/photos/red").rglob("*.png")).unlink()
     path = sweep_file(f"test_domain = 'red'\n{OVER_LR}dataset = ['a/photos', 'b/photos']")
 
-    def scores(heading):
-        is_a, is_low = heading["source"].endswith("a/photos"), heading["recipe"]["lr"] < 1e-4
+    def scores(record):
+        is_a, is_low = record["source"].endswith("a/photos"), record["recipe"]["lr"] < 1e-4
         return 0.8 if is_a == is_low else 0.7, 0.25 if is_a else 0.75
 
     pretend_finished(path, scores, **tiny)
@@ -118,7 +118,9 @@ def test_a_damaged_result_lets_nothing_win_and_fails_the_sweep(dccl, flags, swee
 def test_a_search_may_be_over_a_methods_own_option(dccl, flags, sweep_file):
     Path("own.py").write_text(METHOD_WITH_AN_OPTION)
     path = sweep_file("choose = true\nalgorithm = 'own.py'\n[grid]\nalpha = [1.0, 0.5]")
-    pretend_finished(path, lambda it: (it["recipe"]["alpha"], 1 - it["recipe"]["alpha"]), **flags)
+    pretend_finished(
+        path, lambda record: (record["recipe"]["alpha"], 1 - record["recipe"]["alpha"]), **flags
+    )
     assert {won["label"] for won in dccl("sweep", path, "--json", **flags).json["chosen"]} == {
         "alpha=1"
     }

@@ -72,12 +72,12 @@ def draw(
 
 
 def _span(values: Collection[float]) -> tuple[float, float]:
-    """With some room, which a flat line needs too."""
+    """With a margin, which a flat line needs too."""
     low, high = min(values), max(values)
-    room = max(0.04 * (high - low), 0.001 * abs(high)) or 1
-    return low - room, high + room
+    margin = max(0.04 * (high - low), 0.001 * abs(high)) or 1
+    return low - margin, high + margin
 
 
-def _begin_alike(one: Curve, other: Curve) -> bool:
+def _begin_alike(first: Curve, second: Curve) -> bool:
     """SWAD may stop early, so lengths can differ."""
-    return all(a == b for a, b in zip(one.items(), other.items(), strict=False))
+    return all(a == b for a, b in zip(first.items(), second.items(), strict=False))

@@ -5,9 +5,9 @@ import statistics
 from dataclasses import dataclass
 
 from trainer.reports.inventory import LeftOut
-from trainer.reports.table import Row, Source, Table
+from trainer.reports.table import ReportRow, ReportTable, ScoreKind
 from trainer.runs.folder import Record, RunError, RunFolder
-from trainer.runs.run import Run, State
+from trainer.runs.run import Run
 
 TERM = "losses/"  # before the name of a term of the training loss
 
@@ -48,42 +48,47 @@ class Plots:
     terms: list[Plot]
 
 
-def plots_of(table: Table, unreadable: list[LeftOut]) -> Plots:
-    is_repeat = table.is_detail or table.is_overview
-    rows = [row for row in table.rows if (row.chosen is None or row.search) and not is_repeat]
-    curves = {number: its for number, row in enumerate(rows) if (its := curves_of(row, unreadable))}
-    logged = {quantity for its in curves.values() for quantity in its if its[quantity]}
-    domains = [
-        domain
-        for domain in table.test_domains
-        if any(domain in by_domain for its in curves.values() for by_domain in its.values())
-    ]
+def plots_of(table: ReportTable, unreadable: list[LeftOut]) -> Plots:
+    # A row of `choose = true` would only repeat the curves of its candidates.
+    rows = [row for row in table.rows if row.search is None or row.domainbed_rule]
+    if table.is_detail or table.is_overview:
+        rows = []
+    by_row: dict[int, Curves] = {}
+    for number, row in enumerate(rows):
+        curves = curves_of(row, unreadable)
+        if curves:
+            by_row[number] = curves
+    logged, reached = set(), set()
+    for curves in by_row.values():
+        logged |= {quantity for quantity, by_domain in curves.items() if by_domain}
+        reached |= {domain for by_domain in curves.values() for domain in by_domain}
+    domains = [domain for domain in table.test_domains if domain in reached]
 
     def plot(quantity: str, title: str, scale: float = 1) -> Plot:
         panels: dict[str, dict[int, Curve]] = {domain: {} for domain in domains}
-        for number, its in curves.items():
-            for domain, curve in its.get(quantity, {}).items():
+        for number, curves in by_row.items():
+            for domain, curve in curves.get(quantity, {}).items():
                 panels[domain][number] = curve
         return Plot(title, scale, panels)
 
-    def name(row: Row) -> str:
-        return row.label + " (oracle)" * (list(row.figures) == [Source.ORACLE])
+    def name(row: ReportRow) -> str:
+        return f"{row.label} (oracle)" if list(row.figures) == [ScoreKind.ORACLE] else row.label
 
     others = sorted(name.removeprefix(TERM) for name in logged if name.startswith(TERM))
     terms = [name for name in dict.fromkeys([*_TERMS, *others]) if name in others]
     return Plots(
-        legend={number: name(rows[number]) for number in curves},
+        legend={number: name(rows[number]) for number in by_row},
         domains=domains,
         convergence=[plot(name, *look) for name, look in _CONVERGENCE.items() if name in logged],
         terms=[plot(TERM + name, _TERMS.get(name, name)) for name in terms],
     )
 
 
-def curves_of(row: Row, unreadable: list[LeftOut]) -> Curves:
+def curves_of(row: ReportRow, unreadable: list[LeftOut]) -> Curves:
     """A run whose log cannot be read is added to `unreadable`; its result still counts."""
     logs: dict[str, dict[str, list[Curve]]] = {}
     for run in row.runs:
-        if run.state is not State.FINISHED or not run.steps:  # a probe takes none
+        if not run.is_finished or not run.steps:  # a probe takes none
             continue
         try:
             for quantity, curve in _logged(run).items():
@@ -92,10 +97,11 @@ def curves_of(row: Row, unreadable: list[LeftOut]) -> Curves:
         except (RunError, OSError, ValueError, KeyError, TypeError, AttributeError):
             reason = "metrics.jsonl is absent or damaged, so this run is in no curve"
             unreadable.append(LeftOut(run.path, reason))
-    return {
-        quantity: {domain: mean for domain, seeds in domains.items() if (mean := _mean(seeds))}
-        for quantity, domains in logs.items()
-    }
+    curves: Curves = {}
+    for quantity, by_domain in logs.items():
+        means = {domain: _mean(seeds) for domain, seeds in by_domain.items()}
+        curves[quantity] = {domain: mean for domain, mean in means.items() if mean}
+    return curves
 
 
 def _logged(run: Run) -> dict[str, Curve]:

@@ -9,7 +9,7 @@ from featcache.backbones.description import full_name
 from featcache.datasets.catalogue import CATALOGUE
 from trainer.reports.labels import phrase
 from trainer.reports.methods import OUR_DEFINITIONS, TERMS, backbone_name, method_name
-from trainer.reports.table import MACRO_F1, MEAN, WORST, Column, Quoted, Row
+from trainer.reports.table import MACRO_F1, MEAN, WORST, Column, PublishedRow, ReportRow
 from trainer.runs.folder import Record
 from trainer.runs.run import Run
 
@@ -22,24 +22,25 @@ _SUMMARIES = {"mean": MEAN, "worst": WORST, "macro_f1": MACRO_F1}
 
 def published_for(
     run: Run, published_weights: Collection[str], draws: int | None = None
-) -> Quoted | None:
+) -> PublishedRow | None:
     """The paper's row of these settings. With `draws`, that of a search from them."""
-    weights = filter(None, (run.setup["weights_hash"], run.setup["anchor_weights_hash"]))
+    hashes = filter(None, (run.setup["weights_hash"], run.setup["anchor_weights_hash"]))
     if not (
         _has_whole_benchmark(run)
         and run.setup["image_size"] == _IMAGE_SIZE
-        and all(its in published_weights for its in weights)
+        and all(weights in published_weights for weights in hashes)
         and not {"teacher", "model_labelled"} & run.setup.keys()
     ):
         return None
     for figure in _figures():
-        is_its = _is_of(figure, run) and figure["departures"] == _departures(run)
-        if is_its and draws in (None, figure["draws"]) and (found := _columns(figure, run)):
-            return _quoted(figure, found)
+        if _is_of(figure, run) and draws in (None, figure["draws"]):
+            columns = _columns(figure, run)
+            if columns:
+                return _quoted(figure, columns)
     return None
 
 
-def quoted_beside(rows: list[Row]) -> list[Quoted]:
+def quoted_beside(rows: list[ReportRow]) -> list[PublishedRow]:
     """The paper's methods on this benchmark, and those of its variants that the table has."""
     runs = [row.description.example for row in rows]
     shown = [row.description.example for row in rows if row.published]
@@ -49,21 +50,22 @@ def quoted_beside(rows: list[Row]) -> list[Quoted]:
     for figure in _figures():
         algorithm, departures = figure["algorithm"], figure["departures"]
         is_variant = departures.keys() - {"label_ratio"} or algorithm in _VARIANTS
+        columns = _columns(figure, runs[0])
         if (
-            (not is_variant or any(_has_variant(run, figure) for run in runs))
+            columns
+            and (not is_variant or any(_has_variant(run, figure) for run in runs))
             and figure["backbone"] in backbones
             and departures.get("label_ratio", 1.0) in ratios
-            and not any(_is_of(figure, it) and _departures(it) == departures for it in shown)
-            and (found := _columns(figure, runs[0]))
+            and not any(_is_of(figure, run) for run in shown)
         ):
-            quoted.append(_quoted(figure, found))
+            quoted.append(_quoted(figure, columns))
     return quoted
 
 
-def _quoted(figure: Record, columns: dict[Column, float]) -> Quoted:
+def _quoted(figure: Record, columns: dict[Column, float]) -> PublishedRow:
     others = (phrase(*pair) for pair in figure["departures"].items() if pair[0] not in TERMS)
     label = ", ".join([_method_of(figure), backbone_name(figure["backbone"]), *others])
-    return Quoted(label, columns, tuple(figure["caveats"]))
+    return PublishedRow(label, columns, tuple(figure["caveats"]))
 
 
 def _method_of(figure: Record) -> str:
@@ -71,16 +73,17 @@ def _method_of(figure: Record) -> str:
 
 
 def _has_variant(run: Run, figure: Record) -> bool:
-    has_its_departures: bool = figure["departures"].items() <= _departures(run).items()
-    return has_its_departures and method_name(run.setup) == _method_of(figure)
+    has_departures: bool = figure["departures"].items() <= _departures(run).items()
+    return has_departures and method_name(run.setup) == _method_of(figure)
 
 
 def _is_of(figure: Record, run: Run) -> bool:
-    return all(figure[name] == run.setup[name] for name in ("algorithm", "backbone"))
+    is_same_model = all(figure[name] == run.setup[name] for name in ("algorithm", "backbone"))
+    return is_same_model and figure["departures"] == _departures(run)
 
 
 def _columns(figure: Record, run: Run) -> dict[Column, float]:
-    if figure["protocol"] != run.setup["protocol"]:
+    if figure["protocol"] != run.protocol:
         return {}
     domains = figure.get("domains", {}).get(run.benchmark, {})
     found = {Column(domain, is_domain=True): percent for domain, percent in domains.items()}
@@ -100,8 +103,8 @@ def _departures(run: Run) -> Record:
     departures = dict(run.departures)
     departures.pop("gt_view", None)  # the paper says one view, and its program takes the other
     departures.pop("track_test", None)  # only adds a curve
-    if name := departures.get("anchor_backbone"):
-        departures["anchor_backbone"] = full_name(name)
+    if departures.get("anchor_backbone"):
+        departures["anchor_backbone"] = full_name(departures["anchor_backbone"])
     return departures
 
 
@@ -113,6 +116,7 @@ def _data() -> Record:
 
 def _figures() -> Iterator[Record]:
     for figure in _data()["figure"]:
-        its = [caveat for caveat in _data()["caveat"] if figure["algorithm"] in caveat["of"]]
-        draws = max((caveat.get("draws", 0) for caveat in its), default=0)
-        yield _data()["defaults"] | figure | {"caveats": [it["text"] for it in its], "draws": draws}
+        caveats = [caveat for caveat in _data()["caveat"] if figure["algorithm"] in caveat["of"]]
+        texts = [caveat["text"] for caveat in caveats]
+        draws = max((caveat.get("draws", 0) for caveat in caveats), default=0)
+        yield _data()["defaults"] | figure | {"caveats": texts, "draws": draws}

@@ -21,38 +21,40 @@ from trainer.reports.labels import (
 from trainer.reports.methods import place
 from trainer.reports.overview import overviews
 from trainer.reports.published import published_for, quoted_beside
-from trainer.reports.table import Layout, Row, Source, Table
-from trainer.runs.rules import Search, searches_under_rules
-from trainer.runs.run import Run, State
+from trainer.reports.table import ReportRow, ReportTable, ScoreKind, TableLayout
+from trainer.runs.run import Run, RunState
 from trainer.runs.search import (
+    DOMAINBED_RULES,
     PAPER_GRID,
+    Pick,
     Pool,
-    Rule,
-    entries,
-    grids,
+    Search,
+    SelectionRule,
+    find_searches,
     grouped,
-    is_only_entered,
-    rankings,
-    searches,
+    has_own_row,
+    is_domainbed_only,
+    is_validator_only,
 )
 
-_BY_RULE = {
-    Rule.TRAINING_DOMAIN: "by training-domain validation",
-    Rule.LEAVE_ONE_OUT: "by leave-one-domain-out",
-    Rule.ORACLE: "on the test domain",
+_HOW_CHOSEN = {
+    SelectionRule.MEAN_VALIDATION: "chosen on validation",
+    SelectionRule.TRAINING_DOMAIN: "best of {} by training-domain validation",
+    SelectionRule.LEAVE_ONE_OUT: "best of {} by leave-one-domain-out",
+    SelectionRule.ORACLE: "best of {} on the test domain",
 }
 
 
 @dataclass(frozen=True)
 class Report:
-    tables: list[Table]
+    tables: list[ReportTable]
     unreadable: list[LeftOut]
     repeats: list[LeftOut]
-    overviews: list[Table] = dataclasses.field(default_factory=list)
+    overviews: list[ReportTable] = dataclasses.field(default_factory=list)
 
 
 def build_report(
-    found: Inventory,
+    inventory: Inventory,
     *,
     oracle: bool = False,
     published: bool = False,
@@ -60,11 +62,12 @@ def build_report(
 ) -> Report:
     """`oracle` adds the held-out scores of a search's candidates, and `published` the papers' other
     rows. `names` are a sweep's own for the rows, by their runs' folders."""
-    runs, repeats = found.distinct()
+    runs, repeats = inventory.distinct()
     # Equal hashes are equal weights, so one run can vouch for another that read them from a file.
     weights = {weights for run in runs for weights in run.published_weights}
-    maker = _TableMaker(searches_under_rules(runs), weights, oracle, published, names or {})
-    groups = grouped(filter(_has_a_row, runs), lambda run: run.table_key)
+    maker = _TableMaker(runs, weights, oracle, published, names or {})
+    shown = [run for run in runs if not is_validator_only(run)]
+    groups = grouped(shown, lambda run: run.table_key)
     examples = [group[0] for group in groups]
     tables = [
         table
@@ -72,69 +75,44 @@ def build_report(
         for table in maker.tables(_dataset_name(group[0], examples), group)
     ]
     tables.sort(key=lambda table: (table.dataset.casefold(), table.protocol, table.sources))
-    return Report(tables, found.unreadable, repeats, overviews(tables))
-
-
-def _has_a_row(run: Run) -> bool:
-    roles = {entry.only_validates for entry in entries(run)}
-    return bool(grids(run)) or run.is_also_plain or roles != {True}
+    return Report(tables, inventory.unreadable, repeats, overviews(tables))
 
 
 @dataclass(frozen=True)
 class _TableMaker:
-    under_rules: list[Search]
+    every_run: list[Run]
     published_weights: Collection[str]
     oracle: bool
     published: bool
     names: Mapping[Path, str]
 
-    def tables(self, dataset: str, runs: list[Run]) -> Iterator[Table]:
+    def tables(self, dataset: str, runs: list[Run]) -> Iterator[ReportTable]:
         """A column that is a mean over test domains is followed by a table of those."""
         yield self._table(dataset, runs)
-        parts = grouped(sorted(runs, key=lambda run: run.split), lambda run: run.split)
-        if runs[0].setup["protocol"] == CHOSEN_DOMAINS and len(parts) > 1:
-            for part in (part for part in parts if len(part[0].test_domains) > 1):
-                yield dataclasses.replace(self._table(dataset, part), is_detail=True)
+        splits = grouped(sorted(runs, key=lambda run: run.split), lambda run: run.split)
+        if runs[0].protocol == CHOSEN_DOMAINS and len(splits) > 1:
+            for of_split in splits:
+                if len(of_split[0].test_domains) > 1:
+                    yield dataclasses.replace(self._table(dataset, of_split), is_detail=True)
 
-    def _table(self, dataset: str, runs: list[Run]) -> Table:
-        first, layout = runs[0], Layout(runs)
-        seeds = sorted({run.seed for run in runs})
-        every = sorted(grouped(runs, Run.setup_key), key=lambda pool: place(pool[0]))
-        plain = [pool for pool in every if any(grids(it) or not is_only_entered(it) for it in pool)]
-        pools = every if self.oracle else plain  # a rule's candidates are many
-        contests = searches(plain, under_rules=False)
-        candidates = {pool[0].path for search in contests for pool in search}
-        described = describe(pools, contests, self.published_weights)
-        rows, closing = [], []
-        for pool in pools:
-            about = dataclasses.replace(described[pool[0].setup_key()], name=self._name(pool))
-            is_candidate = pool[0].path in candidates or all(map(is_only_entered, pool))
-            rows.append(self._row(about, pool, layout, seeds, is_candidate=is_candidate))
-            for search in (search for search in contests if search[-1] is pool):
-                rivals = [described[its[0].setup_key()] for its in search]
-                closing.append((len(rows), search))
-                about = in_common(rivals, "chosen on validation")
-                rows.append(Row(description=about, runs=[], figures={}))
-        paths = {run.path for run in runs}
-        ruled = [
-            self._ruled_row(dataclasses.replace(search, candidates=here), layout, seeds)
-            for search in self.under_rules
-            if (here := [pair for pair in search.candidates if pair[1].path in paths])
-        ]
-        labels = Labels([row.description for row in rows + ruled])
+    def _table(self, dataset: str, runs: list[Run]) -> ReportTable:
+        first, layout = runs[0], TableLayout(runs)
+        rows = self._rows(runs, layout)
+        labels = Labels([row.description for row in rows])
         rows = [
             dataclasses.replace(row, label=label)
-            for row, label in zip(rows + ruled, labels.labels, strict=True)
+            for row, label in zip(rows, labels.labels, strict=True)
         ]
-        called = {row.runs[0].path: row.label for row in rows[: len(rows) - len(ruled)] if row.runs}
-        for number, search in closing:
-            rows[number] = self._chosen_row(rows[number], search, called, layout)
-        if ruled and not closing:
+        by_setup = {row.runs[0].setup_key(): row.label for row in rows if row.search is None}
+        rows = [dataclasses.replace(row, chosen=self._choices(row, by_setup)) for row in rows]
+        # Sorting would part a row of `choose = true` from its candidates.
+        rules = {row.search.rule for row in rows if row.search}
+        if rules and SelectionRule.MEAN_VALIDATION not in rules:
             rows.sort(key=lambda row: place(row.description.example))
-        return Table(
+        return ReportTable(
             dataset=dataset,
-            protocol=first.setup["protocol"],
-            metric=first.setup["metric"],
+            protocol=first.protocol,
+            metric=first.metric,
             sources=len(first.train_domains),
             test_domains=layout.splits,
             shared=[counted(first.images, "image"), *labels.shared],
@@ -143,84 +121,116 @@ class _TableMaker:
             quoted=quoted_beside(rows) if self.published else [],
         )
 
+    def _rows(self, runs: list[Run], layout: TableLayout) -> list[ReportRow]:
+        """Without labels. A search follows its candidates if they have rows of their own."""
+        pools = sorted(grouped(runs, Run.setup_key), key=lambda pool: place(pool[0]))
+        searches = find_searches(pools, self.every_run)
+        grids = [search for search in searches if search.rule not in DOMAINBED_RULES]
+        competing = {run.path for search in grids for run in search.runs}
+        pools = [pool for pool in pools if self.oracle or has_own_row(pool)]
+        described = describe(pools, [search.pools for search in grids], self.published_weights)
+        rows = []
+        for pool in pools:
+            about = dataclasses.replace(described[pool[0].setup_key()], name=self._name(pool))
+            rows.append(self._pool_row(pool, about, layout, competes=pool[0].path in competing))
+            for search in grids:
+                if search.pools[-1] is pool:
+                    rivals = [described[rival[0].setup_key()] for rival in search.pools]
+                    rows.append(self._search_row(search, rivals, layout))
+        for search in searches:
+            if search.rule in DOMAINBED_RULES:
+                rivals = [description_of(run, self.published_weights) for run in search.runs]
+                rows.append(self._search_row(search, rivals, layout))
+        return rows
+
     def _name(self, runs: list[Run]) -> str | None:
         names = dict.fromkeys(self.names[run.path] for run in runs if run.path in self.names)
         return " / ".join(names) or None
 
-    def _row(
-        self, about: Description, pool: Pool, layout: Layout, seeds: list[int], is_candidate: bool
-    ) -> Row:
-        measured = layout.cells(pool)
-        if is_candidate:
-            figures = {Source.VALIDATION: layout.cells(pool, "val")}
-            figures |= {Source.ORACLE: measured} if self.oracle else {}
-            gaps = [] if all(map(is_only_entered, pool)) else layout.gaps(pool, seeds)
-            return Row(description=about, runs=pool, figures=figures, gaps=gaps)
-        return Row(
-            description=about,
-            runs=pool,
-            figures={Source.MEASURED: measured},
-            gaps=layout.gaps(pool, seeds),
-            in_paper=published_for(pool[0], self.published_weights),
-        )
-
-    def _chosen_row(
-        self, row: Row, search: list[Pool], labels: Mapping[Path, str], layout: Layout
-    ) -> Row:
-        calls = {pool[0].setup_key(): labels[pool[0].path] for pool in search}
-        is_paper_grid = len({pool[0].setup_key(*PAPER_GRID) for pool in search}) == 1
-        runs, chosen = [], {}
-        for split, (best, *rest) in rankings(search).items():
-            runs += best
-            point = ", ".join(phrase(name, best[0].setup.get(name)) for name in PAPER_GRID)
-            chosen[split] = (
-                point if is_paper_grid and not self.names else calls[best[0].setup_key()]
-            ) + (f" (of {1 + len(rest)} finished)" if 1 + len(rest) < len(search) else "")
-        figures = {Source.MEASURED: layout.cells(runs)}
-        return dataclasses.replace(row, runs=runs, figures=figures, chosen=chosen)
-
-    def _ruled_row(self, search: Search, layout: Layout, seeds: list[int]) -> Row:
-        candidates, picks = [run for _, run in search.candidates], search.picks()
-        rivals = [description_of(run, self.published_weights) for run in candidates]
-        size = counted(search.size, "draw" if search.is_drawn else "row")
-        about = in_common(rivals, f"best of {size} {_BY_RULE[search.rule]}")
-        about.traits.pop("track_test", None)  # the rule's own doing
-        if search.is_drawn:
-            about = dataclasses.replace(about, name=self._name(candidates[:1]))
-
-        def call(number: int, run: Run) -> str:
-            own = description_of(run, self.published_weights).label([*about.traits, "track_test"])
-            return f"draw {number}" if search.is_drawn else self._name([run]) or own
-
-        chosen = {
-            of_split[0].run.split: ", ".join(
-                call(pick.number, pick.run) + (f" at step {pick.step:,}" if pick.step else "")
-                for pick in of_split
+    def _pool_row(
+        self, pool: Pool, about: Description, layout: TableLayout, *, competes: bool
+    ) -> ReportRow:
+        is_draw = all(map(is_domainbed_only, pool))
+        if not (competes or is_draw):
+            return ReportRow(
+                description=about,
+                runs=pool,
+                figures={ScoreKind.MEASURED: layout.cells(pool)},
+                gaps=layout.gaps(pool),
+                in_paper=published_for(pool[0], self.published_weights),
             )
-            for of_split in grouped(picks, lambda pick: pick.run.split)
-        }
-        runs = [pick.run for pick in picks]
-        cells = {
-            column: dataclasses.replace(cell, as_domainbed=True)
-            for column, cell in layout.cells(runs).items()
-        }
-        # A finished run that nothing could pick waits for those that score it.
-        waiting = [
-            dataclasses.replace(run, state=State.UNFINISHED) if run.scores else run
-            for run in candidates
-        ]
-        is_papers = search.rule is Rule.TRAINING_DOMAIN and search.is_drawn
-        in_paper = published_for(candidates[0], self.published_weights, search.size)
-        return Row(
+        figures = {ScoreKind.VALIDATION: layout.cells(pool, "val")}
+        if self.oracle:
+            figures[ScoreKind.ORACLE] = layout.cells(pool)
+        gaps = [] if is_draw else layout.gaps(pool)  # a draw is of one seed
+        return ReportRow(description=about, runs=pool, figures=figures, gaps=gaps)
+
+    def _search_row(
+        self, search: Search, rivals: list[Description], layout: TableLayout
+    ) -> ReportRow:
+        size = counted(len(search.candidates), "draw" if search.is_drawn else "row")
+        about = in_common(rivals, _HOW_CHOSEN[search.rule].format(size))
+        picks = search.picks()
+        winners = [pick.run for pick in picks]
+        cells, gaps, in_paper = layout.cells(winners), [], None
+        if search.rule in DOMAINBED_RULES:
+            about.traits.pop("track_test", None)  # the rule's own doing
+            cells = {
+                column: dataclasses.replace(cell, as_domainbed=True)
+                for column, cell in cells.items()
+            }
+            # A finished run that nothing could pick waits for those that score it.
+            waiting = [
+                dataclasses.replace(run, state=RunState.UNFINISHED) if run.is_finished else run
+                for run in search.runs
+            ]
+            gaps = layout.gaps(winners + waiting)
+        if search.is_drawn:
+            first = search.runs[0]
+            about = dataclasses.replace(about, name=self._name([first]))
+            if search.rule is SelectionRule.TRAINING_DOMAIN:  # as the paper's baselines were
+                in_paper = published_for(first, self.published_weights, len(search.candidates))
+        kind = ScoreKind.ORACLE if search.rule is SelectionRule.ORACLE else ScoreKind.MEASURED
+        return ReportRow(
             description=about,
-            runs=runs,
-            figures={Source.ORACLE if search.rule is Rule.ORACLE else Source.MEASURED: cells},
-            gaps=layout.gaps(runs + waiting, seeds),
-            in_paper=in_paper if is_papers else None,
-            chosen=chosen,
+            runs=winners,
+            figures={kind: cells},
+            gaps=gaps,
+            in_paper=in_paper,
             search=search,
             picks=picks,
         )
+
+    def _choices(self, row: ReportRow, labels: Mapping[str, str]) -> dict[str, str] | None:
+        """What a search chose for each held-out domain. `labels` are the other rows', by setup."""
+        if row.search is None:
+            return None
+        choices = {}
+        for picks in grouped(row.picks, lambda pick: pick.run.split):
+            if row.domainbed_rule:
+                words = [self._seeds_choice(row.search, pick, row.description) for pick in picks]
+            else:
+                words = [self._shared_choice(row.search, picks[0], labels)]
+            choices[picks[0].run.split] = ", ".join(words)
+        return choices
+
+    def _seeds_choice(self, search: Search, pick: Pick, about: Description) -> str:
+        if search.is_drawn:
+            name = f"draw {pick.number}"
+        else:
+            own = description_of(pick.run, self.published_weights)
+            name = self._name([pick.run]) or own.label(without=[*about.traits, "track_test"])
+        return f"{name} at step {pick.step:,}" if pick.step else name
+
+    def _shared_choice(self, search: Search, pick: Pick, labels: Mapping[str, str]) -> str:
+        is_paper_grid = len({pool[0].setup_key(*PAPER_GRID) for pool in search.pools}) == 1
+        if is_paper_grid and not self.names:
+            name = ", ".join(phrase(key, pick.run.setup.get(key)) for key in PAPER_GRID)
+        else:
+            name = labels[pick.run.setup_key()]
+        if pick.compared < len(search.candidates):
+            return f"{name} (of {pick.compared} finished)"
+        return name
 
 
 def _dataset_name(run: Run, tables: list[Run]) -> str:

@@ -10,8 +10,16 @@ from trainer.reports.labels import in_sentences
 from trainer.reports.methods import block
 from trainer.reports.published import SOURCE
 from trainer.reports.report import Report
-from trainer.reports.table import Cells, Column, Estimate, Quoted, Row, Source, Table
-from trainer.runs.run import State
+from trainer.reports.table import (
+    Cells,
+    Column,
+    Estimate,
+    PublishedRow,
+    ReportRow,
+    ReportTable,
+    ScoreKind,
+)
+from trainer.runs.run import RunState
 from trainer.runs.search import grouped
 
 NOTHING = "-"
@@ -19,11 +27,15 @@ NOTHING = "-"
 visible = one_line
 
 _PROTOCOLS = {"leave-one-out": "leave one domain out", "official": "official split"}
-_GAPS = {State.UNFINISHED: "unfinished", State.PLANNED: "not started", State.ABSENT: "no run"}
+_GAPS = {
+    RunState.UNFINISHED: "unfinished",
+    RunState.PLANNED: "not started",
+    RunState.ABSENT: "no run",
+}
 _MARKED = {
-    Source.VALIDATION: "(validation) marks a search's candidates, which show their score on the "
+    ScoreKind.VALIDATION: "(validation) marks a search's candidates, which show their score on the "
     "source domains. `dccl report --oracle` adds their held-out scores.",
-    Source.ORACLE: "(oracle) marks a candidate's held-out scores, or a row that was chosen by "
+    ScoreKind.ORACLE: "(oracle) marks a candidate's held-out scores, or a row that was chosen by "
     "them. To choose by them is to select on the test set.",
 }
 
@@ -32,7 +44,7 @@ _MARKED = {
 class Line:
     label: str
     cells: list[str]
-    kind: str  # a `Source`, "chosen" or "published"
+    kind: str  # a `ScoreKind`, "chosen" or "published"
     best: frozenset[int] = frozenset()  # places in `cells`
 
 
@@ -55,7 +67,7 @@ def sheets_of(report: Report) -> list[Sheet]:
     return [sheet_of(table) for table in (*report.tables, *report.overviews)]
 
 
-def sheet_of(table: Table) -> Sheet:
+def sheet_of(table: ReportTable) -> Sheet:
     # One published figure a row is a column; more need a line under ours.
     has_ours = any(row.published for row in table.rows) and not table.is_overview
     published = {column for row in _with_quoted(table) for column in row.published}
@@ -65,19 +77,21 @@ def sheet_of(table: Table) -> Sheet:
     best = {pair for rows in blocks for pair in _best(rows, table.columns)}
     lines = []
     for row in table.rows:
-        for source, cells in row.figures.items():
+        bold = frozenset(
+            place for place, column in enumerate(table.columns, 1) if (row.label, column) in best
+        )
+        for kind, cells in row.figures.items():
             seeds = _seeds(cells)
-            texts = [str(seeds), *(_cell(cells.get(it), seeds) for it in table.columns)]
+            texts = [str(seeds), *(_cell(cells.get(column), seeds) for column in table.columns)]
             if beside:
                 texts.append(_published_cell(row, beside))
-            label = f"{row.label} ({source})" if source in _MARKED else row.label
-            kind = "chosen" if row.chosen is not None and source is Source.MEASURED else source
-            bold = {at for at, it in enumerate(table.columns, 1) if (row.label, it) in best}
-            lines.append(Line(visible(label), texts, kind, frozenset(bold)))
+            label = f"{row.label} ({kind})" if kind in _MARKED else row.label
+            is_chosen = row.chosen is not None and kind is ScoreKind.MEASURED
+            lines.append(Line(visible(label), texts, "chosen" if is_chosen else kind, bold))
         if row.in_paper and row.published and not beside:
             lines.append(_published_line(row.in_paper, table, None))
     lines += [_published_line(row, table, beside) for row in table.quoted]
-    among = " among rows of one backbone, size and share of labels" * (len(blocks) > 1)
+    among = " among rows of one backbone, size and share of labels" if len(blocks) > 1 else ""
     return Sheet(
         title=visible(_title(table)),
         caption=visible(_caption(table)),
@@ -85,26 +99,26 @@ def sheet_of(table: Table) -> Sheet:
         lines=lines,
         notes=[visible(note) for note in _notes(table)],
         missing=[visible(item) for item in _missing(table)],
-        of_bold=f" Bold is the best measured figure of a column{among}." * bool(best),
+        of_bold=f" Bold is the best measured figure of a column{among}." if best else "",
     )
 
 
-def _with_quoted(table: Table) -> list[Row | Quoted]:
+def _with_quoted(table: ReportTable) -> list[ReportRow | PublishedRow]:
     return [*table.rows, *table.quoted]
 
 
-def _best(rows: list[Row], columns: list[Column]) -> set[tuple[str, Column]]:
+def _best(rows: list[ReportRow], columns: list[Column]) -> set[tuple[str, Column]]:
     """As rounded, so figures that read alike are marked alike. An oracle does not compete."""
     best = set()
     for column in columns:
-        cells = {row.label: row.figures.get(Source.MEASURED, {}).get(column) for row in rows}
+        cells = {row.label: row.figures.get(ScoreKind.MEASURED, {}).get(column) for row in rows}
         shown = {label: float(percent(cell.mean)) for label, cell in cells.items() if cell}
         if len(shown) > 1:
             best |= {(label, column) for label in shown if shown[label] == max(shown.values())}
     return best
 
 
-def _published_line(row: Quoted, table: Table, beside: Column | None) -> Line:
+def _published_line(row: PublishedRow, table: ReportTable, beside: Column | None) -> Line:
     figures = [_published_cell(row, column) for column in table.columns]
     if beside:
         figures = [*[""] * len(figures), _published_cell(row, beside)]
@@ -112,21 +126,22 @@ def _published_line(row: Quoted, table: Table, beside: Column | None) -> Line:
 
 
 def left_out(report: Report) -> dict[str, list[str]]:
-    """The folders that are in no table, under their headings."""
+    """The folders that are in no table, under their titles."""
     lists = {"Unreadable": report.unreadable, "Not counted twice": report.repeats}
     return {
-        heading: [visible(f"{folder.path}: {folder.reason}") for folder in folders]
-        for heading, folders in lists.items()
+        title: [visible(f"{folder.path}: {folder.reason}") for folder in folders]
+        for title, folders in lists.items()
         if folders
     }
 
 
-def published_note(*rows: Row | Quoted) -> str:
+def published_note(*rows: ReportRow | PublishedRow) -> str:
     """What must be said wherever the rows' published figures are shown."""
     caveats = dict.fromkeys(caveat for row in rows for caveat in row.caveats)
-    source = f"Published figures are from {SOURCE}, and were not measured here."
-    whole = "They are of the whole benchmark, whatever the settings above."
-    return " ".join([source, *[whole] * any(isinstance(row, Quoted) for row in rows), *caveats])
+    sentences = [f"Published figures are from {SOURCE}, and were not measured here."]
+    if any(isinstance(row, PublishedRow) for row in rows):
+        sentences.append("They are of the whole benchmark, whatever the settings above.")
+    return " ".join([*sentences, *caveats])
 
 
 def percent(share: float) -> str:
@@ -146,11 +161,11 @@ def _cell(estimate: Estimate | None, row_seeds: int) -> str:
     return text if len(estimate.by_seed) == row_seeds else f"{text} ({len(estimate.by_seed)})"
 
 
-def _published_cell(row: Row | Quoted, column: Column) -> str:
+def _published_cell(row: ReportRow | PublishedRow, column: Column) -> str:
     return f"{row.published[column]:.1f}" if column in row.published else ""
 
 
-def _title(table: Table) -> str:
+def _title(table: ReportTable) -> str:
     subject = "Datasets side by side" if table.is_overview else table.dataset
     if table.protocol != CHOSEN_DOMAINS:
         return f"{subject}, {_PROTOCOLS.get(table.protocol, table.protocol)}"
@@ -159,7 +174,7 @@ def _title(table: Table) -> str:
     return f"{subject}, trained on {counted(table.sources, 'domain')}"
 
 
-def _caption(table: Table) -> str:
+def _caption(table: ReportTable) -> str:
     subject = "Accuracy on each held-out domain"
     if table.is_overview:
         subject = "Each dataset's mean held-out accuracy"
@@ -167,15 +182,19 @@ def _caption(table: Table) -> str:
         subject = "Scores on the test part"
     elif table.protocol == CHOSEN_DOMAINS and len(table.test_domains) > 1:
         subject = "Mean accuracy over each run's test domains (sources → tests)"
-    has_errors = any(_seeds(cells) > 1 for row in table.rows for cells in row.figures.values())
-    spread = ": mean ± standard error over seeds" * has_errors
-    whose = " of the measured rows" * any(row.published for row in _with_quoted(table))
-    settings = f" Settings{whose}: {in_sentences(table.shared)}." * bool(table.shared)
-    return f"{subject} in percent{spread}.{settings}"
+    caption = f"{subject} in percent"
+    if any(_seeds(cells) > 1 for row in table.rows for cells in row.figures.values()):
+        caption += ": mean ± standard error over seeds"
+    if not table.shared:
+        return f"{caption}."
+    has_published = any(row.published for row in _with_quoted(table))
+    settings = "Settings of the measured rows" if has_published else "Settings"
+    return f"{caption}. {settings}: {in_sentences(table.shared)}."
 
 
-def _notes(table: Table) -> list[str]:
-    notes = [_MARKED[it] for it in _MARKED if any(it in row.figures for row in table.rows)]
+def _notes(table: ReportTable) -> list[str]:
+    kinds = {kind for row in table.rows for kind in row.figures}
+    notes = [note for kind, note in _MARKED.items() if kind in kinds]
     lines = (cells for row in table.rows for cells in row.figures.values())
     if any(len({len(cell.by_seed) for cell in cells.values()}) > 1 for cells in lines):
         notes.append(
@@ -183,36 +202,40 @@ def _notes(table: Table) -> list[str]:
             "that have every domain."
         )
     for row in table.rows:
-        mark = " (oracle)" * (Source.ORACLE in row.figures)
+        label = f"{row.label} (oracle)" if ScoreKind.ORACLE in row.figures else row.label
+        skipped = skipped_note(row)
         if row.chosen is not None:
             choices = (
                 f"{domain}: {row.chosen.get(domain, 'nothing to compare yet')}"
                 for domain in table.test_domains
             )
-            notes.append(f"{row.label}{mark}. {'; '.join(choices)}. {skipped_note(row)}".rstrip())
-        elif skipped := skipped_note(row):
-            notes.append(f"{row.label}{mark}. {skipped}")
-    if any(row.search for row in table.rows):
+            notes.append(f"{label}. {'; '.join(choices)}. {skipped}".rstrip())
+        elif skipped:
+            notes.append(f"{label}. {skipped}")
+    if any(row.domainbed_rule for row in table.rows):
         notes.append(
             "In a row that is the best of several, each seed chose its own, and the deviation "
             "behind the error divides by n, as DomainBed's does."
         )
     if any("our definition" in row.label for row in table.rows):
         notes.append("Our definition marks a method that the paper names without a formula.")
-    if published := [row for row in _with_quoted(table) if row.published]:
-        mean = " Their mean over datasets is computed here." * table.is_overview
+    published = [row for row in _with_quoted(table) if row.published]
+    if published:
+        mean = " Their mean over datasets is computed here." if table.is_overview else ""
         notes.append(published_note(*published) + mean)
     return notes
 
 
-def skipped_note(row: Row) -> str:
+def skipped_note(row: ReportRow) -> str:
     """What must be said wherever the best of an unfinished search is shown."""
-    offered = row.search.size * len(row.picks) if row.search else 0
+    if not (row.search and row.domainbed_rule):  # a row of `choose = true` says so in its choices
+        return ""
+    offered = len(row.search.candidates) * len(row.picks)
     skipped = offered - sum(pick.compared for pick in row.picks)
-    return f"Skipped for want of a run or its log: {skipped:,} of {offered:,}." * bool(skipped)
+    return f"Skipped for want of a run or its log: {skipped:,} of {offered:,}." if skipped else ""
 
 
-def _missing(table: Table) -> list[str]:
+def _missing(table: ReportTable) -> list[str]:
     """Rows that lack the same runs share a line."""
     lines = []
     for rows in grouped([row for row in table.rows if row.gaps], lambda row: _gaps(row, table)):
@@ -222,14 +245,15 @@ def _missing(table: Table) -> list[str]:
     return lines
 
 
-def _gaps(row: Row, table: Table) -> str:
+def _gaps(row: ReportRow, table: ReportTable) -> str:
     """Such as 'unfinished for seed 2 on sketch; no run for seeds 1, 2 on cartoon, photo'."""
     seeds = defaultdict(list)
     for gap in row.gaps:
         seeds[gap.state, gap.test_domain].append(str(gap.seed))
     domains = defaultdict(list)
-    for (state, domain), its in seeds.items():
-        domains[f"{_GAPS[state]} for seed{'s' * (len(its) > 1)} {', '.join(its)}"].append(domain)
+    for (state, domain), numbers in seeds.items():
+        noun = "seeds" if len(numbers) > 1 else "seed"
+        domains[f"{_GAPS[state]} for {noun} {', '.join(numbers)}"].append(domain)
     return "; ".join(
         gap if names == table.test_domains else f"{gap} on {', '.join(names)}"
         for gap, names in domains.items()

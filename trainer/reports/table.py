@@ -9,11 +9,11 @@ from enum import StrEnum
 
 from trainer.recipe import CHOSEN_DOMAINS
 from trainer.reports.labels import Description
-from trainer.runs.rules import Pick, Search
-from trainer.runs.run import Run, State
+from trainer.runs.run import Run, RunState
+from trainer.runs.search import DOMAINBED_RULES, Pick, Search, SelectionRule
 
 
-class Source(StrEnum):
+class ScoreKind(StrEnum):
     """What a line of figures is. A search's candidates have no measured one."""
 
     MEASURED = "measured"
@@ -55,12 +55,12 @@ Cells = dict[Column, Estimate]  # only those with a seed
 class Gap:
     test_domain: str
     seed: int
-    state: State
+    state: RunState
 
 
 @dataclass(frozen=True)
-class Quoted:
-    """A published row, under the paper's name for it."""
+class PublishedRow:
+    """A row of the paper, under its name there."""
 
     label: str
     published: dict[Column, float]  # in percent
@@ -68,16 +68,20 @@ class Quoted:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Row:
+class ReportRow:
     label: str = ""  # given once all rows are known
     description: Description
     runs: list[Run]
-    figures: dict[Source, Cells]
+    figures: dict[ScoreKind, Cells]
     gaps: list[Gap] = field(default_factory=list)
-    in_paper: Quoted | None = None  # the row that has the same settings
-    chosen: dict[str, str] | None = None  # a search's row: its choice for each held-out domain
-    search: Search | None = None  # if it is under one of DomainBed's rules
+    in_paper: PublishedRow | None = None  # the row that has the same settings
+    search: Search | None = None  # if the row is of a search's winners
     picks: list[Pick] = field(default_factory=list)
+    chosen: dict[str, str] | None = None  # those in words, for each held-out domain
+
+    @property
+    def domainbed_rule(self) -> SelectionRule | None:
+        return self.search.rule if self.search and self.search.rule in DOMAINBED_RULES else None
 
     @property
     def published(self) -> dict[Column, float]:
@@ -90,11 +94,11 @@ class Row:
     @property
     def held_out(self) -> Cells | None:
         """None where the held-out scores are withheld."""
-        return self.figures.get(Source.MEASURED, self.figures.get(Source.ORACLE))
+        return self.figures.get(ScoreKind.MEASURED, self.figures.get(ScoreKind.ORACLE))
 
 
 @dataclass(frozen=True, kw_only=True)
-class Table:
+class ReportTable:
     dataset: str
     protocol: str
     metric: str
@@ -102,8 +106,8 @@ class Table:
     test_domains: list[str]  # the splits that a complete row has
     shared: list[str]  # phrases that hold for every row, or say for which they do
     columns: list[Column]
-    rows: list[Row]
-    quoted: list[Quoted] = field(default_factory=list)  # with no measured row beside them
+    rows: list[ReportRow]
+    quoted: list[PublishedRow] = field(default_factory=list)  # with no measured row beside them
     is_detail: bool = False  # one column of another table, by test domain
     is_overview: bool = False  # its columns are datasets
 
@@ -113,60 +117,63 @@ class Table:
         return self.protocol == CHOSEN_DOMAINS and len(self.test_domains) == 1
 
 
-class Layout:
-    """The columns of a table of these runs."""
+class TableLayout:
+    """The columns and seeds of a table of these runs."""
 
     def __init__(self, runs: list[Run]) -> None:
         self._example = first = runs[0]
-        self._protocol = first.setup["protocol"]
-        is_each = self._protocol == "leave-one-out"
+        is_each = first.protocol == "leave-one-out"
         self.splits = first.domains if is_each else sorted({run.split for run in runs})
-        self._is_one_split = self._protocol == CHOSEN_DOMAINS and len(self.splits) == 1
+        self._seeds = sorted({run.seed for run in runs})
+        self._is_one_split = first.protocol == CHOSEN_DOMAINS and len(self.splits) == 1
 
     @property
     def columns(self) -> list[Column]:
         first = self._example
-        if self._protocol == "official":
-            return [it for it in _OFFICIAL if it != MACRO_F1 or first.setup["metric"] == "macro_f1"]
+        if first.protocol == "official":
+            has_f1 = first.metric == "macro_f1"
+            return [column for column in _OFFICIAL if column != MACRO_F1 or has_f1]
         names = first.test_domains if self._is_one_split else self.splits
-        has_worst = first.benchmark in _WILDS_SETS
-        return [*(Column(name, is_domain=True) for name in names), MEAN, *[WORST] * has_worst]
+        summaries = [MEAN, WORST] if first.benchmark in _WILDS_SETS else [MEAN]
+        return [*(Column(name, is_domain=True) for name in names), *summaries]
 
     def cells(self, runs: list[Run], part: str = "test") -> Cells:
         """Of the `test` or the `val` part."""
         first = self._example
-        if self._protocol == "official":
+        if first.protocol == "official":
             tested = Column(first.test_domain, is_domain=True)
-            scores = {it: by_domain(runs, f"{part}_{_OFFICIAL[it]}") for it in self.columns}
-            return {column: cells[tested] for column, cells in scores.items() if cells}
+            by_column = {
+                column: by_domain(runs, f"{part}_{_OFFICIAL[column]}") for column in self.columns
+            }
+            return {column: cells[tested] for column, cells in by_column.items() if cells}
         if self._is_one_split and part == "test":
-            each = ((run.seed, *pair) for run in runs for pair in run.test_by_domain.items())
-            return _with_summaries(each, len(first.test_domains))
-        score = "test_accuracy" if part == "test" else f"val_{first.setup['metric']}"
-        each = ((run.seed, run.split, run.scores[score]) for run in runs if score in run.scores)
-        return _with_summaries(each, len(self.splits))
+            scores = [(run.seed, *pair) for run in runs for pair in run.test_by_domain.items()]
+            return _with_summaries(scores, len(first.test_domains))
+        name = "test_accuracy" if part == "test" else f"val_{first.metric}"
+        scores = [(run.seed, run.split, run.scores[name]) for run in runs if name in run.scores]
+        return _with_summaries(scores, len(self.splits))
 
-    def gaps(self, runs: list[Run], seeds: list[int]) -> list[Gap]:
+    def gaps(self, runs: list[Run]) -> list[Gap]:
         """Where several runs share a place, the furthest along counts."""
-        in_order = sorted(runs, key=lambda run: -list(State).index(run.state))
-        states = {(run.split, run.seed): run.state for run in in_order}
-        return [
-            Gap(split, seed, state)
+        furthest_last = sorted(runs, key=lambda run: run.state.rank, reverse=True)
+        states = {(run.split, run.seed): run.state for run in furthest_last}
+        places = [
+            Gap(split, seed, states.get((split, seed), RunState.ABSENT))
             for split in self.splits
-            for seed in seeds
-            if (state := states.get((split, seed), State.ABSENT)) is not State.FINISHED
+            for seed in self._seeds
         ]
+        return [gap for gap in places if gap.state is not RunState.FINISHED]
 
 
 def domain_columns(run: Run) -> list[Column]:
-    if run.setup["protocol"] == "leave-one-out":
-        return Layout([run]).columns
+    if run.protocol == "leave-one-out":
+        return TableLayout([run]).columns
     return [Column(run.test_domain, is_domain=True)]
 
 
-def by_domain(runs: list[Run], score: str) -> Cells:
-    each = ((run.seed, run.test_domain, run.scores[score]) for run in runs if score in run.scores)
-    return _with_summaries(each, len(runs[0].domains) if runs else 0)
+def by_domain(runs: list[Run], name: str) -> Cells:
+    scores = [(run.seed, run.test_domain, run.scores[name]) for run in runs if name in run.scores]
+    return _with_summaries(scores, len(runs[0].domains) if runs else 0)
 
 
 def _with_summaries(scores: Iterable[tuple[int, str, float]], complete: int) -> Cells:
@@ -174,10 +181,10 @@ def _with_summaries(scores: Iterable[tuple[int, str, float]], complete: int) -> 
     by_seed: dict[int, dict[Column, float]] = defaultdict(dict)
     for seed, title, value in scores:
         by_seed[seed][Column(title, is_domain=True)] = value
-    values: dict[Column, dict[int, float]] = defaultdict(dict)
-    for seed, its in sorted(by_seed.items()):
-        if len(its) == complete:  # a mean of the easy domains alone would flatter
-            its |= {MEAN: statistics.fmean(its.values()), WORST: min(its.values())}
-        for column, value in its.items():
-            values[column][seed] = value
-    return {column: Estimate(its) for column, its in values.items()}
+    by_column: dict[Column, dict[int, float]] = defaultdict(dict)
+    for seed, values in sorted(by_seed.items()):
+        if len(values) == complete:  # a mean of the easy domains alone would flatter
+            values |= {MEAN: statistics.fmean(values.values()), WORST: min(values.values())}
+        for column, value in values.items():
+            by_column[column][seed] = value
+    return {column: Estimate(values) for column, values in by_column.items()}

@@ -18,7 +18,8 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 
-_SIGNS_OF_A_RUN = ("settings.json", "result.json", "metrics.jsonl")
+_RUN_FILES = ("settings.json", "result.json", "metrics.jsonl")
+_SEARCH_PREFIX = "search-"
 
 Record = dict[str, Any]
 
@@ -49,17 +50,18 @@ class RunFolder:
 
     @property
     def has_begun(self) -> bool:
-        return any(os.path.lexists(self.path / name) for name in _SIGNS_OF_A_RUN)
+        return any(os.path.lexists(self.path / name) for name in _RUN_FILES)
 
     @property
     def searches(self) -> frozenset[str]:
-        return frozenset(marker.name for marker in self.path.glob("search-*"))
+        markers = self.path.glob(f"{_SEARCH_PREFIX}*")
+        return frozenset(marker.name.removeprefix(_SEARCH_PREFIX) for marker in markers)
 
     def enter_search(self, name: str) -> None:
         """An empty file for each search, so that two sweeps cannot undo each other's record."""
-        if f"search-{name}" not in self.searches:
+        if name not in self.searches:
             self.path.mkdir(parents=True, exist_ok=True)
-            (self.path / f"search-{name}").touch()
+            (self.path / f"{_SEARCH_PREFIX}{name}").touch()
 
     @property
     def is_soup(self) -> bool:
@@ -117,7 +119,8 @@ class RunFolder:
             yield
 
     def _read(self, name: str) -> Record:
-        if not (path := self.path / name).exists():
+        path = self.path / name
+        if not path.exists():
             raise RunError(f"{path} is missing. Copy the run's whole folder again.")
         return read_record(path, "Remove it to train that run again.")
 

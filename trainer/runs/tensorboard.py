@@ -44,5 +44,6 @@ def _event(line: Record) -> bytes:
     scalars |= {name: value for name, value in line.items() if isinstance(value, float)}
     values = [{"tag": name, "simple_value": value} for name, value in scalars.items()]
     event = Event(wall_time=time.time(), step=line["step"], summary={"value": values})
-    record_writer.RecordWriter(framed := io.BytesIO()).write(event.SerializeToString())
+    framed = io.BytesIO()
+    record_writer.RecordWriter(framed).write(event.SerializeToString())
     return framed.getvalue()

@@ -14,7 +14,7 @@ from featcache.settings import BuildSettings
 from trainer.config.resolver import cache_request
 from trainer.sweeps.rows import Row
 
-_NEUTRAL = [("flip", None), ("flip", True), ("views", None)]  # released wishes had neither key
+_NEUTRAL = [("flip", None), ("flip", True), ("views", None)]  # left out of a request's key
 
 
 @dataclass(frozen=True)
@@ -24,8 +24,8 @@ class NeededCache:
     build: BuildSettings | None = None  # None if it is there
 
 
-def wish(row: Row) -> str:
-    """The same for rows that ask the same of a cache."""
+def request_key(row: Row) -> str:
+    """The same for rows that ask the same of a cache. Jobs store it, so it must not change."""
     request = {
         name: str(value)
         for name, value in dataclasses.asdict(_request(row)).items()
@@ -35,13 +35,13 @@ def wish(row: Row) -> str:
 
 
 def choose_caches(rows: list[Row], earlier: dict[str, Path]) -> dict[str, NeededCache]:
-    """By wish. `earlier` is what sweeps into this folder chose."""
+    """By `request_key`. `earlier` is what sweeps into this folder chose."""
     chosen: dict[str, NeededCache] = {}
     by_images: dict[CacheRequest, NeededCache] = {}
     plans: dict[BuildSettings, BuildPlan] = {}
     # A row that reads only pixels, or only embeddings, comes later and shares another's cache.
     for row in sorted(rows, key=lambda row: (row.settings.is_probe, not _request(row).augment)):
-        key = wish(row)
+        key = request_key(row)
         if key in chosen:
             continue
         request = _request(row)
@@ -90,7 +90,8 @@ def _to_build(
         precision=row.settings.precision,
     )
     any_jitter = dataclasses.replace(settings, augment=None)
-    if settings.augment and (other := plans.get(any_jitter)):
+    if settings.augment and any_jitter in plans:
+        other = plans[any_jitter]
         identity = dataclasses.replace(other.manifest.identity, augment=settings.augment)
         plan = plan_cache(settings, other.index, identity, other.manifest.shapes)
     else:

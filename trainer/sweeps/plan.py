@@ -1,7 +1,7 @@
 """From a sweep to its jobs. Every setting is checked here, and nothing is written."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,9 +18,10 @@ from trainer.config.settings import TrainSettings
 from trainer.config.spec import RunSpec
 from trainer.data.splits import ALL_DOMAINS
 from trainer.jobs.job import Job
-from trainer.runs.folder import Record, RunError
-from trainer.runs.search import Entry
-from trainer.sweeps.caches import NeededCache, choose_caches, wish
+from trainer.jobs.order import JobOrder
+from trainer.runs.folder import RunError
+from trainer.runs.search import DOMAINBED_RULES, SearchMarker, SelectionRule
+from trainer.sweeps.caches import NeededCache, choose_caches, request_key
 from trainer.sweeps.defaults import completed
 from trainer.sweeps.definition import EACH_DOMAIN, Sweep
 from trainer.sweeps.draws import draws_of, setup_key, under_rule, validators_of
@@ -29,60 +30,96 @@ from trainer.sweeps.rows import Row, fitted
 NativePrecision = Callable[[], str]
 
 
+@dataclass(frozen=True)
+class _RowCaches:
+    """The caches that one row reads, by the setting that names each: `cache` or `teacher`."""
+
+    needed: dict[str, NeededCache]
+    requests: dict[str, str] = field(default_factory=dict)  # their keys
+    memo: Memo = field(default_factory=Memo)
+
+    def resolve(self, settings: TrainSettings) -> list[RunSpec]:
+        cache, teacher = self.needed.get("cache"), self.needed.get("teacher")
+        if teacher:
+            settings = dataclasses.replace(settings, teacher=absolute(teacher.cache.path))
+        return resolve(
+            settings, cache.cache if cache else None, self.memo, teacher.cache if teacher else None
+        )
+
+
+@dataclass(frozen=True)
+class _ResolvedRow:
+    row: Row
+    caches: _RowCaches
+    specs: list[RunSpec]
+
+
 @dataclass
 class Plan:
     out: Path
     device: str
-    runs: dict[Job, Record] = field(default_factory=dict)  # each job's order
+    rule: SelectionRule | None = None  # if it is a search
+    runs: dict[Job, JobOrder] = field(default_factory=dict)
     caches: dict[Path, NeededCache] = field(default_factory=dict)
-    entries: dict[Job, set[Entry]] = field(default_factory=dict)  # in searches under a rule
+    markers: dict[Job, set[SearchMarker]] = field(default_factory=dict)
 
     def add(
         self,
         specs: list[RunSpec],
-        needed: Mapping[str, NeededCache],
-        notes: Record,
-        entry: Entry | None = None,
+        caches: _RowCaches,
+        label: str | None = None,
+        *,
+        is_named: bool = False,
     ) -> None:
-        """A job for each run, unless an earlier row came to the same. `needed` is by setting."""
-        paths = {name: absolute(its.cache.path) for name, its in needed.items()}
+        """A job for each run, unless an earlier row came to the same."""
+        paths = {name: absolute(needed.cache.path) for name, needed in caches.needed.items()}
         for name, path in paths.items():
-            self.caches.setdefault(path, needed[name])
-        builds = [it.name for it in self.caches if it in paths.values() and self.caches[it].build]
+            self.caches.setdefault(path, caches.needed[name])
+        builds = tuple(
+            path.name
+            for path, needed in self.caches.items()
+            if needed.build and path in paths.values()
+        )
         settings = {"device": self.device} | {name: str(path) for name, path in paths.items()}
         for spec in specs:
-            order = {
-                "heading": spec.heading(),
-                "settings": spec.given | settings | spec.own_settings,
-                "makes": str(spec.folder.path),
-                "needs": builds[-1] if builds else None,
-                "builds": builds,
-            }
-            job = Job.training(spec.folder)
-            self.runs.setdefault(job, order | notes)
-            if entry:
-                self.entries.setdefault(job, set()).add(entry)
+            order = JobOrder(
+                settings=spec.given | settings | spec.own_settings,
+                output=spec.folder.path,
+                needs=builds[-1] if builds else None,
+                record=spec.heading(),
+                builds=builds,
+                label=label,
+                is_named=is_named,
+                cache_request=caches.requests.get("cache"),
+                teacher_request=caches.requests.get("teacher"),
+            )
+            self.runs.setdefault(Job.training(spec.folder), order)
 
-    def unfinished_runs(self) -> dict[Job, Record]:
+    def mark(self, specs: list[RunSpec], marker: SearchMarker) -> None:
+        for spec in specs:
+            self.markers.setdefault(Job.training(spec.folder), set()).add(marker)
+
+    def unfinished_runs(self) -> dict[Job, JobOrder]:
         return {job: order for job, order in self.runs.items() if not _is_finished(job)}
 
-    def builds(self) -> dict[Job, Record]:
+    def builds(self) -> dict[Job, JobOrder]:
         """Of the caches that are missing, those that an unfinished run reads.
 
         A job waits for one other. So builds that some run needs two of wait for each other in turn.
         """
-        wanted = [order["builds"] for order in self.unfinished_runs().values()]
-        names = {name for its in wanted for name in its}
-        in_turn = {name for its in wanted if len(its) > 1 for name in its}
-        orders, before = {}, None
+        unfinished = self.unfinished_runs().values()
+        wanted = {name for order in unfinished for name in order.builds}
+        in_turn = {name for order in unfinished if len(order.builds) > 1 for name in order.builds}
+        orders, previous = {}, None
         for path, needed in self.caches.items():
-            if needed.build and path.name in names:
-                orders[Job.building(self.out, path)] = {
-                    "settings": needed.build.as_mapping() | {"device": self.device},
-                    "makes": str(path),
-                    "needs": before if path.name in in_turn else None,
-                }
-                before = path.name if path.name in in_turn else before
+            if needed.build and path.name in wanted:
+                orders[Job.building(self.out, path)] = JobOrder(
+                    settings=needed.build.as_mapping() | {"device": self.device},
+                    output=path,
+                    needs=previous if path.name in in_turn else None,
+                )
+                if path.name in in_turn:
+                    previous = path.name
         return orders
 
     def will_build(self, cache: Path) -> bool:
@@ -90,75 +127,77 @@ class Plan:
 
 
 def plan_sweep(sweep: Sweep, native_precision: NativePrecision) -> Plan:
-    plan = Plan(absolute(sweep.out), sweep.device)
+    rule = SelectionRule.MEAN_VALIDATION if sweep.choose else sweep.rule
+    plan = Plan(absolute(sweep.out), sweep.device, rule)
+    resolved = _resolve_rows(sweep, native_precision)
+    if rule and rule in DOMAINBED_RULES:
+        _add_domainbed_searches(plan, resolved, rule, sweep.draws)
+        return plan
+    for entry in resolved:
+        plan.add(entry.specs, entry.caches, entry.row.label, is_named=entry.row.is_named)
+    if rule:
+        marker = SearchMarker(digest(sorted(job.name for job in plan.runs))[:10], rule)
+        plan.markers = {job: {marker} for job in plan.runs}
+    return plan
 
+
+def _resolve_rows(sweep: Sweep, native_precision: NativePrecision) -> list[_ResolvedRow]:
     def portable(row: Row) -> Row:
         return dataclasses.replace(row, settings=_portable(row.settings, native_precision))
+
+    def cache_readers(row: Row) -> dict[str, Row]:
+        """The rows that ask for its caches, by the setting that will name each."""
+        readers = {"cache": row} if row.settings.takes_cache else {}
+        if row.teacher:
+            readers["teacher"] = portable(row.teacher)
+        return readers
 
     rows = [portable(row) for row in fitted(completed(sweep.combinations))]
     if any(row.settings.protocol == ALL_DOMAINS for row in rows):
         raise SettingsError(f"--protocol {ALL_DOMAINS} has no test to compare. Use `dccl train`.")
-    # For each row, the rows that ask for its caches, by the setting that will name each.
-    readers = [
-        ({"cache": row} if row.settings.takes_cache else {})
-        | ({"teacher": portable(row.teacher)} if row.teacher else {})
-        for row in rows
-    ]
-    caches = choose_caches([it for its in readers for it in its.values()], _earlier(plan.out))
+    readers = [cache_readers(row) for row in rows]
+    every_reader = [reader for of_row in readers for reader in of_row.values()]
+    chosen = choose_caches(every_reader, _earlier_caches(absolute(sweep.out)))
     memo, resolved = Memo(), []
-    for row, its in zip(rows, readers, strict=True):
-        wishes = {name: wish(reader) for name, reader in its.items()}
-        needed = {name: caches[key] for name, key in wishes.items()}
-        notes = {"cache_wish": None} | {f"{name}_wish": key for name, key in wishes.items()}
-        resolver = _Resolver(needed, notes | {"is_named": row.is_named}, memo)
-        for settings in _for_each_source(under_rule(row.settings, sweep.rule), resolver):
+    for row, of_row in zip(rows, readers, strict=True):
+        requests = {name: request_key(reader) for name, reader in of_row.items()}
+        caches = _RowCaches({name: chosen[key] for name, key in requests.items()}, requests, memo)
+        for settings in _for_each_source(under_rule(row.settings, sweep.rule), caches):
             variant = dataclasses.replace(row, settings=settings)
-            resolved.append((variant, resolver, resolver(settings)))
-    rivals: dict[str, dict[str, None]] = {}  # the setups that run on each set of images
-    for *_, (spec, *_) in resolved if sweep.rule else ():
-        rivals.setdefault(spec.images_hash, {})[setup_key(spec)] = None
-    for row, resolver, specs in resolved:
-        if sweep.rule is None:
-            resolver.add(plan, specs, row.label)
-            continue
-        if sweep.draws:
-            entered = list(draws_of(row, specs, sweep.rule, sweep.draws, resolver))
+            resolved.append(_ResolvedRow(variant, caches, caches.resolve(settings)))
+    return resolved
+
+
+def _add_domainbed_searches(
+    plan: Plan, resolved: list[_ResolvedRow], rule: SelectionRule, draws: int | None
+) -> None:
+    """With `draws` each row has a search of its own. Without, rows on the same images compete."""
+    setups: dict[str, list[str]] = {}
+    for entry in resolved:
+        rivals = setups.setdefault(entry.specs[0].images_hash, [])
+        key = setup_key(entry.specs[0])
+        if key not in rivals:
+            rivals.append(key)
+    for entry in resolved:
+        row, caches, first = entry.row, entry.caches, entry.specs[0]
+        if draws:
+            candidates = list(draws_of(row, entry.specs, rule, draws, caches.resolve))
         else:
-            setups = list(rivals[specs[0].images_hash])
-            number = setups.index(setup_key(specs[0]))
-            entered = [(Entry(digest(setups)[:10], sweep.rule, number, is_drawn=False), specs)]
-        for entry, runs in entered:
-            label = row.label + f", draw {entry.number}" * bool(entry.is_drawn and entry.number)
-            resolver.add(plan, runs, label, entry)
-            validators = validators_of(runs, sweep.rule, resolver)
-            resolver.add(plan, validators, label, entry._replace(only_validates=True))
-    return plan
+            rivals = setups[first.images_hash]
+            marker = SearchMarker(digest(rivals)[:10], rule, rivals.index(setup_key(first)))
+            candidates = [(marker, entry.specs)]
+        for marker, specs in candidates:
+            label = f"{row.label}, draw {marker.number}" if draws and marker.number else row.label
+            validators = validators_of(specs, rule, caches.resolve)
+            plan.add(specs + validators, caches, label, is_named=row.is_named)
+            plan.mark(specs, marker)
+            plan.mark(validators, marker._replace(only_validates=True))
 
 
-@dataclass(frozen=True)
-class _Resolver:
-    """For the runs that read one row's caches."""
-
-    needed: dict[str, NeededCache]
-    notes: Record
-    memo: Memo
-
-    def __call__(self, settings: TrainSettings) -> list[RunSpec]:
-        cache, teacher = (self.needed.get(name) for name in ("cache", "teacher"))
-        if teacher:
-            settings = dataclasses.replace(settings, teacher=absolute(teacher.cache.path))
-        return resolve(
-            settings, cache.cache if cache else None, self.memo, teacher.cache if teacher else None
-        )
-
-    def add(self, plan: Plan, specs: list[RunSpec], label: str, entry: Entry | None = None) -> None:
-        plan.add(specs, self.needed, {"label": label} | self.notes, entry)
-
-
-def _for_each_source(settings: TrainSettings, resolver: _Resolver) -> list[TrainSettings]:
+def _for_each_source(settings: TrainSettings, caches: _RowCaches) -> list[TrainSettings]:
     if several(settings.train_domain) != (EACH_DOMAIN,):
         return [settings]
-    specs = resolver(dataclasses.replace(settings, train_domain=None))
+    specs = caches.resolve(dataclasses.replace(settings, train_domain=None))
     sources = sorted({name for spec in specs for name in spec.split.sources})
     return [dataclasses.replace(settings, train_domain=name) for name in sources]
 
@@ -168,7 +207,8 @@ def plan_training(settings: TrainSettings, native_precision: NativePrecision) ->
     specs = resolve(_portable(settings, native_precision))
     cache = specs[0].cache
     plan = Plan(absolute(settings.out), settings.device)
-    plan.add(specs, {"cache": NeededCache(cache, cache.manifest.size)} if cache else {}, {})
+    needed = {"cache": NeededCache(cache, cache.manifest.size)} if cache else {}
+    plan.add(specs, _RowCaches(needed))
     return plan
 
 
@@ -178,7 +218,8 @@ def _portable(settings: TrainSettings, native_precision: NativePrecision) -> Tra
     changes: dict[str, Any] = {
         name: absolute(value) for name, value in vars(settings).items() if isinstance(value, Path)
     }
-    if settings.dataset and (found := find_dataset(settings.dataset, settings.data_dir)):
+    found = find_dataset(settings.dataset, settings.data_dir) if settings.dataset else None
+    if settings.dataset and found:
         # A known name stays, since it names the runs too.
         is_known = benchmark_named(settings.dataset) or bare(settings.dataset) == bare(DIGITS)
         changes |= {"data_dir": found.parent} if is_known else {"dataset": str(found)}
@@ -189,14 +230,11 @@ def _portable(settings: TrainSettings, native_precision: NativePrecision) -> Tra
     return dataclasses.replace(settings, **changes, device="cpu")
 
 
-def _earlier(out: Path) -> dict[str, Path]:
-    chosen = {}
+def _earlier_caches(out: Path) -> dict[str, Path]:
+    chosen: dict[str, Path] = {}
     for job in Job.all_in(out):
         with suppress(RunError):
-            order = job.read_order()
-            for name in ("cache", "teacher"):
-                if key := order.get(f"{name}_wish"):
-                    chosen[key] = Path(order["settings"][name])
+            chosen |= job.read_order().chosen_caches
     return chosen
 
 

@@ -1,18 +1,18 @@
-"""How a sweep stands: its jobs, its table, and in a search the winners."""
+"""The results of a sweep: its jobs, its table, and in a search the winners."""
 
 import dataclasses
 import statistics
-from pathlib import Path
 
 from featcache.errors import DcclError, first_few
 from featcache.text import counted
-from trainer.jobs.job import State
-from trainer.jobs.status import standings, tally
+from trainer.jobs.job import JobState
+from trainer.jobs.order import JobOrder
+from trainer.jobs.status import statuses_of, tally
 from trainer.reports.formats.json import pick_record
 from trainer.reports.inventory import Inventory
 from trainer.reports.report import Report, build_report
 from trainer.runs.folder import Record, RunFolder
-from trainer.runs.search import grids, rankings
+from trainer.runs.search import DOMAINBED_RULES, Search, SelectionRule, grouped, markers_of
 from trainer.sweeps.plan import Plan
 
 
@@ -22,43 +22,49 @@ def listing(plan: Plan) -> Record:
     jobs = [
         {
             "name": job.name,
-            "label": order["label"],
+            "label": order.label,
             **_place(order),
-            "path": order["makes"],
+            "path": str(order.output),
             "finished": job not in unfinished,
-            "settings": order["settings"],
+            "settings": order.settings,
         }
         for job, order in plan.runs.items()
     ]
     return {"out": str(plan.out), "caches": _caches(plan), "jobs": jobs}
 
 
-def summary(plan: Plan, *, choose: bool = False) -> Record:
-    found = standings(plan.runs)
+def summary(plan: Plan) -> Record:
+    statuses = statuses_of(plan.runs)
     # A run whose result is damaged cannot say where in the table it belongs.
     jobs = [
-        dataclasses.asdict(one) | {"label": order.get("label"), **_place(order)}
-        for one, order in zip(found, plan.runs.values(), strict=True)
+        dataclasses.asdict(status) | {"label": order.label, **_place(order)}
+        for status, order in zip(statuses, plan.runs.values(), strict=True)
     ]
-    counts = tally(one.state for one in found)
-    chosen = {"chosen": _chosen(plan)} if choose else {}
-    chosen |= {"chosen": _picks(plan)} if plan.entries else {}
-    return {"out": str(plan.out), "caches": _caches(plan), "counts": counts, "jobs": jobs, **chosen}
+    counts = tally(status.state for status in statuses)
+    record = {"out": str(plan.out), "caches": _caches(plan), "counts": counts, "jobs": jobs}
+    if plan.rule is None:
+        return record
+    chosen = _seeds_winners(plan) if plan.rule in DOMAINBED_RULES else _shared_winners(plan)
+    return record | {"chosen": chosen}
 
 
 def report(plan: Plan) -> Report:
     """Of the sweep's own runs, under the names that its file gives the rows."""
-    found = Inventory()
+    inventory = Inventory()
     for order in plan.runs.values():
-        found.add(RunFolder(Path(order["makes"])), order["heading"])
-    # A run may be in other searches too.
-    own = {job.name: {f"search-{it.name}" for it in its} for job, its in plan.entries.items()}
-    found.runs = [
-        dataclasses.replace(run, searches=frozenset(own.get(run.path.name) or grids(run)))
-        for run in found.runs
-    ]
-    named = (order for order in plan.runs.values() if order["is_named"])
-    return build_report(found, names={Path(order["makes"]): order["label"] for order in named})
+        inventory.add(RunFolder(order.output), order.record)
+    # A run may be in other searches too. Those of `choose = true` keep its test score hidden.
+    own = {plan.runs[job].output: markers for job, markers in plan.markers.items()}
+    for number, run in enumerate(inventory.runs):
+        markers = own.get(run.path) or {
+            marker for marker in markers_of(run) if marker.rule is SelectionRule.MEAN_VALIDATION
+        }
+        searches = frozenset(marker.name for marker in markers)
+        inventory.runs[number] = dataclasses.replace(run, searches=searches)
+    names = {
+        order.output: order.label for order in plan.runs.values() if order.is_named and order.label
+    }
+    return build_report(inventory, names=names)
 
 
 def finished_results(plan: Plan) -> list[Record]:
@@ -68,9 +74,9 @@ def finished_results(plan: Plan) -> list[Record]:
 
 
 def refuse_if_unfinished(plan: Plan) -> None:
-    left = [one for one in standings(plan.runs) if one.state != State.FINISHED]
+    left = [status for status in statuses_of(plan.runs) if status.state != JobState.FINISHED]
     if left:
-        lines = [f"{one.name} ({one.state}): {one.detail}" for one in left]
+        lines = [f"{status.name} ({status.state}): {status.detail}" for status in left]
         raise DcclError(
             f"{len(left):,} of {counted(len(plan.runs), 'run')} did not finish:\n"
             f"{first_few(lines)}\n"
@@ -78,49 +84,51 @@ def refuse_if_unfinished(plan: Plan) -> None:
         )
 
 
-def _chosen(plan: Plan) -> list[Record]:
-    """The winner for each held-out domain on which all runs have finished."""
-    built, labels = report(plan), _labels(plan)
-    chosen = []
-    for table in () if built.unreadable else built.tables:
-        pools = [row.runs for row in table.rows if row.chosen is None and not table.is_detail]
-        waiting = {run.split for pool in pools for run in pool if not run.scores}
-        chosen += [
+def _shared_winners(plan: Plan) -> list[Record]:
+    """Under `choose = true`, the winner for each held-out domain whose runs have all finished."""
+    built = report(plan)
+    if built.unreadable:  # any of those might have won
+        return []
+    labels = {order.output: order.label for order in plan.runs.values()}
+    winners = []
+    for table in built.tables:
+        if table.is_detail:
+            continue
+        # Not the table's own search, which it lacks if the sweep has only one row.
+        search = Search.over(row.runs for row in table.rows if row.search is None)
+        waiting = {run.split for run in search.runs if not run.is_finished}
+        decided = [pick.run for pick in search.picks() if pick.run.split not in waiting]
+        winners += [
             {
                 "dataset": table.dataset,
-                "test_domain": domain,
+                "test_domain": runs[0].split,
                 "label": labels[runs[0].path],
                 "metric": table.metric,
                 "validation": statistics.fmean(run.validation_score for run in runs),
                 "test": statistics.fmean(run.scores[f"test_{table.metric}"] for run in runs),
                 "runs": [str(run.path) for run in runs],
             }
-            for domain, (runs, *_) in rankings(pools).items()
-            if domain not in waiting
+            for runs in grouped(decided, lambda run: run.split)
         ]
-    return chosen
+    return winners
 
 
-def _picks(plan: Plan) -> list[Record]:
-    """Under a rule, the winner for each row, held-out domain and seed that has all of its runs."""
+def _seeds_winners(plan: Plan) -> list[Record]:
+    """Under DomainBed's rules, the winner for each row, domain and seed that has all its runs."""
     return [
-        {"dataset": table.dataset, "label": row.label, "rule": row.search.rule} | pick_record(pick)
+        {"dataset": table.dataset, "label": row.label, "rule": plan.rule} | pick_record(pick)
         for table in report(plan).tables
         for row in table.rows
-        if row.search and not table.is_detail
+        if row.search and row.domainbed_rule and not table.is_detail
         for pick in row.picks
-        if pick.compared == row.search.size
+        if pick.compared == len(row.search.candidates)
     ]
 
 
-def _labels(plan: Plan) -> dict[Path, str]:
-    return {Path(order["makes"]): order["label"] for order in plan.runs.values()}
-
-
-def _place(order: Record) -> Record:
+def _place(order: JobOrder) -> Record:
     keys = ("dataset", "source", "algorithm", "test_domain", "seed")
-    place = {key: order["heading"][key] for key in keys}
-    return place | {"train_domains": order["heading"].get("train_domains")}
+    place = {key: order.record[key] for key in keys}
+    return place | {"train_domains": order.record.get("train_domains")}
 
 
 def _caches(plan: Plan) -> list[Record]:

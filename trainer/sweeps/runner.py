@@ -9,58 +9,51 @@ from distributed import Client
 from rich.filesize import decimal
 
 from featcache.backbones.weights import only_planning
-from featcache.cache.format.identity import digest
 from featcache.cluster import cluster_client, connect
 from featcache.text import counted
 from trainer.config.settings import TrainSettings
-from trainer.jobs.job import State
-from trainer.jobs.placement import Placement
+from trainer.jobs.job import JobState
 from trainer.jobs.submission import submit
-from trainer.jobs.workers import probe
+from trainer.jobs.workers import ClusterOptions, check_devices
 from trainer.sweeps.definition import Sweep
 from trainer.sweeps.plan import NativePrecision, Plan, plan_sweep, plan_training
 
 log = logging.getLogger(__name__)
 
 
-def run_sweep(sweep: Sweep, placement: Placement) -> Plan:
+def run_sweep(sweep: Sweep, cluster: ClusterOptions) -> Plan:
     if sweep.draws:
         log.info(f"Checking {counted(sweep.draws, 'draw')} of each row. Many take minutes.")
-    return _run(partial(plan_sweep, sweep), sweep.device, placement, is_search=sweep.choose)
+    return _run(partial(plan_sweep, sweep), sweep.device, cluster)
 
 
-def run_training(settings: TrainSettings, placement: Placement) -> Plan:
-    return _run(partial(plan_training, settings), settings.device, placement)
+def run_training(settings: TrainSettings, cluster: ClusterOptions) -> Plan:
+    return _run(partial(plan_training, settings), settings.device, cluster)
 
 
 def _run(
-    make_plan: Callable[[NativePrecision], Plan],
-    device: str,
-    placement: Placement,
-    *,
-    is_search: bool = False,
+    make_plan: Callable[[NativePrecision], Plan], device: str, cluster: ClusterOptions
 ) -> Plan:
     with ExitStack() as stack:
-        scheduler = placement.running_scheduler
+        scheduler = cluster.running_scheduler
         client: Client | None = stack.enter_context(connect(scheduler)) if scheduler else None
-        with only_planning() if placement.dry_run else nullcontext():
-            plan = make_plan(probe(device, client))
-        if placement.dry_run:
+        with only_planning() if cluster.dry_run else nullcontext():
+            plan = make_plan(check_devices(device, client))
+        if cluster.dry_run:
             return plan
         runs, builds = plan.unfinished_runs(), plan.builds()
         _announce(plan)
-        search = digest(sorted(job.name for job in plan.runs))[:10]
         for job, order in plan.runs.items():
             assert job.run is not None
-            for name in [search] if is_search else [it.name for it in plan.entries.get(job, ())]:
-                job.run.enter_search(name)
+            for marker in plan.markers.get(job, ()):
+                job.run.enter_search(marker.name)
             if job not in runs and not job.is_recorded:
                 job.write_order(order)
-                job.end(State.FINISHED)
+                job.end(JobState.FINISHED)
         if runs:
-            workers = placement.workers and min(placement.workers, len(runs))
+            workers = cluster.workers and min(cluster.workers, len(runs))
             client = client or stack.enter_context(cluster_client(None, workers, device))
-            submit(client, builds | runs, plan.out, detach=placement.detach)
+            submit(client, builds | runs, plan.out, detach=cluster.detach)
         return plan
 
 

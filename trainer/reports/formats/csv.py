@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from trainer.reports.labels import in_sentences
 from trainer.reports.report import Report
 from trainer.reports.sheet import left_out, percent, published_note, skipped_note, visible
-from trainer.reports.table import MEAN, Column, Estimate, Quoted, Row, Table
+from trainer.reports.table import MEAN, Column, Estimate, PublishedRow, ReportRow, ReportTable
 
 log = logging.getLogger(__name__)
 
@@ -25,16 +25,16 @@ def render(report: Report) -> str:
     for table in (*report.tables, *report.overviews):
         for line in _lines(table):
             writer.writerow({name: inert(cell) for name, cell in line.items()})
-    for heading, items in left_out(report).items():
+    for title, items in left_out(report).items():
         for item in items:
-            log.warning(f"{heading}: {item}")
+            log.warning(f"{title}: {item}")
     return file.getvalue()
 
 
-def _lines(table: Table) -> Iterator[dict[str, str]]:
+def _lines(table: ReportTable) -> Iterator[dict[str, str]]:
     columns = [MEAN] if table.is_overview else table.columns  # the others have their lines
     split = f" ({table.test_domains[0]})" if table.is_one_split else ""
-    rows: list[Row | Quoted] = [*table.rows, *table.quoted]
+    rows: list[ReportRow | PublishedRow] = [*table.rows, *table.quoted]
     for row in rows:
         for column in columns:
             place = {
@@ -43,10 +43,10 @@ def _lines(table: Table) -> Iterator[dict[str, str]]:
                 "method": row.label,
                 "column": column.title,
             }
-            if isinstance(row, Row):
-                for source, cells in row.figures.items():
+            if isinstance(row, ReportRow):
+                for kind, cells in row.figures.items():
                     line = _measured(row, column, cells.get(column))
-                    yield place | line | {"source": source, "settings": in_sentences(table.shared)}
+                    yield place | line | {"source": kind, "settings": in_sentences(table.shared)}
             if column in row.published:
                 figure = f"{row.published[column]:.1f}"
                 yield place | {
@@ -56,7 +56,7 @@ def _lines(table: Table) -> Iterator[dict[str, str]]:
                 }
 
 
-def _measured(row: Row, column: Column, estimate: Estimate | None) -> dict[str, str]:
+def _measured(row: ReportRow, column: Column, estimate: Estimate | None) -> dict[str, str]:
     # A summary depends on every domain.
     notes = [
         f"{gap.test_domain} seed {gap.seed} {gap.state}"

@@ -10,7 +10,7 @@ from trainer.reports.curves import Plot, plots_of
 from trainer.reports.inventory import LeftOut
 from trainer.reports.report import Report
 from trainer.reports.sheet import Sheet, left_out, sheet_of, visible
-from trainer.reports.table import Table
+from trainer.reports.table import ReportTable
 
 _PANEL_SIZES = {2: (530, 300), 3: (350, 200), 4: (260, 160)}  # by how many stand side by side
 _FEW_LINES = 5
@@ -18,7 +18,7 @@ _FEW_LINES = 5
 
 @dataclass(frozen=True)
 class Section:
-    table: Table
+    table: ReportTable
     sheet: Sheet
     legend: dict[int, str]  # labels, by the number of their lines
     across: int  # panels side by side
@@ -45,12 +45,13 @@ def render(report: Report) -> str:
     )
 
 
-def _section(table: Table, unreadable: list[LeftOut]) -> Section:
+def _section(table: ReportTable, unreadable: list[LeftOut]) -> Section:
     plots = plots_of(table, unreadable)
     across = _across(len(plots.domains), len(plots.legend))
+    size = _PANEL_SIZES[across]
 
     def drawn(every: list[Plot]) -> list[charts.Chart]:
-        return [charts.draw(it.title, it.panels, _PANEL_SIZES[across], it.scale) for it in every]
+        return [charts.draw(plot.title, plot.panels, size, plot.scale) for plot in every]
 
     return Section(
         table, sheet_of(table), plots.legend, across, drawn(plots.convergence), drawn(plots.terms)

@@ -5,9 +5,9 @@ import json
 
 from trainer.reports.report import Report
 from trainer.reports.sheet import published_note
-from trainer.reports.table import Cells, Column, Quoted, Row, Source, Table
+from trainer.reports.table import Cells, Column, PublishedRow, ReportRow, ReportTable, ScoreKind
 from trainer.runs.folder import Record
-from trainer.runs.rules import Pick
+from trainer.runs.search import Pick
 
 
 def render(report: Report) -> str:
@@ -20,7 +20,7 @@ def render(report: Report) -> str:
     return json.dumps(record, indent=2, default=str) + "\n"
 
 
-def _table(table: Table) -> Record:
+def _table(table: ReportTable) -> Record:
     return {
         "dataset": table.dataset,
         "protocol": table.protocol,
@@ -31,18 +31,18 @@ def _table(table: Table) -> Record:
     }
 
 
-def _row(row: Row, table: Table) -> Record:
-    validation = row.figures.get(Source.VALIDATION)
+def _row(row: ReportRow, table: ReportTable) -> Record:
+    validation = row.figures.get(ScoreKind.VALIDATION)
     return {
         "label": row.label,
         "setup": row.runs[0].setup if row.chosen is None and not table.is_overview else None,
         "chosen": row.chosen,
         **_estimates(row.held_out or {}, table),
-        "oracle": Source.ORACLE in row.figures,
+        "oracle": ScoreKind.ORACLE in row.figures,
         "validation": None if validation is None else _estimates(validation, table),
         "published": _published(row),
-        "rule": row.search and row.search.rule,
-        "picks": [pick_record(pick) for pick in row.picks],
+        "rule": row.domainbed_rule,
+        "picks": [pick_record(pick) for pick in row.picks] if row.domainbed_rule else [],
         "missing": [dataclasses.asdict(gap) for gap in row.gaps],
         "runs": [
             {"path": run.path, "test_domain": run.test_domain, "seed": run.seed, "state": run.state}
@@ -64,12 +64,12 @@ def pick_record(pick: Pick) -> Record:
     }
 
 
-def _published(row: Row | Quoted) -> Record | None:
+def _published(row: ReportRow | PublishedRow) -> Record | None:
     shares = {column: round(percent / 100, 3) for column, percent in row.published.items()}
     return _by_kind(dict(shares)) | {"note": published_note(row)} if shares else None
 
 
-def _estimates(cells: Cells, table: Table) -> Record:
+def _estimates(cells: Cells, table: ReportTable) -> Record:
     known = {
         column: {"mean": cell.mean, "standard_error": cell.standard_error, "by_seed": cell.by_seed}
         for column, cell in cells.items()

@@ -27,15 +27,16 @@ def render(report: Report) -> str:
     lines = [r"% Needs \usepackage{booktabs, graphicx}."]
     for sheet in sheets_of(report):
         lines += _table(sheet)
-    for heading, items in left_out(report).items():
-        lines += [f"% {heading}: {item}" for item in items]
+    for title, items in left_out(report).items():
+        lines += [f"% {title}: {item}" for item in items]
     return "\n".join(lines) + "\n"
 
 
 def _table(sheet: Sheet) -> list[str]:
     escaped = marked_up(sheet, _escaped, r"\textbf{{{}}}")
     header, *body = (rf"    {' & '.join(row)} \\" for row in escaped)
-    notes = [*sheet.notes, *(f"Missing from {item}." for item in sheet.missing)]
+    missing = [f"Missing from {item}." for item in sheet.missing]
+    notes = [_escaped(note) for note in sheet.notes + missing]
     return [
         r"\begin{table}",
         r"  \centering",
@@ -51,7 +52,7 @@ def _table(sheet: Sheet) -> list[str]:
         *body,
         r"    \bottomrule",
         r"  \end{tabular}}",
-        *(rf"  \par\smallskip{{\footnotesize\raggedright {_escaped(it)}\par}}" for it in notes),
+        *(rf"  \par\smallskip{{\footnotesize\raggedright {note}\par}}" for note in notes),
         r"  \end{minipage}}",
         r"\end{table}",
     ]

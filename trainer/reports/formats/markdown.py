@@ -13,8 +13,8 @@ _LIST_MARKER = re.compile(r"^ *(\d*)([-+.)])")
 
 def render(report: Report) -> str:
     blocks = [block for sheet in sheets_of(report) for block in _blocks(sheet)]
-    for heading, items in left_out(report).items():
-        blocks += [f"## {heading}", _listed(items)]
+    for title, items in left_out(report).items():
+        blocks += [f"## {title}", _listed(items)]
     return "\n\n".join(blocks) + "\n"
 
 

@@ -27,12 +27,10 @@ _COLOURS = 10
 
 def render(report: Report) -> bytes:
     unreadable = list[LeftOut]()
-    pages = [
-        (table.dataset, plot, plots.legend)
-        for table in report.tables
-        for plots in [plots_of(table, unreadable)]
-        for plot in (*plots.convergence, *plots.terms)
-    ]
+    pages = []
+    for table in report.tables:
+        plots = plots_of(table, unreadable)
+        pages += [(table.dataset, plot, plots.legend) for plot in plots.convergence + plots.terms]
     for folder in (*report.unreadable, *unreadable):
         log.warning(visible(f"Unreadable: {folder.path}: {folder.reason}"))
     if not pages:

@@ -13,7 +13,7 @@ _PROSE_WIDTH = 80
 
 def render(report: Report) -> str:
     blocks = [block for sheet in sheets_of(report) for block in _blocks(sheet)]
-    blocks += [_listed(heading, items) for heading, items in left_out(report).items()]
+    blocks += [_listed(title, items) for title, items in left_out(report).items()]
     return "\n\n".join(blocks) + "\n"
 
 
@@ -47,5 +47,5 @@ def _wrapped(prose: str) -> str:
     return textwrap.fill(prose, _PROSE_WIDTH, break_long_words=False, break_on_hyphens=False)
 
 
-def _listed(heading: str, items: list[str]) -> str:
-    return "\n  ".join([f"{heading}:", *items])
+def _listed(title: str, items: list[str]) -> str:
+    return "\n  ".join([f"{title}:", *items])
