@@ -10,11 +10,21 @@ from typing import Any
 
 from featcache.cache.format.identity import digest
 
-# With the recipe, the held-out domain and the seed, these decide a result.
-DECIDING = (
-    *("images_hash", "decoding", "protocol", "test_domain", "backbone", "weights_hash"),
-    *("image_size", "precision", "anchors", "anchor_weights_hash", "cache_identity", "recipe"),
-)
+# The keys of a run's record that decide its result, with their types.
+DECIDING: dict[str, Any] = {
+    "images_hash": str,
+    "decoding": str,
+    "protocol": str,
+    "test_domain": str,
+    "backbone": str,
+    "weights_hash": str,
+    "image_size": int,
+    "precision": str,
+    "anchors": str,
+    "anchor_weights_hash": str | None,
+    "cache_identity": str | None,
+    "recipe": dict,
+}
 _CHOSEN_DOMAINS = ("train_domains", "test_domains")  # absent unless the user chose them
 
 # In the hash wherever they have an effect, even at their defaults.
