@@ -10,7 +10,6 @@ from cli.service import DetachFlag, SchedulerOption, WorkersOption, show_submitt
 from cli.terminal import print_table, say
 from featcache.errors import one_line
 from trainer.config.settings import TrainSettings, read_config, with_assignments
-from trainer.jobs.placement import Placement
 from trainer.method_table import PROBE
 from trainer.reports.table import by_domain, domain_columns
 from trainer.runs.folder import RunFolder
@@ -44,10 +43,12 @@ def train(
 
         finished = run.train(settings)
     else:
-        placement = Placement(workers=workers, scheduler=scheduler, detach=detach)
+        from trainer.jobs.workers import ClusterOptions
+
+        cluster = ClusterOptions(workers=workers, scheduler=scheduler, detach=detach)
         from trainer.sweeps import results, runner
 
-        plan = runner.run_training(settings, placement)
+        plan = runner.run_training(settings, cluster)
         if detach:
             yield (summary := results.summary(plan))
             show_submitted(summary)

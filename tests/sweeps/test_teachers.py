@@ -43,7 +43,7 @@ def test_a_teachers_cache_is_built_before_the_runs_that_it_teaches(
 
     plan = carry_out_here(path, **flags)
     first, second = plan.caches
-    assert [order["needs"] for order in plan.runs.values()] == [first.name, second.name, first.name]
+    assert [order.needs for order in plan.runs.values()] == [first.name, second.name, first.name]
 
     again = dccl("sweep", path, **flags)
     assert "3 of them finished already" in again.err
@@ -60,7 +60,7 @@ def test_a_teachers_cache_is_built_before_the_runs_that_it_teaches(
 def test_a_run_that_needs_two_builds_waits_for_both(shapes, tiny, random_weights, sweep_file):
     path = sweep_file(TAUGHT.format(random_weights("test_resnet", 1)))
     builds = plan_sweep(read_sweep(str(path), tiny), lambda: "fp32").builds()
-    assert [order["needs"] for order in builds.values()] == [None, next(iter(builds)).name]
+    assert [order.needs for order in builds.values()] == [None, next(iter(builds)).name]
 
 
 def test_a_teachers_size_needs_a_teacher(dccl, shapes, tiny, sweep_file):

@@ -90,7 +90,7 @@ class RunSpec:
         name = run_name(self.index.name, self._deciding(), self.objective.departures)
         return RunFolder(self.out / name)
 
-    def heading(self) -> Record:
+    def record(self) -> Record:
         """What a run's `settings.json` and `result.json` both say."""
         objective, index, cache = self.objective, self.index, self.cache
         return {

@@ -84,4 +84,4 @@ def write_result(spec: RunSpec, outcome: Record, started: float) -> None:
         "versions": versions | {"python": platform.python_version()},
         "hardware": spec.runtime.hardware,
     }
-    spec.folder.write_result(spec.heading() | outcome | machine)
+    spec.folder.write_result(spec.record() | outcome | machine)

@@ -24,7 +24,7 @@ def run_probe(spec: RunSpec) -> None:
     with folder.locked():
         if folder.is_finished:  # by another process, just now
             return
-        folder.write_settings(spec.heading() | {"given": spec.given})
+        folder.write_settings(spec.record() | {"given": spec.given})
         fitted = best_probe(examples, spec.split, lambda scores: getattr(scores, spec.metric))
         score = functools.partial(examples.score, fitted.classifier)
         final, calibration = final_scores(spec, score)

@@ -102,7 +102,7 @@ def _run(spec: RunSpec, learner: Learner, batches: Batches) -> None:
     with folder.locked():
         if folder.is_finished:  # by another process, just now
             return
-        folder.write_settings(spec.heading() | {"given": spec.given})
+        folder.write_settings(spec.record() | {"given": spec.given})
         if resumed_from := loop.resume():
             log.info(f"Resuming {folder.path} from step {resumed_from}")
         has_test = len(spec.split.test) > 0

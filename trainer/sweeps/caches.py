@@ -12,7 +12,7 @@ from featcache.cache.select import CacheRequest, SeveralCachesError, select_cach
 from featcache.errors import CacheError
 from featcache.settings import BuildSettings
 from trainer.config.resolver import cache_request
-from trainer.sweeps.rows import Row
+from trainer.sweeps.rows import SweepRow
 
 _NEUTRAL = [("flip", None), ("flip", True), ("views", None)]  # left out of a request's key
 
@@ -24,7 +24,7 @@ class NeededCache:
     build: BuildSettings | None = None  # None if it is there
 
 
-def request_key(row: Row) -> str:
+def request_key(row: SweepRow) -> str:
     """The same for rows that ask the same of a cache. Jobs store it, so it must not change."""
     request = {
         name: str(value)
@@ -34,7 +34,7 @@ def request_key(row: Row) -> str:
     return digest([request, row.cache_settings, str(row.settings.cache)])[:16]
 
 
-def choose_caches(rows: list[Row], earlier: dict[str, Path]) -> dict[str, NeededCache]:
+def choose_caches(rows: list[SweepRow], earlier: dict[str, Path]) -> dict[str, NeededCache]:
     """By `request_key`. `earlier` is what sweeps into this folder chose."""
     chosen: dict[str, NeededCache] = {}
     by_images: dict[CacheRequest, NeededCache] = {}
@@ -56,12 +56,12 @@ def choose_caches(rows: list[Row], earlier: dict[str, Path]) -> dict[str, Needed
     return chosen
 
 
-def _request(row: Row) -> CacheRequest:
+def _request(row: SweepRow) -> CacheRequest:
     request = cache_request(row.settings)
     return dataclasses.replace(request, backbone=request.backbone and full_name(request.backbone))
 
 
-def _existing(row: Row, request: CacheRequest, earlier: Path | None) -> NeededCache | None:
+def _existing(row: SweepRow, request: CacheRequest, earlier: Path | None) -> NeededCache | None:
     # All rows of a sweep take the same weights, which are settled by now.
     stored = row.cache_settings | ({} if request.weights else {"weights_file": None})
     try:
@@ -78,7 +78,7 @@ def _existing(row: Row, request: CacheRequest, earlier: Path | None) -> NeededCa
 
 
 def _to_build(
-    row: Row, request: CacheRequest, plans: dict[BuildSettings, BuildPlan]
+    row: SweepRow, request: CacheRequest, plans: dict[BuildSettings, BuildPlan]
 ) -> NeededCache:
     """`plans` spares reading every image again for a cache that differs only in its jitter."""
     if row.cache_settings.keys() & {"probes", "view_seed"}:  # these say how to store views

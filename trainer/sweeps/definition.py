@@ -10,7 +10,7 @@ from typing import Any
 from featcache.errors import SettingsError
 from featcache.settings import BuildSettings, flag, nearest, no_such_setting, several
 from trainer.config.settings import FLAG_TYPES, SHORT_FORMS, TEACHER_KEYS, TrainSettings, read_toml
-from trainer.runs.search import Rule
+from trainer.runs.search import DOMAINBED_RULES, SelectionRule
 
 Values = dict[str, Any]
 
@@ -54,7 +54,7 @@ class Sweep:
     choose: bool  # whether the rows compete, on source validation
     out: Path
     device: str
-    rule: Rule | None = None  # one of DomainBed's, in place of `choose`
+    rule: SelectionRule | None = None  # one of DomainBed's, in place of `choose`
     draws: int | None = None  # of each combination; without any, the rows compete under the rule
 
 
@@ -130,22 +130,22 @@ def _sweep(document: Values, overrides: Values, axes: dict[str, list[Any]]) -> S
     return Sweep(combinations, choose, settings.out, settings.device, rule, draws)
 
 
-def _search(document: Values) -> tuple[bool, Rule | None, int | None]:
+def _search(document: Values) -> tuple[bool, SelectionRule | None, int | None]:
     draws = document.get("draws")
-    choose = document.get("choose", False if draws is None else Rule.TRAINING_DOMAIN)
+    choose = document.get("choose", False if draws is None else SelectionRule.TRAINING_DOMAIN)
     if draws is not None and (type(draws) is not int or draws < 1):
         raise SettingsError(f"draws must be a whole number, 1 or more, not {draws!r}.")
-    if choose in list(Rule):
-        return False, Rule(choose), draws
+    if choose in DOMAINBED_RULES:
+        return False, SelectionRule(choose), draws
     if not isinstance(choose, bool):
         raise SettingsError(
-            f"choose must be true, false or one of {', '.join(Rule)}, not {choose!r}."
-            + nearest(str(choose), list(Rule))
+            f"choose must be true, false or one of {', '.join(DOMAINBED_RULES)}, not {choose!r}."
+            + nearest(str(choose), DOMAINBED_RULES)
         )
     if draws:
         raise SettingsError(
             f"draws compete within each row, so they cannot go with choose = {_spelt(choose)}. "
-            f"Drop one, or choose by a rule: {', '.join(Rule)}."
+            f"Drop one, or choose by a rule: {', '.join(DOMAINBED_RULES)}."
         )
     return choose, None, None
 

@@ -10,19 +10,19 @@ from trainer.config.spec import RunSpec
 from trainer.data.splits import OFFICIAL
 from trainer.methods.spaces import drawn, space_of
 from trainer.runs.run import key_of, setup_of
-from trainer.runs.search import Entry, Rule
-from trainer.sweeps.rows import Row
+from trainer.runs.search import SearchMarker, SelectionRule
+from trainer.sweeps.rows import SweepRow
 
 Resolve = Callable[[TrainSettings], list[RunSpec]]
 
 
-def under_rule(settings: TrainSettings, rule: Rule | None) -> TrainSettings:
+def under_rule(settings: TrainSettings, rule: SelectionRule | None) -> TrainSettings:
     """Two of the rules read held-out domains at each checkpoint."""
-    if rule in (None, Rule.TRAINING_DOMAIN):
+    if rule in (None, SelectionRule.TRAINING_DOMAIN):
         return settings
     if settings.track_test is False:
         raise SettingsError(f"The {rule} rule reads what --track-test logs. Leave that on.")
-    if rule is Rule.LEAVE_ONE_OUT and settings.epochs:
+    if rule is SelectionRule.LEAVE_ONE_OUT and settings.epochs:
         raise SettingsError(
             f"The {rule} rule compares runs step by step, and --epochs gives each a length of its "
             "own. Give --steps."
@@ -31,12 +31,12 @@ def under_rule(settings: TrainSettings, rule: Rule | None) -> TrainSettings:
 
 
 def setup_key(spec: RunSpec) -> str:
-    return key_of(setup_of(spec.heading()))
+    return key_of(setup_of(spec.record()))
 
 
 def draws_of(
-    row: Row, at_defaults: list[RunSpec], rule: Rule, count: int, resolve: Resolve
-) -> Iterator[tuple[Entry, list[RunSpec]]]:
+    row: SweepRow, at_defaults: list[RunSpec], rule: SelectionRule, count: int, resolve: Resolve
+) -> Iterator[tuple[SearchMarker, list[RunSpec]]]:
     """A search is named for what it holds fixed, so more draws, seeds or domains widen it."""
     first = at_defaults[0]
     method, benchmark, seed = (
@@ -46,27 +46,27 @@ def draws_of(
     )
     fixed = sorted(space_of(method, benchmark).keys() & row.values.keys())
     search = digest([setup_key(first), fixed])[:10]
-    yield Entry(search, rule, 0, is_drawn=True), at_defaults
+    yield SearchMarker(search, rule, 0, is_drawn=True), at_defaults
     for draw in range(1, count):
         if values := row.taking(drawn(method, benchmark, draw, seed)):
             settings = dataclasses.replace(row.settings, options={**row.settings.options, **values})
-            yield Entry(search, rule, draw, is_drawn=True), resolve(settings)
+            yield SearchMarker(search, rule, draw, is_drawn=True), resolve(settings)
 
 
-def validators_of(specs: list[RunSpec], rule: Rule, resolve: Resolve) -> list[RunSpec]:
+def validators_of(specs: list[RunSpec], rule: SelectionRule, resolve: Resolve) -> list[RunSpec]:
     """The runs that go without one more source. One that holds out a pair serves both domains."""
-    if rule is not Rule.TRAINING_DOMAIN and specs[0].protocol == OFFICIAL:
+    if rule is not SelectionRule.TRAINING_DOMAIN and specs[0].protocol == OFFICIAL:
         raise SettingsError(
             f"The {rule} rule needs held-out domains, and an official split has none. Choose by "
-            f"{Rule.TRAINING_DOMAIN}, or add --protocol leave-one-out."
+            f"{SelectionRule.TRAINING_DOMAIN}, or add --protocol leave-one-out."
         )
-    for spec in specs if rule is Rule.ORACLE else ():
+    for spec in specs if rule is SelectionRule.ORACLE else ():
         if not any(len(smaller) for _, smaller in spec.split.held_out.values()):
             raise SettingsError(
                 f"The {rule} rule reads a fifth of the held-out domain, and {spec.holdout.name} "
                 "has too few images for that."
             )
-    if rule is not Rule.LEAVE_ONE_OUT:
+    if rule is not SelectionRule.LEAVE_ONE_OUT:
         return []
     if any(len(spec.split.sources) < 2 for spec in specs):
         raise SettingsError(f"The {rule} rule holds out each source in turn, so it needs two.")

@@ -25,7 +25,7 @@ from trainer.sweeps.caches import NeededCache, choose_caches, request_key
 from trainer.sweeps.defaults import completed
 from trainer.sweeps.definition import EACH_DOMAIN, Sweep
 from trainer.sweeps.draws import draws_of, setup_key, under_rule, validators_of
-from trainer.sweeps.rows import Row, fitted
+from trainer.sweeps.rows import SweepRow, fitted
 
 NativePrecision = Callable[[], str]
 
@@ -49,7 +49,7 @@ class _RowCaches:
 
 @dataclass(frozen=True)
 class _ResolvedRow:
-    row: Row
+    row: SweepRow
     caches: _RowCaches
     specs: list[RunSpec]
 
@@ -86,7 +86,7 @@ class Plan:
                 settings=spec.given | settings | spec.own_settings,
                 output=spec.folder.path,
                 needs=builds[-1] if builds else None,
-                record=spec.heading(),
+                record=spec.record(),
                 builds=builds,
                 label=label,
                 is_named=is_named,
@@ -142,10 +142,10 @@ def plan_sweep(sweep: Sweep, native_precision: NativePrecision) -> Plan:
 
 
 def _resolve_rows(sweep: Sweep, native_precision: NativePrecision) -> list[_ResolvedRow]:
-    def portable(row: Row) -> Row:
+    def portable(row: SweepRow) -> SweepRow:
         return dataclasses.replace(row, settings=_portable(row.settings, native_precision))
 
-    def cache_readers(row: Row) -> dict[str, Row]:
+    def cache_readers(row: SweepRow) -> dict[str, SweepRow]:
         """The rows that ask for its caches, by the setting that will name each."""
         readers = {"cache": row} if row.settings.takes_cache else {}
         if row.teacher:

@@ -29,7 +29,7 @@ _YET_TO_BE_FOUND = Path("teacher")
 
 
 @dataclass(frozen=True)
-class Row:
+class SweepRow:
     label: str
     settings: TrainSettings
     cache_settings: Values
@@ -37,12 +37,12 @@ class Row:
     is_named: bool = False  # or else its label only spells out settings
 
     @property
-    def teacher(self) -> "Row | None":
+    def teacher(self) -> "SweepRow | None":
         """A row that asks for the teacher's cache: a probe of that network reads the same."""
         own = {name: self.values[key] for key, name in TEACHER_KEYS.items() if key in self.values}
         shared = {name: getattr(self.settings, name) for name in _SHARED_WITH_TEACHER}
         settings = TrainSettings(algorithm=PROBE, device=self.settings.device, **shared, **own)
-        return Row(self.label, settings, {}) if own else None
+        return SweepRow(self.label, settings, {}) if own else None
 
     def taking(self, drawn: Values) -> Values:
         """Those of a draw's values that the user has not set, and that have an effect."""
@@ -50,7 +50,7 @@ class Row:
         return {key: drawn[key] for key in drawn if key not in self.values and key not in unused}
 
 
-def fitted(combinations: list[Combination]) -> list[Row]:
+def fitted(combinations: list[Combination]) -> list[SweepRow]:
     rows = []
     reasons: dict[tuple[str, Any], str] = {}
     taken: set[tuple[str, Any]] = set()
@@ -67,7 +67,7 @@ def fitted(combinations: list[Combination]) -> list[Row]:
         settings = TrainSettings.from_mapping(_of_training(values))
         label = combination.label(values) or settings.algorithm or Recipe.algorithm
         of_cache = {key: values[key] for key in CACHE_KEYS if key in values}
-        rows.append(Row(label, settings, of_cache, values, is_named=bool(combination.name)))
+        rows.append(SweepRow(label, settings, of_cache, values, is_named=bool(combination.name)))
     for setting, reason in reasons.items():
         if setting not in taken:
             raise SettingsError(reason)
