@@ -15,6 +15,7 @@ from cli.terminal import MessageHandler, messages, progress_bar, say, tell
 from featcache import __version__
 from featcache.device import memory
 from featcache.device.allocator import keep_freed_memory
+from featcache.device.waiting import spin_briefly
 from featcache.errors import DcclError, explained
 from featcache.progress import logged, shown_by
 
@@ -61,6 +62,7 @@ def _options(
 
 def main(arguments: Sequence[str] | None = None) -> None:
     keep_freed_memory()
+    spin_briefly()
     try:
         with _messages_on_screen(), shown_by(progress_bar if messages.is_terminal else logged):
             app(arguments, prog_name="dccl")

@@ -8,6 +8,7 @@ import threading
 from pathlib import Path
 
 from featcache.device.allocator import keep_freed_memory
+from featcache.device.waiting import spin_briefly
 from featcache.errors import DcclError, explained, lack_of_room
 from featcache.progress import logged, shown_by
 from featcache.settings import BuildSettings
@@ -24,6 +25,7 @@ log = logging.getLogger("trainer.job")
 def main(job: Job) -> int:
     threading.Thread(target=_stop_with_the_worker, args=[job], daemon=True).start()
     keep_freed_memory()
+    spin_briefly()
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%dT%H:%M:%S%z")
     for package in ("featcache", "trainer"):
         logging.getLogger(package).setLevel(logging.INFO)
