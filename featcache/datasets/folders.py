@@ -16,6 +16,7 @@ IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff"),
     *(".gif", ".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".jp2"),
 )
+UNREADABLE_FORMAT = "in a format that cannot be read (convert any image to JPEG or PNG)"
 _NOTES = re.compile(
     r"(eh)?thumbs\.db|icon\r|readme|licen[cs]e|copying|.*:zone\.identifier"
     r"|.*\.(txt|md|rst|csv|tsv|json|jsonl|xml|ya?ml|toml|ini|log|xmp|aae|py|sh|ipynb)",
@@ -107,5 +108,5 @@ def _why_no_image(path: Path) -> str | None:
     found = image_format(path)
     # A camera's raw file and a slide's scan are TIFFs too, but their first frame is a thumbnail.
     if found is None or (found == "TIFF" and _SUFFIX.search(name)):
-        return "in a format that cannot be read (convert any image to JPEG or PNG)"
+        return UNREADABLE_FORMAT
     return None

@@ -9,6 +9,7 @@ import io
 import logging
 import os
 import stat
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,12 +18,11 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, PngImagePlugin
 
 from featcache.datasets.formats import open_image
 from featcache.datasets.index import Decoding
 from featcache.datasets.levels import Levels
-from featcache.datasets.metadata import without_metadata
 from featcache.errors import DatasetError, one_line
 
 log = logging.getLogger(__name__)
@@ -31,6 +31,8 @@ log = logging.getLogger(__name__)
 IN_FULL_UP_TO = 4096
 
 _READ_AT_ONCE = 1 << 24  # bytes
+_MAX_PNG_METADATA = 1 << 28  # bytes, once decompressed
+_PNG_LIMITS_LOCK = threading.Lock()
 _JPEG_FORMATS = ("JPEG", "MPO")
 _JPEG_END = b"\xff\xd9"
 _TURNS = {
@@ -66,7 +68,7 @@ class Picture(NamedTuple):
     width: int
     height: int
     cut_short: bool
-    stripped: bool = False  # it could be read only without its metadata
+    has_large_metadata: bool = False  # past Pillow's usual limits
     deep: Deep | None = None
 
     def levels(self) -> Levels:
@@ -94,9 +96,15 @@ def read_if_unchanged(
     path: Path, expected_hash: NDArray[np.uint8], size: int, decoding: Decoding
 ) -> NDArray[np.uint8] | None:
     """The canvas, from the same one read of the file that shows it to be unchanged."""
-    with suppress(UnreadableImageError), opened(path) as file:
-        if np.array_equal(content_hash(file), expected_hash):
-            return decode(file, decoding, at_least=2 * size).canvas(size)
+    is_unchanged = False
+    try:
+        with opened(path) as file:
+            is_unchanged = np.array_equal(content_hash(file), expected_hash)
+            if is_unchanged:
+                return decode(file, decoding, at_least=2 * size).canvas(size)
+    except UnreadableImageError:
+        if is_unchanged:  # another decoder read it when it was indexed
+            raise
     return None
 
 
@@ -144,20 +152,20 @@ def opened_with_status(path: Path) -> Iterator[tuple[BinaryIO, os.stat_result]]:
 def is_deep(path: Path) -> bool:
     """Whether its header tells of one band of over 8 bits."""
     with suppress(Exception), path.open("rb") as file:
-        return _is_deep(_with_or_without_metadata(file, _header).image)
+        return _is_deep(_with_large_metadata(file, _header).image)
     return False
 
 
 def image_format(path: Path) -> str | None:
     """The format that a file's header tells of, if it is one that can be read."""
     with suppress(Exception), path.open("rb") as file:
-        return _with_or_without_metadata(file, _header).image.format
+        return _with_large_metadata(file, _header).image.format
     return None
 
 
 def decode(file: BinaryIO, decoding: Decoding, *, at_least: int) -> Picture:
     """Decode a file. A JPEG may be halved up to three times while both sides stay `at_least`."""
-    picture = _with_or_without_metadata(file, lambda source: _load(source, at_least))
+    picture = _with_large_metadata(file, lambda source: _load(source, at_least))
     image, width, height = picture.image, picture.width, picture.height
     if decoding == "plain":
         image.info.pop("transparency", None)
@@ -174,20 +182,35 @@ def decode(file: BinaryIO, decoding: Decoding, *, at_least: int) -> Picture:
     return picture._replace(image=image, width=width, height=height, deep=deep)
 
 
-def _with_or_without_metadata(file: BinaryIO, read: Callable[[BinaryIO], Picture]) -> Picture:
+def _with_large_metadata(file: BinaryIO, read: Callable[[BinaryIO], Picture]) -> Picture:
+    """Pillow refuses a sound PNG whose colour profile or text is over a megabyte."""
     try:
         return read(file)
-    except Image.DecompressionBombError:
-        raise
-    except Exception:
-        file.seek(0)
-        with suppress(Exception):  # the first error is the one to tell
-            if stripped := without_metadata(file):
-                picture = read(io.BytesIO(stripped.content))
-                if stripped.exif:
-                    picture.image.info["exif"] = stripped.exif
-                return picture._replace(stripped=True)
-        raise
+    except ValueError as error:
+        if not _is_past_png_limits(error):
+            raise
+    with _raised_png_limits():
+        picture = read(file)
+    # Stored caches took no orientation from the text of such a file.
+    info = picture.image.info
+    picture.image.info = {key: info[key] for key in ("exif", "transparency") if key in info}
+    return picture._replace(has_large_metadata=True)
+
+
+@contextmanager
+def _raised_png_limits() -> Iterator[None]:
+    """The whole process shares these limits, so they are put back."""
+    with _PNG_LIMITS_LOCK:
+        usual = PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY
+        PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY = _MAX_PNG_METADATA
+        try:
+            yield
+        finally:
+            PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY = usual
+
+
+def _is_past_png_limits(error: Exception) -> bool:
+    return isinstance(error, ValueError) and "MAX_TEXT_" in str(error)
 
 
 def _header(file: BinaryIO) -> Picture:
@@ -255,4 +278,6 @@ def _as_rgb(image: Image.Image) -> Image.Image:
 def _reason(error: Exception) -> str:
     if isinstance(error, Image.DecompressionBombError | Image.DecompressionBombWarning):
         return f"{str(error).partition(', could be')[0]}; scale it down"
+    if _is_past_png_limits(error):
+        return f"its colour profile or text is over {_MAX_PNG_METADATA >> 20} MB; remove that"
     return getattr(error, "strerror", None) or str(error) or type(error).__name__

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from featcache.datasets.folders import has_image_suffix
+from featcache.datasets.folders import UNREADABLE_FORMAT, has_image_suffix
 from featcache.datasets.images import (
     IN_FULL_UP_TO,
     UnreadableImageError,
@@ -109,11 +109,14 @@ def changes(index: Index, listing: Listing) -> list[str]:
     # Sets of half a million paths take seconds, and mostly there is no difference to name.
     if not _has_same_rows(index, listing.without(skipped_rows)):
         before, now = set(index.paths), set(listing.paths)
-        added, removed = now - before - skipped, before - now
+        # An indexed file that Pillow cannot open is still there, and is compared by its hash.
+        unopened = {path for path, why in listing.left_out.items() if why == UNREADABLE_FORMAT}
+        added, removed = now - before - skipped, before - now - unopened
         overlooked = _overlooked(index, listing, added)
         if added - overlooked or removed:
             return _lines("added", added - overlooked) + _lines("removed", removed)
-        relabelled = {path for path, *_ in set(_labels(index)) ^ set(_labels(listing))} & before
+        differing = set(_labels(index)) ^ set(_labels(listing))
+        relabelled = {path for path, *_ in differing} & before & now
 
     repaired: set[str] = set()
     for path in {listing.paths[row] for row in skipped_rows}:
@@ -227,7 +230,8 @@ def _read_facts(listing: Listing, relative: str) -> _Examined | str:
     except UnreadableImageError as error:
         return error.reason
     facts = (digest, *size, picture.cut_short, status.st_size, status.st_mtime_ns)
-    return _Examined(facts, levels, picture.stripped or math.prod(size) > _FORMER_MAX_PIXELS)
+    is_newly_readable = picture.has_large_metadata or math.prod(size) > _FORMER_MAX_PIXELS
+    return _Examined(facts, levels, is_newly_readable)
 
 
 def _has_hash(path: Path, expected: NDArray[np.uint8]) -> bool:

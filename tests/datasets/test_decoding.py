@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image, ImageFile, ImageOps
+from PIL import Image, ImageFile, ImageOps, PngImagePlugin
 
 from featcache.datasets.images import canvas_size, read_canvas
 from featcache.datasets.indexer import index_dataset
@@ -131,36 +131,62 @@ def jpeg_segment(marker, body):
 
 
 HUGE = zlib.compress(bytes(2 << 20))
-BAD_METADATA = {
-    "large text": ("PNG", 33, png_chunk(b"zTXt", b"note\0\0" + HUGE)),
-    "large text at the end": ("PNG", -12, png_chunk(b"zTXt", b"note\0\0" + HUGE)),
-    "large profile": ("PNG", 33, png_chunk(b"iCCP", b"icc\0\0" + HUGE)),
-    "wrong checksum": ("PNG", 33, png_chunk(b"tEXt", b"a\0b", checksum=0)),
-    "short resolution": ("PNG", 33, png_chunk(b"pHYs", b"\0")),
-    "short JFIF": ("JPEG", 2, jpeg_segment(0xE0, b"JFIF")),
-    "short profile": ("JPEG", 2, jpeg_segment(0xE2, b"ICC_PROFILE\0")),
-    "short Photoshop": ("JPEG", 2, jpeg_segment(0xED, b"Photoshop 3.0\x008BIM\x04\x04")),
+LARGE_METADATA = {
+    "text": (33, png_chunk(b"zTXt", b"note\0\0" + HUGE)),
+    "text at the end": (-12, png_chunk(b"zTXt", b"note\0\0" + HUGE)),
+    "international text": (33, png_chunk(b"iTXt", b"note\0\1\0\0\0" + HUGE)),
+    "profile": (33, png_chunk(b"iCCP", b"icc\0\0" + HUGE)),
 }
 
 
-@pytest.mark.parametrize("fault", BAD_METADATA)
-def test_bad_metadata_changes_no_pixel_and_no_orientation(canvas, fault):
-    format, place, block = BAD_METADATA[fault]
+def with_block(content, place, block):
+    return content[:place] + block + content[place:]
+
+
+@pytest.mark.parametrize("kind", LARGE_METADATA)
+def test_large_metadata_changes_no_pixel_and_no_orientation(canvas, kind):
     exif = Image.Exif()
     exif[0x0112] = 6
-    clean = encoded(noise("tagged"), format, exif=exif)
-    spoilt = clean[:place] + block + clean[place:]
-    with pytest.raises((OSError, ValueError)):
-        Image.open(io.BytesIO(spoilt)).load()
-    np.testing.assert_array_equal(canvas(spoilt), canvas(clean))
+    clean = encoded(noise("tagged"), exif=exif)
+    large = with_block(clean, *LARGE_METADATA[kind])
+    np.testing.assert_array_equal(canvas(large), canvas(clean))
+    with pytest.raises(ValueError, match="MAX_TEXT_CHUNK"):
+        Image.open(io.BytesIO(large)).load()
 
 
-def test_a_tiff_with_text_for_its_resolution_is_read(canvas):
-    clean = encoded(noise("scan"), "TIFF", resolution=300, resolution_unit=3)
-    spoilt = clean.replace(struct.pack("<HHI", 282, 5, 1), struct.pack("<HHI", 282, 2, 8))
-    with pytest.raises(OSError, match="cannot identify"):
-        Image.open(io.BytesIO(spoilt))
-    np.testing.assert_array_equal(canvas(spoilt), canvas(clean))
+@pytest.mark.parametrize("format", ["JPEG", "TIFF"])
+def test_a_large_profile_in_another_format_changes_no_pixel(canvas, format):
+    large = encoded(noise("tagged"), format, icc_profile=bytes(2 << 20))
+    np.testing.assert_array_equal(canvas(large), canvas(encoded(noise("tagged"), format)))
+
+
+def test_threads_read_large_profiles_and_leave_pillows_limits_alone(tmp_path):
+    usual = PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY
+    path = put(tmp_path, "a.png", with_block(encoded(noise("a")), *LARGE_METADATA["profile"]))
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda _: read_canvas(path, SIZE, "viewer"), range(16)))
+    np.testing.assert_array_equal(results, [squashed(noise("a"))] * 16)
+    assert usual == (PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
+
+
+def test_metadata_past_the_raised_limit_is_refused(canvas, monkeypatch):
+    monkeypatch.setattr("featcache.datasets.images._MAX_PNG_METADATA", 1 << 20)
+    with pytest.raises(DatasetError, match=r"image\.jpg.*profile or text is over 1 MB"):
+        canvas(with_block(encoded(noise("a")), *LARGE_METADATA["text"]))
+
+
+@pytest.mark.parametrize(
+    ("format", "place", "block", "reason"),
+    [
+        ("PNG", 33, png_chunk(b"tEXt", b"a\0b", checksum=0), "checksum in b'tEXt'"),
+        ("PNG", 33, png_chunk(b"pHYs", b"\0"), "Truncated pHYs"),
+        ("JPEG", 2, jpeg_segment(0xE0, b"JFIF"), "JPEG header cannot be read"),
+    ],
+    ids=["wrong checksum", "short resolution", "short JFIF"],
+)
+def test_a_file_with_damaged_metadata_is_named_as_unreadable(canvas, format, place, block, reason):
+    with pytest.raises(DatasetError, match=rf"Cannot read .*image\.jpg.*{reason}"):
+        canvas(with_block(encoded(noise("tagged"), format), place, block))
 
 
 def float_bands():

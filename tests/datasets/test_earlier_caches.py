@@ -1,19 +1,24 @@
-"""No cache turns stale because more files can be read than when it was built."""
+"""No cache turns stale because other files can be read than when it was built."""
 
 import json
 import shutil
+import zlib
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+from featcache.datasets.images import content_hash, read_if_unchanged
 from featcache.datasets.indexer import changes, index_dataset
+from featcache.errors import DatasetError
 from tests.datasets import miniatures
 from tests.datasets.miniatures import encoded, folders, jpeg_claiming, listed, noise, png_chunk, put
 from tests.training import sample_network  # noqa: F401
 
 PINNED = Path(__file__).parents[1] / "training/samples/pinned"
 PNG = encoded(noise("tagged"))
+LARGE_PROFILE = PNG[:33] + png_chunk(b"iCCP", b"icc\0\0" + zlib.compress(bytes(2 << 20))) + PNG[33:]
+DAMAGED_TEXT = PNG[:33] + png_chunk(b"tEXt", b"a\0b", checksum=0) + PNG[33:]
 
 
 def test_a_released_cache_trains_beside_images_that_it_left_out(dccl):
@@ -50,14 +55,29 @@ def test_such_an_image_hides_no_change(tmp_path):
 
 @pytest.mark.parametrize(
     "content",
-    [jpeg_claiming(12_000, 9_000), PNG[:33] + png_chunk(b"tEXt", b"a\0b", checksum=0) + PNG[33:]],
-    ids=["108 megapixels", "bad metadata"],
+    [jpeg_claiming(12_000, 9_000), LARGE_PROFILE],
+    ids=["108 megapixels", "large profile"],
 )
 def test_a_file_that_had_to_be_skipped_is_no_change(tmp_path, caplog, content):
     index = replace(index_dataset(listed(folders(tmp_path))), skipped=("field/cat/new.jpg",))
     put(tmp_path, "field/cat/new.jpg", content)
     assert changes(index, listed(tmp_path)) == []
     assert "field/cat/new.jpg" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["field/cat/tagged.png", "field/cat/tagged"])
+def test_an_indexed_file_that_pillow_cannot_read_is_no_change(tmp_path, name):
+    path = put(folders(tmp_path), name, PNG)
+    index = index_dataset(listed(tmp_path))
+    path.write_bytes(DAMAGED_TEXT)
+    assert changes(index, listed(tmp_path)) == [f"changed: {name}"]
+
+    with path.open("rb") as file:
+        stored_hash = content_hash(file)
+    index.files["hash"][index.paths.index(name)] = stored_hash  # as the release indexed it
+    assert changes(index, listed(tmp_path)) == []
+    with pytest.raises(DatasetError, match=r"Cannot read .*tagged.*checksum"):
+        read_if_unchanged(path, stored_hash, 8, "viewer")
 
 
 def test_nor_is_a_row_whose_file_was_not_found(tmp_path, caplog):
