@@ -22,8 +22,9 @@ import pytest
 from featcache import progress
 from featcache.datasets.catalogue import CATALOGUE, Archives, RemoteFile
 from featcache.datasets.downloads import download
+from featcache.datasets.downloads.archives import unpack
 from featcache.datasets.sources import find_dataset
-from featcache.errors import DatasetError
+from featcache.errors import DatasetError, DcclError
 from tests.datasets import miniatures
 from tests.datasets.miniatures import DOMAIN_NET, OFFICE_HOME, PACS, VLCS, encoded, noise, rows_of
 
@@ -104,7 +105,7 @@ def zipped(members):
 
 
 def parquet(rows, **names):
-    features = {column: {"names": it, "_type": "ClassLabel"} for column, it in names.items()}
+    features = {column: {"names": labels, "_type": "ClassLabel"} for column, labels in names.items()}
     metadata = {"huggingface": json.dumps({"info": {"features": features}})}
     buffer = io.BytesIO()
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows, metadata=metadata), buffer)
@@ -256,6 +257,8 @@ def test_a_refusing_server_is_named_with_the_cause(server, data_dir, status, cau
         (lambda _: parquet(image_rows([".."]), label=["a", "b"]), "no folder can be"),
         (lambda vlcs: tarred(vlcs, link=tarfile.SYMTYPE), "a link"),
         (lambda vlcs: tarred(vlcs, link=tarfile.LNKTYPE), "a link"),
+        (lambda vlcs: tarred(vlcs, link=tarfile.FIFOTYPE), "'VLCS/out' is a special file"),
+        (lambda vlcs: tarred(vlcs | {"../../x.png": b""}), "outside the destination"),
     ],
 )
 def test_a_spoilt_file_is_refused_and_fetched_afresh(server, data_dir, vlcs, spoil, cause):
@@ -265,19 +268,38 @@ def test_a_spoilt_file_is_refused_and_fetched_afresh(server, data_dir, vlcs, spo
     assert len(download(served(server, VLCS, tarred(vlcs)), data_dir).listing) == 24
 
 
-@pytest.mark.parametrize("pack", [tarred, zipped])
 @pytest.mark.parametrize(
-    "name", ["../../../../x.png", "VLCS/../../x.png", "..\\x.png", "C:\\x.png", "{home}/x.png"]
+    ("pack", "name"),
+    [
+        (zipped, "../x.png"),
+        (zipped, "VLCS/../../x.png"),
+        (zipped, "{home}/x.png"),
+        (tarred, "{home}/x.png"),
+        (tarred, "..\\x.png"),
+    ],
 )
-def test_a_member_that_would_land_outside_is_refused(server, data_dir, vlcs, pack, name):
-    vlcs[name.format(home=data_dir.parent)] = b"outside"
-    assert "would land outside" in refusal(served(server, VLCS, pack(vlcs)), data_dir)
+def test_no_member_lands_outside(tmp_path, pack, name):
+    archive = miniatures.put(tmp_path, "archive", pack({name.format(home=tmp_path): b"member"}))
+    unpack(archive, tmp_path / "unpacked", VLCS)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["archive", "unpacked"]
+    assert list(members(tmp_path / "unpacked").values()) == [b"member"]
 
 
-def test_a_link_in_a_zip_is_refused(server, data_dir, vlcs):
-    link = zipfile.ZipInfo("VLCS/out")
+def test_a_link_in_a_zip_becomes_a_plain_file(tmp_path):
+    link = zipfile.ZipInfo("out")
     link.external_attr = stat.S_IFLNK << 16
-    assert "a link" in refusal(served(server, VLCS, zipped(vlcs | {link: b".."})), data_dir)
+    unpack(miniatures.put(tmp_path, "archive", zipped({link: b".."})), tmp_path / "unpacked", VLCS)
+    assert (tmp_path / "unpacked/out").read_bytes() == b".."
+
+
+def test_a_python_without_the_tar_filter_keeps_the_download(server, data_dir, vlcs, monkeypatch):
+    benchmark = served(server, VLCS, tarred(vlcs))
+    with monkeypatch.context() as patch:
+        patch.delattr(tarfile, "data_filter")
+        with pytest.raises(DcclError, match=r"Python 3\.11\.4"):
+            download(benchmark, data_dir)
+    assert download(benchmark, data_dir).fetched
+    assert len(server.requests) == 1
 
 
 def test_another_dataset_is_not_put_in_its_place(server, data_dir, vlcs):

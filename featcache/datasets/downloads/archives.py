@@ -1,38 +1,32 @@
 """From a tar, zip or parquet file to plain files, none of which can land outside the folder."""
 
 import lzma
-import shutil
-import stat
 import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterator
-from pathlib import Path, PureWindowsPath
-from typing import IO
+from pathlib import Path
 
 from featcache import progress
 from featcache.datasets.catalogue import Benchmark
 from featcache.datasets.downloads.parquet import parquet_images
-from featcache.errors import DatasetError
+from featcache.errors import DatasetError, SettingsError
 
-Members = Iterator[tuple[str, IO[bytes]]]
-
-_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError)
+_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, ValueError)
 
 
 def unpack(file: Path, folder: Path, benchmark: Benchmark) -> None:
     with file.open("rb") as stream:
         magic = stream.read(4)
-    if magic == b"PAR1":
-        members = parquet_images(file, benchmark)
-    else:
-        members = _zip_members(file) if magic == b"PK\x03\x04" else _tar_members(file)
     folder.mkdir(exist_ok=True)
     with progress.track("Unpacking", None, "files") as advance:
         try:
-            for name, content in members:
-                _write(folder / _safe(name), content, keep_both=magic == b"PAR1")
-                advance(1)
+            if magic == b"PAR1":
+                _unpack_parquet(file, folder, benchmark, advance)
+            elif magic == b"PK\x03\x04":
+                _unpack_zip(file, folder, advance)
+            else:
+                _unpack_tar(file, folder, advance)
         except (*_DAMAGE, OSError) as error:
             if isinstance(error, OSError) and error.errno:  # the disk's fault, not the archive's
                 raise
@@ -40,48 +34,48 @@ def unpack(file: Path, folder: Path, benchmark: Benchmark) -> None:
             raise DatasetError(f"it is not a whole tar, zip or parquet file ({detail}).") from error
 
 
-def _safe(name: str) -> str:
-    path = PureWindowsPath(name)  # which knows both separators, and drives
-    if path.anchor or ".." in path.parts or "\0" in name:
-        raise DatasetError(f"it holds {name!r}, which would land outside the dataset's folder.")
-    return "/".join(path.parts)
+def _unpack_parquet(
+    file: Path, folder: Path, benchmark: Benchmark, advance: progress.Advance
+) -> None:
+    for name, content in parquet_images(file, benchmark):
+        path = folder / name
+        stem, copies = path.stem, 1
+        while path.exists():  # every row is an image, whatever its name
+            copies += 1
+            path = path.with_stem(f"{stem}~{copies}")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+        advance(1)
 
 
-def _write(path: Path, content: IO[bytes], *, keep_both: bool) -> None:
-    """In an archive a later member replaces its namesake; in a table every row is an image."""
-    stem, copies = path.stem, 1
-    while keep_both and path.exists():
-        copies += 1
-        path = path.with_stem(f"{stem}~{copies}")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("wb") as file:
-        shutil.copyfileobj(content, file)
-
-
-def _not_a_file(name: str) -> DatasetError:
-    return DatasetError(f"it holds {name!r}, which is a link or a device, not a file.")
-
-
-def _zip_members(file: Path) -> Members:
+def _unpack_zip(file: Path, folder: Path, advance: progress.Advance) -> None:
+    """zipfile drops `..` and a leading `/` from each name, and makes no links."""
     with zipfile.ZipFile(file) as archive:
         for member in archive.infolist():
-            _safe(member.filename)
-            if stat.S_ISLNK(member.external_attr >> 16):
-                raise _not_a_file(member.filename)
-            if not member.is_dir():
-                with archive.open(member) as content:
-                    yield member.filename, content
+            archive.extract(member, folder)
+            advance(int(not member.is_dir()))
 
 
-def _tar_members(file: Path) -> Members:
+def _unpack_tar(file: Path, folder: Path, advance: progress.Advance) -> None:
+    if not hasattr(tarfile, "data_filter"):
+        # No DatasetError, which would discard the download.
+        raise SettingsError(f"Unpacking {file} safely takes Python 3.11.4 or later. Upgrade it.")
     with tarfile.open(file) as archive:
-        for member in archive:
-            _safe(member.name)
-            if member.isfile() and (content := archive.extractfile(member)):
-                yield member.name, content
-            elif not member.isdir():
-                raise _not_a_file(member.name)
+        try:
+            archive.extractall(folder, _tar_members(archive, advance), filter="data")
+        except tarfile.FilterError as error:
+            raise DatasetError(f"it is not safe to unpack: {error}.") from error
         # tarfile takes a damaged or absent header for the end, and stops short of gzip's checksum.
         ending = archive.fileobj.read(1 << 24)
         if not ending or any(ending):
             raise tarfile.ReadError("it has no proper end")
+
+
+def _tar_members(archive: tarfile.TarFile, advance: progress.Advance) -> Iterator[tarfile.TarInfo]:
+    for member in archive:
+        # The filter allows a link within the folder, which may lead outside once the files move.
+        if member.issym() or member.islnk():
+            raise DatasetError(f"it holds {member.name!r}, which is a link, not a file.")
+        member.mode = None  # type: ignore[assignment]  # so that the user's umask decides
+        yield member
+        advance(int(member.isfile()))

@@ -1,10 +1,9 @@
 """The hub's tables of images, as the files of `<domain>/<class>/<image>`."""
 
-import io
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PureWindowsPath
-from typing import IO, Any
+from typing import Any
 
 import pyarrow
 from pyarrow.parquet import ParquetFile
@@ -16,7 +15,7 @@ from featcache.errors import DatasetError
 _ROWS_AT_ONCE = 64
 
 
-def parquet_images(file: Path, benchmark: Benchmark) -> Iterator[tuple[str, IO[bytes]]]:
+def parquet_images(file: Path, benchmark: Benchmark) -> Iterator[tuple[str, bytes]]:
     """Each image's path and its bytes as stored: nothing is encoded again."""
     try:
         with ParquetFile(file, buffer_size=1 << 20, pre_buffer=False) as table:
@@ -24,7 +23,7 @@ def parquet_images(file: Path, benchmark: Benchmark) -> Iterator[tuple[str, IO[b
             classes = _names(table, "label")
             for batch in table.iter_batches(_ROWS_AT_ONCE):
                 for row in batch.to_pylist():
-                    yield _path(row, domains, classes), io.BytesIO(row["image"]["bytes"])
+                    yield _path(row, domains, classes), bytes(row["image"]["bytes"] or b"")
     except pyarrow.ArrowException as error:
         raise DatasetError(f"it is not a whole parquet file ({error}).") from error
     except (LookupError, TypeError, ValueError) as error:
