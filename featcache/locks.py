@@ -1,7 +1,9 @@
 """One writer at a time, and a kill leaves no lock for good.
 
 The system drops a `flock` with its process. Where the file system has none, the lock's file is a
-lease: it names its holder, who renews it, and it passes on once nobody does.
+lease: it names its holder, who renews it, and it passes on once nobody does. filelock's own
+fallback does not serve: it starts only on ENOSYS, where NFS gives ENOLCK, and it is never renewed,
+so a holder that dies on another machine cannot be told from one that lives.
 """
 
 import errno
@@ -68,7 +70,7 @@ def is_held(lock: Path) -> bool:
 
 def _has_flock(lock: Path) -> bool:
     try:
-        with lock.open("rb") as file:  # which needs no room on the disk
+        with lock.open("rb") as file:  # which needs no disk space
             return _is_flocked(file) is not None
     except FileNotFoundError:
         pass
@@ -91,7 +93,7 @@ def _is_flocked(file: IO[bytes]) -> bool | None:
     return False
 
 
-def _lease(file: Path) -> "filelock.SoftFileLease":
+def _lease(file: Path) -> filelock.SoftFileLease:
     return filelock.SoftFileLease(
         file,
         lease_duration=LEASE_SECONDS,
