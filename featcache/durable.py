@@ -5,7 +5,6 @@ the same path removes what a dead writer left. An `OSError` names the real path,
 """
 
 import errno
-import filecmp
 import os
 import re
 import secrets
@@ -38,17 +37,18 @@ def replacing(path: Path, *, tidy: bool = True) -> Iterator[Path]:
     turns it off, and calls `discard_partials` once.
     """
     if _is_stream(path):
-        with scratch_for(Path(tempfile.gettempdir()) / path.name) as scratch:
-            yield (made := scratch / path.name)
+        with tempfile.TemporaryDirectory() as scratch:
+            made = Path(scratch, path.name)
+            yield made
             with _naming(path, made), made.open("rb") as source, path.open("ab") as stream:
                 shutil.copyfileobj(source, stream)
         return
-    is_users = os.path.lexists(path) and not _is_in_a_locked_folder(path)
-    target = Path(os.path.realpath(path)) if is_users else path
+    follows_link = os.path.lexists(path) and not _is_in_a_locked_folder(path)
+    target = Path(os.path.realpath(path)) if follows_link else path
     with _hidden(path, target.parent, target.name, tidy=tidy) as partial:
         yield partial
         _sync(partial)
-        if is_users:
+        if follows_link:
             _keep_permissions(target, partial)
         partial.replace(target)
 
@@ -62,22 +62,20 @@ def write_whole(path: Path, content: bytes, *, tidy: bool = True) -> None:
 def placed_whole(folder: Path) -> Iterator[Path]:
     """Yield a hidden folder to fill; on success, it becomes `folder`, which must be vacant."""
     target = Path(os.path.realpath(folder))
-    stays = target.is_dir() and (
+    must_stay = target.is_dir() and (
         target == Path.cwd() or target.is_mount() or not os.access(target.parent, os.W_OK)
     )
-    with _hidden(folder, target if stays else target.parent, target.name) as partial:
+    with _hidden(folder, target if must_stay else target.parent, target.name) as partial:
         partial.mkdir()
         yield partial
-        files = [path for path in partial.rglob("*") if path.is_file()]
-        for file in files:
-            _sync(file)
-        try:
-            (_move_contents if stays else _move)(partial, target)
-        except OSError:
-            # Another process may have been first, with the same content.
-            names = [str(file.relative_to(partial)) for file in files]
-            if not names or filecmp.cmpfiles(partial, target, names, shallow=False)[0] != names:
-                raise
+        for path in partial.rglob("*"):
+            if path.is_file():
+                _sync(path)
+        if must_stay:
+            _move_contents(partial, target)
+        else:
+            _keep_permissions(target, partial)
+            partial.replace(target)
 
 
 @contextmanager
@@ -113,7 +111,10 @@ def is_alive(pid: int) -> bool:
 
 @contextmanager
 def _hidden(shown: Path, folder: Path, name: str, *, tidy: bool = True) -> Iterator[Path]:
-    """An unused name in `folder`. Whatever bears it at the end is removed."""
+    """An unused name in `folder`. Whatever bears it at the end is removed.
+
+    The cache format fixes the form of this name, so `tempfile` cannot choose it.
+    """
     name = os.fsencode(name)[:_NAME_BYTES].decode(errors="ignore")
     writer = f"{_machine()}{os.getpid():08x}{secrets.token_hex(8)}"
     partial = folder / f".{name}.{writer}{PARTIAL_SUFFIX}"
@@ -143,21 +144,24 @@ def _naming(shown: Path, partial: Path) -> Iterator[None]:
 def _discard_abandoned(folder: Path, name: str) -> None:
     with suppress(OSError):  # tidying is no reason to fail, and others may be at it too
         for entry in os.listdir(folder):  # noqa: PTH208, as a table has thousands of shards
-            if (found := _PARTIAL.fullmatch(entry)) and found["name"] == name:
-                is_local, path = found["machine"] == _machine(), folder / entry
-                if not (is_alive(int(found["pid"], 16)) if is_local else _is_changing(path)):
-                    _remove(path)
+            match = _PARTIAL.fullmatch(entry)
+            if not match or match["name"] != name:
+                continue
+            if match["machine"] == _machine():
+                is_in_use = is_alive(int(match["pid"], 16))
+            else:
+                is_in_use = _is_changing(folder / entry)
+            if not is_in_use:
+                _remove(folder / entry)
 
 
 def _is_changing(path: Path) -> bool:
-    changed = max(one.lstat().st_ctime for one in [path, *path.rglob("*")])
+    changed = max(entry.lstat().st_ctime for entry in [path, *path.rglob("*")])
     return time.time() - changed < _ABANDONED_SECONDS
 
 
 def _machine() -> str:
-    """Containers may share a host's name, and yet number their processes apart."""
-    processes = os.path.realpath("/proc/self/ns/pid").rpartition("/")[2]
-    return f"{zlib.crc32(os.fsencode(socket.gethostname() + processes)):08x}"
+    return f"{zlib.crc32(os.fsencode(socket.gethostname())):08x}"
 
 
 def _is_stream(path: Path) -> bool:
@@ -172,12 +176,6 @@ def _is_in_a_locked_folder(path: Path) -> bool:
     return any((folder / LOCK_NAME).exists() for folder in path.parents[:3])
 
 
-def _move(partial: Path, target: Path) -> None:
-    if target.is_dir():
-        _keep_permissions(target, partial)
-    partial.rename(target)
-
-
 def _move_contents(partial: Path, target: Path) -> None:
     """For a folder that cannot be replaced. Readers look for a record first, so those come last."""
     if not is_vacant(target):
@@ -187,7 +185,7 @@ def _move_contents(partial: Path, target: Path) -> None:
 
 
 def _keep_permissions(target: Path, partial: Path) -> None:
-    with suppress(OSError):  # the end of a link may be absent, and some file systems have none
+    with suppress(OSError):  # the target may be absent, and some file systems have none
         shutil.copymode(target, partial)
 
 

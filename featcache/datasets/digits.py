@@ -20,6 +20,15 @@ Random = np.random.RandomState  # unlike Generator, its stream is the same in ev
 
 
 def make_digits(folder: Path) -> None:
+    try:
+        _write_digits(folder)
+    except OSError:
+        # Another process may have been first, with the same images.
+        if not all((folder / domain).is_dir() for domain in _DOMAINS):
+            raise
+
+
+def _write_digits(folder: Path) -> None:
     total = len(_DOMAINS) * 10 * DIGITS_A_CLASS
     with (
         placed_whole(folder) as partial,

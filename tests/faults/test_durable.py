@@ -138,8 +138,7 @@ def test_a_folder_may_be_empty_a_link_or_the_working_folder(monkeypatch):
     assert names() == ["a.json", "b"]
 
 
-def test_a_folder_that_was_filled_meanwhile_is_an_error_unless_it_is_the_same():
-    fill("out")
+def test_a_folder_that_was_filled_meanwhile_is_an_error():
     fill("out")
     with pytest.raises(OSError, match="not empty: 'out'"):
         fill("out", "other")
