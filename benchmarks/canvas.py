@@ -14,7 +14,7 @@ import numpy as np
 
 from benchmarks.figures import RESULTS, keep
 from featcache.cache.pixels import source_pixels
-from featcache.device.transfer import Placement
+from featcache.device.transfer import TablePlacement
 from featcache.stores.table import Rows
 from trainer.models.images import Images, images_for
 from trainer.models.loader import load_model
@@ -27,7 +27,9 @@ def both_ways(model: Model, images: Images, groups: Sequence[Rows]) -> dict[str,
     index = images.index
     # A canvas of the input's own size is rendered unchanged.
     read = source_pixels(index, model.image_size)
-    direct = replace(images, pixels=Placement(model.runtime.device).table("", read, len(index)))
+    direct = replace(
+        images, pixels=TablePlacement(model.runtime.device).table("", read, len(index))
+    )
 
     def are_right(source: Images) -> list[np.ndarray]:
         return [

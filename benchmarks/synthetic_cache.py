@@ -19,7 +19,7 @@ from featcache.durable import write_whole
 from featcache.settings import BuildSettings
 from featcache.stores import STORES
 from featcache.stores.shards import write_shard
-from featcache.stores.table import Store, Table
+from featcache.stores.table import Store, TableSpec
 
 DOMAINNET = CATALOGUE["DomainNet"]
 RESNET50 = Shapes(
@@ -72,7 +72,7 @@ def _encoding_once(store: Store) -> Store:
     """Encoding those same values for each shard would be most of the benchmark's time."""
     writer, encoded = copy.copy(store), {}
 
-    def encode(table: Table, values: NDArray[np.float16]) -> bytes:
+    def encode(table: TableSpec, values: NDArray[np.float16]) -> bytes:
         if len(values) not in encoded:
             encoded[len(values)] = store.encode(table, values)
         return encoded[len(values)]

@@ -10,7 +10,7 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from cli.terminal import JsonFlag, print_json
-from featcache.settings import Rule, Settings, flag, value_type
+from featcache.settings import SettingRule, Settings, flag, value_type
 from trainer.config.settings import SHORT_FORMS
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -76,7 +76,7 @@ def _extended(command: Command, more: list[inspect.Parameter]) -> Command:
 def _parameters(settings: type[Settings]) -> Iterator[inspect.Parameter]:
     panel = None
     for name, field in settings.flags().items():
-        rule: Rule = field.metadata["rule"]
+        rule: SettingRule = field.metadata["rule"]
         kind, panel, notes = value_type(field), rule.panel or panel, [rule.help]
         if rule.choices:
             notes.append(f"One of {', '.join(rule.choices)}.")

@@ -5,10 +5,10 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _REMEDIES = {
-    errno.ENOSPC: "Make room on that disk, and run the same command again.",
-    errno.EDQUOT: "Make room within your quota, and run the same command again.",
+    errno.ENOSPC: "Free space on that disk, and run the same command again.",
+    errno.EDQUOT: "Free space within your quota, and run the same command again.",
     errno.EFBIG: "Raise the limit on a file's size (ulimit -f), or write to another disk.",
     errno.EROFS: "Name a place that can be written.",
     errno.ENOENT: "Check the path, and that its disk is mounted.",
@@ -70,11 +70,11 @@ def explained(error: BaseException, path: str | Path | None = None) -> str:
     return f"{place}{error.strerror}. {remedy}".rstrip()
 
 
-def lack_of_room(error: BaseException | None) -> OSError | None:
+def out_of_disk_space(error: BaseException | None) -> OSError | None:
     """The full disk or quota that lies behind this error, if one does."""
-    if error is None or (isinstance(error, OSError) and error.errno in _NO_ROOM):
+    if error is None or (isinstance(error, OSError) and error.errno in _NO_SPACE):
         return error
-    return lack_of_room(error.__cause__)
+    return out_of_disk_space(error.__cause__)
 
 
 def one_line(name: object) -> str:

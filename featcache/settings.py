@@ -21,7 +21,7 @@ _LARGEST_WHOLE_NUMBER = 2**63 - 1
 
 
 @dataclass(frozen=True)
-class Rule:
+class SettingRule:
     help: str
     panel: str | None = None  # of the help, for this setting and those after it
     minimum: float | None = None
@@ -35,7 +35,7 @@ class Rule:
 
 def setting(default: Any, help: str = "", **limits: Any) -> Any:
     """A dataclass field with help, and limits: `minimum`, `above`, `maximum` or `choices`."""
-    rule = Rule(help, **limits)
+    rule = SettingRule(help, **limits)
 
     def current_default() -> Any:
         return (rule.variable and os.environ.get(rule.variable)) or default
@@ -125,7 +125,7 @@ _EXPECTED = {
 }
 
 
-def checked(value: Any, kind: type, rule: Rule, name: str) -> Any:
+def checked(value: Any, kind: type, rule: SettingRule, name: str) -> Any:
     from pydantic import ValidationError  # here, so that help stays quick
 
     if rule.repeats and isinstance(value, list | tuple) and value:
@@ -145,7 +145,7 @@ def checked(value: Any, kind: type, rule: Rule, name: str) -> Any:
 
 
 @functools.cache
-def _validator(kind: type, rule: Rule) -> Any:
+def _validator(kind: type, rule: SettingRule) -> Any:
     from pydantic import Field, TypeAdapter
 
     limits: dict[str, Any] = {}

@@ -82,7 +82,7 @@ class Bench:
         if answer.code == 0:
             return Detection.HARMLESS, answer.err
         error = answer.err.partition("Error: ")[2]
-        is_clear = disk_use.target in error and "Make room" in error and ".partial" not in error
+        is_clear = disk_use.target in error and "Free space" in error and ".partial" not in error
         return Detection.TOLD if answer.code and is_clear else Detection.UNCLEAR, answer.err
 
 

@@ -11,14 +11,14 @@ from torch import Tensor
 from featcache.anchors.interface import Anchors, Fetched
 from featcache.cache.reader import Cache
 from featcache.device.runtime import upload
-from featcache.device.transfer import Placement, ReadOnDevice
+from featcache.device.transfer import ReadOnDevice, TablePlacement
 from featcache.stores.table import Rows
 from featcache.views.parameters import Seeds
 
 
 class CachedAnchors:
     def __init__(
-        self, cache: Cache, device: torch.device, placement: Placement | None = None
+        self, cache: Cache, device: torch.device, placement: TablePlacement | None = None
     ) -> None:
         cache.require_views()
         self.shapes = cache.manifest.shapes
@@ -27,7 +27,7 @@ class CachedAnchors:
 
         def of_all_views(name: str, read: Callable[[Rows, Rows], NDArray[Any]]) -> ReadOnDevice:
             """One table, with view k of row r at K r + k."""
-            return (placement or Placement(device)).table(
+            return (placement or TablePlacement(device)).table(
                 name, lambda places: read(*np.divmod(places, len(cache.views))), cache.views.size
             )
 

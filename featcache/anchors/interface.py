@@ -27,7 +27,10 @@ class Anchors:
         are layers, they are the last ones.
         """
         first = len(self.taps) - len(maps)
-        return [self._squared_difference(layer, one) for layer, one in enumerate(maps, first)]
+        return [
+            self._squared_difference(layer, feature_map)
+            for layer, feature_map in enumerate(maps, first)
+        ]
 
     def _squared_difference(self, layer: int, maps: Tensor) -> Tensor:
         frozen = self.taps[layer]

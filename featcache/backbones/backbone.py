@@ -82,7 +82,7 @@ class Backbone(nn.Module):
         images = ((images - self.mean) / self.deviation).contiguous(
             memory_format=torch.channels_last
         )
-        convolutions = [one for alike in self._alike for one in alike] if folded else []
+        convolutions = [conv for alike in self._alike for conv in alike] if folded else []
         for convolution, weights in zip(convolutions, folded or [], strict=True):
             convolution.folded = weights
         try:

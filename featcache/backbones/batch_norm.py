@@ -49,7 +49,7 @@ def alike_convolutions(network: nn.Module) -> list[list[FoldedConvolution]]:
         if isinstance(module, FoldedConvolution):
             # Folded with a tuned one, a frozen convolution would get a backward pass too.
             (norm,) = module.norm
-            is_tuned = tuple(one.requires_grad for one in (module.weight, *norm.parameters()))
+            is_tuned = tuple(tensor.requires_grad for tensor in (module.weight, *norm.parameters()))
             groups[module.weight.shape[1:], norm.eps, is_tuned].append(module)
     return list(groups.values())
 

@@ -25,8 +25,8 @@ def layer_names(network: nn.Module) -> tuple[str, ...]:
 
 def patch_size(network: nn.Module) -> int:
     """The side of the patches that a network's first convolution tiles its input with, or 1."""
-    first = next((one for one in network.modules() if isinstance(one, nn.Conv2d)), None)
-    is_padded = any(getattr(one, "dynamic_img_pad", False) for one in network.modules())
+    first = next((module for module in network.modules() if isinstance(module, nn.Conv2d)), None)
+    is_padded = any(getattr(module, "dynamic_img_pad", False) for module in network.modules())
     if first is None or is_padded or first.kernel_size != first.stride or first.padding != (0, 0):
         return 1
     return first.stride[0]

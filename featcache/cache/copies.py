@@ -6,22 +6,117 @@ from half of one, and the same command knows its own work and resumes it.
 
 import dataclasses
 import io
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import dataclass
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
+from typing import Protocol
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
 
 from featcache.cache.format.layout import MANIFEST, is_scratch
-from featcache.cache.format.manifest import Entry, Manifest, encode_manifest, parse_manifest
-from featcache.cache.places import Place, place_at
+from featcache.cache.format.manifest import Manifest, ManifestEntry, encode_manifest, parse_manifest
 from featcache.device.prefetch import prefetched
-from featcache.errors import CacheError
+from featcache.durable import discard_partials, write_whole
+from featcache.errors import CacheError, busy
+from featcache.locks import locked
 from featcache.progress import track
 
 _FILES_AT_ONCE = 4
 
 
+class CopyEndpoint(Protocol):
+    """A folder on this machine, or a URL that fsspec can reach."""
+
+    def names(self) -> list[str]:
+        """What lies directly in it."""
+
+    def read(self, name: str) -> bytes | None:
+        """None for a file that is not there."""
+
+    def write(self, name: str, content: bytes) -> None: ...
+
+    def writing(self) -> AbstractContextManager[None]:
+        """Keeps other writers out, where the place can."""
+
+
+def endpoint_at(address: str) -> CopyEndpoint:
+    if "://" not in address:
+        return LocalEndpoint(Path(address).expanduser())
+    with _explained(address):
+        system, root = fsspec.url_to_fs(address, skip_instance_cache=True)
+    if isinstance(system, LocalFileSystem):
+        return LocalEndpoint(Path(root))
+    return RemoteEndpoint(address, system, root.rstrip("/"))
+
+
+class LocalEndpoint:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def names(self) -> list[str]:
+        return [path.name for path in self._path.iterdir()] if self._path.exists() else []
+
+    def read(self, name: str) -> bytes | None:
+        path = self._path / name
+        return path.read_bytes() if path.is_file() else None
+
+    def write(self, name: str, content: bytes) -> None:
+        write_whole(self._path / name, content, tidy=False)  # `writing` has tidied
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        with locked(self._path, busy(self._path)):
+            discard_partials(self._path)
+            yield
+
+
+class RemoteEndpoint:
+    def __init__(self, address: str, system: fsspec.AbstractFileSystem, root: str) -> None:
+        self._address = address
+        self._system = system
+        self._root = root
+
+    def names(self) -> list[str]:
+        with _explained(self._address):
+            # Making a folder in a bucket that was misspelt would make the bucket.
+            if (bucket := self._root.partition("/")[0]) and not self._system.exists(bucket):
+                raise FileNotFoundError(f"there is no {bucket}, or it is closed to you")
+            if not self._system.exists(self._root):
+                return []
+            found = self._system.ls(self._root, detail=False)
+        if self._root in found:
+            return [self._root.rpartition("/")[2]]  # a file, which lists itself
+        return [name for path in found if (name := path.removeprefix(self._root).strip("/"))]
+
+    def read(self, name: str) -> bytes | None:
+        with _explained(self._address):
+            try:
+                return bytes(self._system.cat_file(f"{self._root}/{name}"))
+            except FileNotFoundError:
+                return None
+
+    def write(self, name: str, content: bytes) -> None:
+        path = f"{self._root}/{name}"
+        with _explained(self._address):
+            self._system.makedirs(path.rpartition("/")[0], exist_ok=True)
+            self._system.pipe_file(path, content)
+
+    def writing(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+
+@contextmanager
+def _explained(address: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # each storage service's client raises its own kinds
+        raise CacheError(f"Cannot use {address}: {error}") from error
+
+
 @dataclass(frozen=True)
-class Copy:
+class CopyResult:
     source: str
     path: str
     bytes: int
@@ -29,16 +124,16 @@ class Copy:
     files_reused: int
 
 
-def copy_cache(source: str, destination: str) -> Copy:
+def copy_cache(source: str, destination: str) -> CopyResult:
     """Each is a cache's own folder or URL. The destination is new, empty, or this same cache."""
-    origin, target = place_at(source), place_at(destination)
+    origin, target = endpoint_at(source), endpoint_at(destination)
     manifest = _manifest_at(origin, source)
     if manifest is None:
         raise CacheError(f"{source} is no cache: it has no intact {MANIFEST}.")
     if not manifest.finished:
         raise CacheError(f"The cache {source} is unfinished. Finish its build or copy first.")
 
-    def bring(entry: Entry) -> bool:
+    def bring(entry: ManifestEntry) -> bool:
         if _is_intact(target.read(entry.name), entry):
             return False
         content = origin.read(entry.name)
@@ -62,11 +157,11 @@ def copy_cache(source: str, destination: str) -> Copy:
                 advance(entry.record.bytes)
         if not is_listed:
             _write_checked(target, destination, MANIFEST, encode_manifest(manifest))
-    return Copy(source, destination, manifest.size, copied, len(entries) - copied)
+    return CopyResult(source, destination, manifest.size, copied, len(entries) - copied)
 
 
 def _refuse_unless_free(
-    target: Place, destination: str, manifest: Manifest, source: str
+    target: CopyEndpoint, destination: str, manifest: Manifest, source: str
 ) -> Manifest | None:
     """The manifest of an earlier copy, if that is what the destination holds."""
     if all(map(is_scratch, target.names())):
@@ -85,15 +180,15 @@ def _refuse_unless_free(
     return found
 
 
-def _manifest_at(place: Place, address: str) -> Manifest | None:
+def _manifest_at(place: CopyEndpoint, address: str) -> Manifest | None:
     return parse_manifest(place.read(MANIFEST) or b"", address)
 
 
-def _is_intact(content: bytes | None, entry: Entry) -> bool:
+def _is_intact(content: bytes | None, entry: ManifestEntry) -> bool:
     return content is not None and entry.matches(io.BytesIO(content))
 
 
-def _write_checked(target: Place, destination: str, name: str, content: bytes) -> None:
+def _write_checked(target: CopyEndpoint, destination: str, name: str, content: bytes) -> None:
     target.write(name, content)
     if target.read(name) != content:
         raise CacheError(f"{name} did not arrive whole at {destination}. Copy the cache again.")

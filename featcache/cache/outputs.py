@@ -28,7 +28,7 @@ def frozen_outputs(
         return Outputs(embedding.new_empty(len(views), 0, 1).half(), embedding.half())
     seeds = upload(views["sketch_seed"].astype(np.int64), canvases.device)
     sketches = torch.cat(
-        [sketch(one, seeds, layer, probes) for layer, one in enumerate(maps)], dim=1
+        [sketch(feature_map, seeds, layer, probes) for layer, feature_map in enumerate(maps)], dim=1
     )
     return Outputs(sketches.half(), embedding.half())
 

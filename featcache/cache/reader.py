@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from featcache.cache.format import identity as names
 from featcache.cache.format.index_file import decode_index, decode_views
 from featcache.cache.format.layout import INDEX, VIEWS
-from featcache.cache.format.manifest import Entry, Manifest, file_record, read_manifest
+from featcache.cache.format.manifest import Manifest, ManifestEntry, file_record, read_manifest
 from featcache.datasets.index import Index
 from featcache.errors import CacheError, damaged
 from featcache.progress import Advance
@@ -111,7 +111,7 @@ class Cache:
             self.table(table_name(view)).read_into(rows[places], [values[at] for at in places])
         return values
 
-    def _holds(self, entry: Entry) -> bool:
+    def _holds(self, entry: ManifestEntry) -> bool:
         try:
             with (self.path / entry.name).open("rb") as file:
                 return entry.matches(file)

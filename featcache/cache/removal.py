@@ -11,14 +11,14 @@ from featcache.locks import LOCK, locked
 
 
 @dataclass(frozen=True)
-class Removal:
+class RemovalResult:
     path: Path
     bytes_freed: int
     bytes_shared: int  # of shards that stay on the disk, as other caches link to them
     kept: list[str]  # files that were not the cache's
 
 
-def remove_cache(folder: Path) -> Removal:
+def remove_cache(folder: Path) -> RemovalResult:
     """Remove a cache that nothing is writing, be it intact, unfinished or damaged."""
     if not has_layout(folder):
         read_manifest(folder)  # refuses what is no cache
@@ -43,4 +43,4 @@ def remove_cache(folder: Path) -> Removal:
     kept = [
         str(path.relative_to(folder)) for path in sorted(folder.rglob("*")) if not path.is_dir()
     ]
-    return Removal(folder, freed, shared, kept)
+    return RemovalResult(folder, freed, shared, kept)

@@ -111,7 +111,7 @@ def select_cache(
         )
     if request.backbone and not request.weights:
         # A bare name means the published weights, if any cache has them.
-        fitting = [one for one in fitting if not one.manifest.origin.weights_file] or fitting
+        fitting = [cache for cache in fitting if not cache.manifest.origin.weights_file] or fitting
     if len({_kind(cache, request) for cache in fitting}) > 1:
         raise SeveralCachesError(
             f"Several caches fit this run:\n{first_few([_line(cache) for cache in fitting])}\n"

@@ -1,4 +1,4 @@
-"""The files under a folder: each is an image, known litter, or left out for a stated reason."""
+"""The files under a folder: each is an image, a junk file, or left out for a stated reason."""
 
 import os
 import re
@@ -30,7 +30,7 @@ _SYSTEM_FOLDERS = frozenset(
 )
 
 
-def is_litter(name: str) -> bool:
+def is_junk(name: str) -> bool:
     return name.startswith(".") or name.lower() in _SYSTEM_FOLDERS
 
 
@@ -38,12 +38,12 @@ def subfolders(folder: Path) -> list[Path]:
     if not folder.is_dir():
         return []
     with os.scandir(folder) as entries:
-        names = [entry.name for entry in entries if not is_litter(entry.name) and entry.is_dir()]
+        names = [entry.name for entry in entries if not is_junk(entry.name) and entry.is_dir()]
     return [folder / name for name in sorted(names)]
 
 
 @dataclass
-class Tree:
+class FileTree:
     """What a walk met. Paths are relative to its root, with forward slashes."""
 
     images: dict[tuple[str, ...], list[str]] = field(default_factory=dict)  # by folder
@@ -67,13 +67,13 @@ def has_image_suffix(name: str) -> bool:
     return name.lower().endswith(IMAGE_SUFFIXES)
 
 
-def walk(root: Path) -> Tree:
-    tree = Tree()
+def walk(root: Path) -> FileTree:
+    tree = FileTree()
     _visit(root, (), frozenset(), tree)
     return tree
 
 
-def _visit(folder: Path, parts: tuple[str, ...], above: frozenset[Path], tree: Tree) -> None:
+def _visit(folder: Path, parts: tuple[str, ...], above: frozenset[Path], tree: FileTree) -> None:
     target = folder.resolve()
     if target in above:  # a link back up would never end
         return
@@ -81,7 +81,7 @@ def _visit(folder: Path, parts: tuple[str, ...], above: frozenset[Path], tree: T
     prefix = "".join(f"{part}/" for part in parts)
     try:
         with os.scandir(folder) as scan:
-            entries = [entry for entry in scan if not is_litter(entry.name)]
+            entries = [entry for entry in scan if not is_junk(entry.name)]
     except OSError as error:
         raise DatasetError(f"Cannot list {explained(error, folder)}") from error
     for entry in entries:

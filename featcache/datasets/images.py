@@ -9,6 +9,7 @@ import io
 import logging
 import os
 import stat
+import struct
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -18,12 +19,12 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, PngImagePlugin
+from PIL import ExifTags, Image, PngImagePlugin, TiffImagePlugin
 
-from featcache.datasets.formats import open_image
 from featcache.datasets.index import Decoding
 from featcache.datasets.levels import Levels
 from featcache.errors import DatasetError, one_line
+from featcache.text import counted
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +47,28 @@ _TURNS = {
 }
 _SIDEWAYS = {5, 6, 7, 8}
 
+MAX_PIXELS = 250_000_000  # phones make up to 200 million
+
+Image.init()
+# Only formats that Pillow decodes itself: it would hand PostScript to another program.
+_FORMATS = tuple(
+    name
+    for name in ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF", "JPEG2000")
+    if name in Image.OPEN
+)
+_UNKNOWN_BANDS = ("unknown pixel mode", "Invalid value for samples per pixel")  # Pillow's words
+_CONVERT = "convert it to JPEG or PNG"
+_OTHER_FILES = {
+    (b"version https://git-lfs",): "a Git LFS pointer, not the image; run `git lfs pull`",
+    (b"/annex/objects/",): "a git-annex pointer, not the image; run `git annex get`",
+    (b"<!doctype html", b"<html"): "a web page, not an image; download it again",
+    (b"<svg",): f"an SVG drawing; {_CONVERT}",
+    (b"%pdf-",): f"a PDF document; {_CONVERT}",
+    (b"ftyphei", b"ftypmif1"): f"a HEIC image; {_CONVERT}",
+    (b"ftypcrx",): f"a camera's raw file; {_CONVERT}",
+    (b"\0\0\0\0dicm",): f"a DICOM file; {_CONVERT}",
+}
+
 
 class UnreadableImageError(DatasetError):
     def __init__(self, path: Path, reason: str) -> None:
@@ -56,7 +79,7 @@ class UnreadableImageError(DatasetError):
         return one_line(f"Cannot read {self.path}: {self.reason}.")
 
 
-class Deep(NamedTuple):
+class DeepBand(NamedTuple):
     """One band of over 8 bits, as the file has it."""
 
     values: NDArray[np.float32]
@@ -69,7 +92,7 @@ class Picture(NamedTuple):
     height: int
     cut_short: bool
     has_large_metadata: bool = False  # past Pillow's usual limits
-    deep: Deep | None = None
+    deep: DeepBand | None = None
 
     def levels(self) -> Levels:
         if self.deep:
@@ -182,6 +205,54 @@ def decode(file: BinaryIO, decoding: Decoding, *, at_least: int) -> Picture:
     return picture._replace(image=image, width=width, height=height, deep=deep)
 
 
+def _open_image(file: BinaryIO) -> Image.Image:
+    """Read the header alone. `Image.open` would apply a limit that the whole process shares, and
+    hide why a format's reader gave up."""
+    file.seek(0)
+    head = file.read(512)
+    if (name := _format_of(head)) is None:
+        raise ValueError(_what_else(head))
+    file.seek(0)
+    try:
+        image = Image.OPEN[name][0](file, "")
+    except (SyntaxError, IndexError, TypeError, struct.error) as error:
+        bands = _tiff_bands(file) if str(error) in _UNKNOWN_BANDS else None
+        raise ValueError(bands or f"its {name} header cannot be read ({error})") from error
+    if image.width * image.height > MAX_PIXELS:
+        raise Image.DecompressionBombError(f"it is past the limit of {MAX_PIXELS:,} pixels")
+    return image
+
+
+def _format_of(head: bytes) -> str | None:
+    for name in _FORMATS:
+        accepts = Image.OPEN[name][1]
+        with suppress(IndexError, struct.error):  # a file of a few bytes
+            if accepts and (answer := accepts(head[:16])) and not isinstance(answer, str):
+                return name
+    return None
+
+
+def _what_else(head: bytes) -> str:
+    found = (what for marks, what in _OTHER_FILES.items() if any(m in head.lower() for m in marks))
+    return f"it is {next(found, 'not an image in a known format')}"
+
+
+def _tiff_bands(file: BinaryIO) -> str:
+    file.seek(0)
+    header = file.read(16)
+    is_big = b"+" in header[2:4]
+    tags = TiffImagePlugin.ImageFileDirectory_v2(header if is_big else header[:8])
+    file.seek(tags.next or 0)
+    tags.load(file)
+    bands = tags.get(TiffImagePlugin.SAMPLESPERPIXEL, 1)
+    bits = tags.get(TiffImagePlugin.BITSPERSAMPLE, (1,))[0]
+    kind = "floats" if 3 in tags.get(TiffImagePlugin.SAMPLEFORMAT, ()) else "integers"
+    return (
+        f"it is a TIFF with {counted(bands, 'band')} of {bits}-bit {kind}, which Pillow "
+        "does not decode; save it as 8-bit RGB, or as one band of 16-bit integers or 32-bit floats"
+    )
+
+
 def _with_large_metadata(file: BinaryIO, read: Callable[[BinaryIO], Picture]) -> Picture:
     """Pillow refuses a sound PNG whose colour profile or text is over a megabyte."""
     try:
@@ -214,12 +285,12 @@ def _is_past_png_limits(error: Exception) -> bool:
 
 
 def _header(file: BinaryIO) -> Picture:
-    image = open_image(file)
+    image = _open_image(file)
     return Picture(image, *image.size, cut_short=False)
 
 
 def _load(file: BinaryIO, at_least: int) -> Picture:
-    image = open_image(file)
+    image = _open_image(file)
     size = image.size
     if image.format not in _JPEG_FORMATS:
         image.load()
@@ -231,7 +302,7 @@ def _load(file: BinaryIO, at_least: int) -> Picture:
         # Given its end marker, the decoder fills in the rest. Pillow's own switch for this is
         # shared by all threads, and would hide the damage from the index.
         file.seek(0)
-        image = open_image(io.BytesIO(file.read() + _JPEG_END))
+        image = _open_image(io.BytesIO(file.read() + _JPEG_END))
         image.draft(None, (at_least, at_least))
         image.load()
         return Picture(image, *size, cut_short=True)
@@ -249,13 +320,15 @@ def _is_deep(image: Image.Image) -> bool:
     return image.mode.startswith(("I", "F"))
 
 
-def _deep(image: Image.Image) -> Deep:
+def _deep(image: Image.Image) -> DeepBand:
     values = np.nan_to_num(np.asarray(image, np.float32), posinf=0, neginf=0)
     low, high = float(values.min()), float(values.max())
-    return Deep(values, Levels("float" if image.mode == "F" else "integer", low, high, low == high))
+    return DeepBand(
+        values, Levels("float" if image.mode == "F" else "integer", low, high, low == high)
+    )
 
 
-def _eight_bit(deep: Deep, decoding: Decoding, transparent: int | None) -> Image.Image:
+def _eight_bit(deep: DeepBand, decoding: Decoding, transparent: int | None) -> Image.Image:
     values, white = deep.values, deep.levels.white(decoding)
     if transparent is not None:
         values = np.where(values == transparent, white, values)

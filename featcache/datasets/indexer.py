@@ -70,8 +70,8 @@ def index_dataset(
 
 def flawed(levels: Mapping[str, Levels], decoding: Decoding) -> dict[Flaw, list[str]]:
     paths = defaultdict(list)
-    for path, one in levels.items():
-        if flaw := one.flaw(decoding):
+    for path, image_levels in levels.items():
+        if flaw := image_levels.flaw(decoding):
             paths[flaw].append(path)
     return dict(paths)
 

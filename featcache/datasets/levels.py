@@ -58,7 +58,7 @@ class Levels(NamedTuple):
 
 def fitted_decoding(decoding: Decoding, levels: Iterable[Levels]) -> Decoding:
     """One white for a whole dataset, so that a darker image stays the darker one."""
-    peak = max((one.high for one in levels if one.kind == "integer"), default=None)
+    peak = max((image.high for image in levels if image.kind == "integer"), default=None)
     if decoding == "plain" or peak is None:
         return decoding
     return next((name for name, white in _WHITES.items() if peak <= white), "viewer")

@@ -12,7 +12,7 @@ from featcache.datasets.catalogue import CATALOGUE
 from featcache.datasets.editions import recognise, usual_domain_name
 from featcache.datasets.folders import left_out_warnings
 from featcache.datasets.index import PARTS, Listing
-from featcache.datasets.layouts.found import Found
+from featcache.datasets.layouts.found import FoundImages
 from featcache.errors import DatasetError
 from featcache.text import some
 
@@ -26,7 +26,7 @@ class Use(Enum):
     SCORE = auto()
 
 
-def tabulate(source: Path, found: Found, use: Use) -> tuple[Listing, list[str]]:
+def tabulate(source: Path, found: FoundImages, use: Use) -> tuple[Listing, list[str]]:
     """The listing, under its source's own name, and what a user should be warned of."""
     warnings = [*left_out_warnings(found.left_out), *found.warnings]
     cells = {(row.domain, row.label) for row in found.rows}

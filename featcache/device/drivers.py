@@ -55,7 +55,7 @@ def _remedy(card: Card) -> str:
     }
     if not fitting:
         return "No build of torch that dccl knows has kernels for it."
-    build = next((one for one in fitting if fitting[one] <= card.driver), list(fitting)[-1])
+    build = next((name for name in fitting if fitting[name] <= card.driver), list(fitting)[-1])
     if card.driver < fitting[build]:
         return f"Install driver {fitting[build]} or later, and the {build} build of torch."
     if build == f"cu{torch.version.cuda}".replace(".", ""):

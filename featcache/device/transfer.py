@@ -26,25 +26,25 @@ _SHARE_OF_FREE_MEMORY = 0.25
 _ROWS_AT_ONCE = 64
 
 
-class Placement:
-    """Keeps whole tables on the device, first come first served, until `room` bytes are used."""
+class TablePlacement:
+    """Keeps whole tables on the device, first come first served, up to `budget` bytes."""
 
-    def __init__(self, device: torch.device, room: float = 0, threads: int = 1) -> None:
+    def __init__(self, device: torch.device, budget: float = 0, threads: int = 1) -> None:
         self.device = device
-        self._room = room
+        self._budget = budget
         self._threads = threads
 
     @classmethod
-    def choose(cls, device: torch.device, resident: bool | None, threads: int) -> "Placement":
+    def choose(cls, device: torch.device, resident: bool | None, threads: int) -> "TablePlacement":
         if resident is None and device.type == "cuda":
             return cls(device, _SHARE_OF_FREE_MEMORY * torch.cuda.mem_get_info(device)[0], threads)
         return cls(device, math.inf if resident else 0, threads)
 
     def table(self, name: str, read: ReadOnHost, count: int) -> ReadOnDevice:
-        if self._room:
+        if self._budget:
             first = torch.from_numpy(read(np.arange(1)))
-            if count * first.nbytes <= self._room:
-                self._room -= count * first.nbytes
+            if count * first.nbytes <= self._budget:
+                self._budget -= count * first.nbytes
                 whole = first.new_empty((count, *first.shape[1:]), device=self.device)
                 self._fill(whole, name, read)
                 return lambda rows: whole[upload(rows.astype(np.int64), self.device)]

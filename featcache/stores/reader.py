@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from featcache.errors import CacheError, damaged
 from featcache.stores.shards import ShardRecord, inspect_shard, read_trailer, row_checksums
-from featcache.stores.table import Rows, Store, Table
+from featcache.stores.table import Rows, Store, TableSpec
 
 
 class TableReader:
@@ -22,7 +22,7 @@ class TableReader:
         self,
         folder: Path,
         store: Store,
-        table: Table,
+        table: TableSpec,
         records: Mapping[int, ShardRecord],
         build_command: str,
     ) -> None:

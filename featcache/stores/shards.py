@@ -17,7 +17,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from featcache.durable import replacing
-from featcache.stores.table import Store, Table
+from featcache.stores.table import Store, TableSpec
 
 _SEAL_BYTES = 16
 _ROW_CHECKSUM = np.dtype("<u8")
@@ -34,7 +34,7 @@ class ShardRecord:
 
 
 def write_shard(
-    folder: Path, store: Store, table: Table, shard: int, values: NDArray[Any]
+    folder: Path, store: Store, table: TableSpec, shard: int, values: NDArray[Any]
 ) -> ShardRecord:
     span = table.span(shard)
     if values.shape != (len(span), *table.row_shape) or values.dtype != table.dtype:
@@ -51,7 +51,7 @@ def write_shard(
         return ShardRecord(len(span), file.tell(), seal.hexdigest())
 
 
-def inspect_shard(path: Path, table: Table, shard: int) -> ShardRecord | None:
+def inspect_shard(path: Path, table: TableSpec, shard: int) -> ShardRecord | None:
     """Read a whole file; its record if it is that shard of that table, else None."""
     try:
         with path.open("rb") as file:
@@ -60,7 +60,7 @@ def inspect_shard(path: Path, table: Table, shard: int) -> ShardRecord | None:
         return None
 
 
-def inspect_content(file: BinaryIO, table: Table, shard: int) -> ShardRecord | None:
+def inspect_content(file: BinaryIO, table: TableSpec, shard: int) -> ShardRecord | None:
     seal = _new_seal(table, shard)
     size = file.seek(0, os.SEEK_END)
     file.seek(0)
@@ -78,12 +78,12 @@ def read_trailer(path: Path, rows: int) -> tuple[NDArray[np.uint64], str]:
     return np.frombuffer(trailer, _ROW_CHECKSUM, rows), trailer[-_SEAL_BYTES:].hex()
 
 
-def row_checksums(table: Table, rows: list[int], values: Iterable[Any]) -> list[int]:
+def row_checksums(table: TableSpec, rows: list[int], values: Iterable[Any]) -> list[int]:
     base = int(table.key[:15], 16)
     return [
         xxhash.xxh3_64_intdigest(value, base + row) for row, value in zip(rows, values, strict=True)
     ]
 
 
-def _new_seal(table: Table, shard: int) -> xxhash.xxh3_128:
+def _new_seal(table: TableSpec, shard: int) -> xxhash.xxh3_128:
     return xxhash.xxh3_128(f"{table.key}/{shard}/".encode())

@@ -12,7 +12,7 @@ Rows = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
-class Table:
+class TableSpec:
     """One row for each image. Two tables with one `key` hold the same values."""
 
     name: str
@@ -40,17 +40,17 @@ class Store(Protocol):
     file_pattern: str
     """Matches what follows `tables/<table name>` in the path of each of its files."""
 
-    def shard_name(self, table: Table, shard: int) -> str:
+    def shard_name(self, table: TableSpec, shard: int) -> str:
         """The shard's path within a cache."""
 
-    def encode(self, table: Table, values: NDArray[Any]) -> bytes:
+    def encode(self, table: TableSpec, values: NDArray[Any]) -> bytes:
         """A shard file that holds each row's own bytes, and stays valid with more after it."""
 
-    def header_name(self, table: Table) -> str:
+    def header_name(self, table: TableSpec) -> str:
         """The path of the file by which the format's own library opens the whole table."""
 
-    def header(self, table: Table) -> bytes:
+    def header(self, table: TableSpec) -> bytes:
         """That file."""
 
-    def row_offsets(self, path: Path, table: Table, rows: int) -> NDArray[np.int64]:
+    def row_offsets(self, path: Path, table: TableSpec, rows: int) -> NDArray[np.int64]:
         """The byte at which each row starts, in a shard file of that many rows."""

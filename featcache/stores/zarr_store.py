@@ -8,7 +8,7 @@ import numpy as np
 import tensorstore
 from numpy.typing import NDArray
 
-from featcache.stores.table import Table
+from featcache.stores.table import TableSpec
 
 _CHECKED_BYTES = [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}]
 
@@ -16,10 +16,10 @@ _CHECKED_BYTES = [{"name": "bytes", "configuration": {"endian": "little"}}, {"na
 class ZarrStore:
     file_pattern = r"\.zarr/(zarr\.json|c(\.\d+)+)"
 
-    def shard_name(self, table: Table, shard: int) -> str:
+    def shard_name(self, table: TableSpec, shard: int) -> str:
         return f"{_array_folder(table)}/{_chunk_key(table, shard)}"
 
-    def encode(self, table: Table, values: NDArray[Any]) -> bytes:
+    def encode(self, table: TableSpec, values: NDArray[Any]) -> bytes:
         spec = {
             "driver": "zarr3",
             "kvstore": "memory://",
@@ -30,26 +30,26 @@ class ZarrStore:
         array.write(values).result()
         return bytes(array.kvstore.read(_chunk_key(table, 0)).result().value)
 
-    def header_name(self, table: Table) -> str:
+    def header_name(self, table: TableSpec) -> str:
         return f"{_array_folder(table)}/zarr.json"
 
-    def header(self, table: Table) -> bytes:
+    def header(self, table: TableSpec) -> bytes:
         return json.dumps(_array_metadata(table, table.rows), indent=1).encode()
 
-    def row_offsets(self, path: Path, table: Table, rows: int) -> NDArray[np.int64]:
+    def row_offsets(self, path: Path, table: TableSpec, rows: int) -> NDArray[np.int64]:
         # A shard opens with its index: an offset and a length for each chunk.
         return np.fromfile(path, "<i8", 2 * rows).reshape(rows, 2)[:, 0]
 
 
-def _array_folder(table: Table) -> str:
+def _array_folder(table: TableSpec) -> str:
     return f"tables/{table.name}.zarr"
 
 
-def _chunk_key(table: Table, shard: int) -> str:
+def _chunk_key(table: TableSpec, shard: int) -> str:
     return f"c.{shard}" + ".0" * len(table.row_shape)
 
 
-def _array_metadata(table: Table, rows: int) -> dict[str, Any]:
+def _array_metadata(table: TableSpec, rows: int) -> dict[str, Any]:
     sharding = {
         "chunk_shape": [1, *table.row_shape],
         "codecs": _CHECKED_BYTES,

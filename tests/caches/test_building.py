@@ -74,7 +74,7 @@ def test_a_stopped_build_keeps_its_shards_and_goes_on(dccl, large, large_values,
 def test_a_build_that_runs_out_of_room_says_so_and_goes_on_later(dccl, large, large_values):
     outcome = Started("cache", "build", first=partial(limit_file_size, 300_000), **large).end()
     assert outcome.code == 1
-    assert "no more room" in outcome.err
+    assert "no disk space left" in outcome.err
     assert "Traceback" not in outcome.err
     kept = shard_stamps(the_cache())
     assert kept

@@ -16,7 +16,7 @@ from featcache.cache.build.tasks import ShardTask
 from featcache.cache.format.manifest import read_manifest
 from featcache.errors import CacheError
 from featcache.settings import BuildSettings
-from featcache.stores.table import Table
+from featcache.stores.table import TableSpec
 from featcache.views.parameters import VIEW
 from tests.caches.files import values
 from tests.caches.processes import Started, signal_self_at_shard, wait_until, warm_forkserver
@@ -123,7 +123,7 @@ def test_errors_of_workers_are_short_messages(dccl, cluster, client, large, idle
     with pytest.raises(CacheError, match="file system that all workers share"):
         next(dispatch([dataclasses.replace(idle_task, folder=Path("elsewhere"))], cluster))
 
-    table = Table("pooled", "ab" * 32, 1, (1,), "float16", 1)
+    table = TableSpec("pooled", "ab" * 32, 1, (1,), "float16", 1)
     with pytest.raises(CacheError, match="A worker failed on shard 0: ValueError"):
         next(dispatch([dataclasses.replace(idle_task, missing={"pooled": table})], cluster))
 

@@ -14,12 +14,12 @@ from featcache.errors import CacheError
 from featcache.stores import STORES
 from featcache.stores.reader import TableReader
 from featcache.stores.shards import inspect_shard, write_shard
-from featcache.stores.table import Table
+from featcache.stores.table import TableSpec
 
 pytestmark = pytest.mark.parametrize("format_name", STORES)
 
 tables = st.builds(
-    Table,
+    TableSpec,
     name=st.just("pooled"),
     key=st.binary(min_size=32, max_size=32).map(bytes.hex),
     rows=st.integers(1, 12),
@@ -27,7 +27,7 @@ tables = st.builds(
     dtype=st.sampled_from(["uint8", "float16"]),
     shard_rows=st.integers(1, 6),
 )
-TABLE = Table("pooled", "ab" * 32, 8, (6,), "float16", 4)
+TABLE = TableSpec("pooled", "ab" * 32, 8, (6,), "float16", 4)
 
 
 def any_bits(table, seed):

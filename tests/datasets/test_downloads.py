@@ -105,7 +105,9 @@ def zipped(members):
 
 
 def parquet(rows, **names):
-    features = {column: {"names": labels, "_type": "ClassLabel"} for column, labels in names.items()}
+    features = {
+        column: {"names": labels, "_type": "ClassLabel"} for column, labels in names.items()
+    }
     metadata = {"huggingface": json.dumps({"info": {"features": features}})}
     buffer = io.BytesIO()
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows, metadata=metadata), buffer)

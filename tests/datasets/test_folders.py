@@ -79,11 +79,11 @@ def test_two_cases_within_one_domain_stay_two_classes(tmp_path, caplog):
     assert "'A' and 'a'" in caplog.text
 
 
-def test_litter_at_any_level_changes_nothing(root, caplog):
+def test_junk_files_at_any_level_change_nothing(root, caplog):
     clean = index_dataset(listed(root)).fingerprint
     for level in ("", "field/", "field/cat/"):
         for name in (".DS_Store", "._0.jpg", "Thumbs.db", "desktop.ini", "README.md"):
-            put(root, level + name, b"litter")
+            put(root, level + name, b"junk")
         for name in (".ipynb_checkpoints/0-checkpoint.png", "__MACOSX/cat/0.png", "@eaDir/0.png"):
             put(root, level + name)
     assert index_dataset(listed(root)).fingerprint == clean

@@ -78,7 +78,7 @@ def test_a_failed_write_keeps_the_earlier_file_and_names_the_real_path():
     Path("report.html").write_text("earlier")
     with pytest.raises(OSError, match="No space") as raised, replacing(Path("report.html")) as file:
         write_half(file)
-    assert explained(raised.value).startswith("report.html: No space left on device. Make room")
+    assert explained(raised.value).startswith("report.html: No space left on device. Free space")
     assert (names(), Path("report.html").read_text()) == (["report.html"], "earlier")
 
     with pytest.raises(FileNotFoundError) as raised, placed_whole(Path("out")) as folder:

@@ -12,7 +12,7 @@ from benchmarks.speed.plain import PlainDccl
 from benchmarks.speed.steps import OurStep
 from featcache.backbones.backbone import load_backbone
 from featcache.device.runtime import Runtime
-from featcache.device.transfer import Placement
+from featcache.device.transfer import TablePlacement
 from featcache.stores.reader import TableReader
 from trainer.config.settings import TrainSettings
 from trainer.engine import assembly
@@ -40,7 +40,7 @@ def test_a_resident_run_reads_nothing_after_its_first_step(train, monkeypatch):
 
 def test_tables_stay_on_the_device_only_while_there_is_room():
     values, rows = np.arange(200.0).reshape(100, 2), np.array([99, 0, 64, 0])
-    placement = Placement(CPU.device, room=1.5 * values.nbytes)
+    placement = TablePlacement(CPU.device, budget=1.5 * values.nbytes)
     kept, streamed = (placement.table(name, values.__getitem__, 100) for name in "ab")
     before = values[rows]
     values += 1

@@ -8,7 +8,7 @@ from featcache.anchors.interface import AnchorSource
 from featcache.anchors.live import LiveAnchors
 from featcache.cache.pixels import cache_pixels, source_pixels
 from featcache.datasets.images import canvas_size
-from featcache.device.transfer import Placement, ReadOnDevice
+from featcache.device.transfer import ReadOnDevice, TablePlacement
 from featcache.text import counted
 from featcache.views.renderer import render_table
 from trainer.config.networks import tune_only
@@ -31,7 +31,9 @@ class Inputs:
 
     def __init__(self, spec: RunSpec) -> None:
         machine, side = spec.machine, canvas_size(spec.networks.image_size)
-        placement = Placement.choose(spec.runtime.device, machine.resident, machine.loader_threads)
+        placement = TablePlacement.choose(
+            spec.runtime.device, machine.resident, machine.loader_threads
+        )
         read = cache_pixels(spec.cache) if spec.cache else source_pixels(spec.index, side)
         self.pixels: ReadOnDevice = placement.table("pixels", read, len(spec.index))
         self.anchors: AnchorSource | None = None

@@ -8,7 +8,7 @@ import threading
 from pathlib import Path
 
 from featcache.device.allocator import keep_freed_memory
-from featcache.errors import DcclError, explained, lack_of_room
+from featcache.errors import DcclError, explained, out_of_disk_space
 from featcache.progress import logged, shown_by
 from featcache.settings import BuildSettings
 from trainer.config.settings import TrainSettings
@@ -31,7 +31,7 @@ def main(job: Job) -> int:
         return _work_and_record(job)
     except Exception as error:
         log.error(explained(error))
-        return DISK_FULL_CODE if lack_of_room(error) else 1
+        return DISK_FULL_CODE if out_of_disk_space(error) else 1
 
 
 def _work_and_record(job: Job) -> int:
@@ -42,7 +42,7 @@ def _work_and_record(job: Job) -> int:
         log.info(error)
         return os.EX_TEMPFAIL if isinstance(error, RunBusyError) else error.exit_code
     except Exception as error:
-        if lack_of_room(error):
+        if out_of_disk_space(error):
             raise
         is_expected = isinstance(error, DcclError | OSError)
         cause = explained(error) if is_expected else f"{type(error).__name__}: {error}"

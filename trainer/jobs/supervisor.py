@@ -14,7 +14,7 @@ from typing import IO, NoReturn
 
 from distributed import Reschedule, Status, get_worker, secede
 
-from featcache.errors import DcclError, explained, lack_of_room
+from featcache.errors import DcclError, explained, out_of_disk_space
 from featcache.locks import holding
 from trainer.jobs.disk_space import DISK_FULL_CODE, disk_full_message, wait_for_space
 from trainer.jobs.job import Job, JobState
@@ -35,7 +35,7 @@ def run_job(path: str, _build: None = None) -> None:
             _run_to_an_outcome(job)
             break
         except OSError as error:
-            if not (lack_of_room(error) and _can_wait(job)):
+            if not (out_of_disk_space(error) and _can_wait(job)):
                 _announce(job, f"is given up. {explained(error)}")
                 raise
         _announce(job, f"waits for room, and then goes on by itself. {disk_full_message(job)}")
@@ -53,10 +53,11 @@ def _run_to_an_outcome(job: Job) -> None:
         if _has_its_cache(job):
             _run_alone(job)
     except (DcclError, OSError) as error:
-        if not job.path.is_dir() or (lack_of_room(error) and _can_wait(job)):
+        if not job.path.is_dir() or (out_of_disk_space(error) and _can_wait(job)):
             raise
         job.end(
-            JobState.FAILED, disk_full_message(job) if lack_of_room(error) else explained(error)
+            JobState.FAILED,
+            disk_full_message(job) if out_of_disk_space(error) else explained(error),
         )
     outcome = job.outcome()
     if outcome and outcome.state == JobState.FAILED:

@@ -7,13 +7,13 @@ import typing
 from typing import Any, Literal, NamedTuple
 
 from featcache.errors import SettingsError
-from featcache.settings import Rule, checked
+from featcache.settings import SettingRule, checked
 
 
 class Option(NamedTuple):
     kind: type
     default: Any
-    rule: Rule
+    rule: SettingRule
 
     def checked(self, value: Any, name: str) -> Any:
         if value is None and self.default is None:
@@ -47,7 +47,7 @@ def options_of(config: type) -> dict[str, Option]:
 def _option(field: dataclasses.Field[Any], hint: Any) -> Option | None:
     if field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING:
         raise SettingsError(f"The option {field.name} needs a default.")
-    rule = field.metadata.get("rule", Rule(""))
+    rule = field.metadata.get("rule", SettingRule(""))
     default = field.metadata.get("default", field.default)
     if default is None and typing.get_origin(hint) in (types.UnionType, typing.Union):
         hint = next(kind for kind in typing.get_args(hint) if kind is not types.NoneType)

@@ -17,7 +17,7 @@ from featcache.datasets.index import Index
 from featcache.datasets.indexer import index_dataset
 from featcache.datasets.listings import Use
 from featcache.datasets.sources import find_dataset, list_dataset
-from featcache.device.transfer import Placement, ReadOnDevice
+from featcache.device.transfer import ReadOnDevice, TablePlacement
 from featcache.errors import CacheError, DatasetError, SettingsError
 from featcache.stores.table import Rows
 from trainer.data.splits import Split, named_domain, recorded_split
@@ -96,7 +96,9 @@ def images_for(model: Model, settings: UseSettings) -> Images:
     else:
         index, read = _own_cache(model) or _own_files(model, settings)
     split = _split(model, index) if index.fingerprint == model.record.get("images_hash") else None
-    return Images(index, Placement(model.runtime.device).table("pixels", read, len(index)), split)
+    return Images(
+        index, TablePlacement(model.runtime.device).table("pixels", read, len(index)), split
+    )
 
 
 def rows_to_score(

@@ -68,8 +68,8 @@ def build_cache(settings: BuildSettings) -> BuildResult:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
         raise CacheError(
-            f"There is no more room for {plan.folder}: {error.strerror}. The finished shards are "
-            f"kept: make room and run the same command again, or use {_TO_SHRINK}."
+            f"There is no disk space left for {plan.folder}: {error.strerror}. The finished "
+            f"shards are kept: free space and run the same command again, or use {_TO_SHRINK}."
         ) from error
 
 

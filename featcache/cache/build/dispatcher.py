@@ -12,13 +12,13 @@ from distributed import Client, Future, KilledWorker
 from distributed.comm.core import CommClosedError
 from distributed.utils import silence_logging_cmgr
 
-from featcache.cache.build.tasks import Finished, ShardTask, Written, run_task
+from featcache.cache.build.tasks import Finished, ShardTask, TaskResult, run_task
 from featcache.cluster import cluster_client
 from featcache.errors import CacheError, DcclError
 from featcache.progress import Advance
 from featcache.settings import BuildSettings
 
-Outcome = Written | DcclError | OSError
+Outcome = TaskResult | DcclError | OSError
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +83,7 @@ def _attempt(task: ShardTask) -> Outcome:
         return error
 
 
-def _written(task: ShardTask, future: "Future[Outcome]") -> Written:
+def _written(task: ShardTask, future: "Future[Outcome]") -> TaskResult:
     try:
         outcome = future.result()
     except CancelledError:

@@ -26,7 +26,7 @@ from featcache.errors import CacheError
 from featcache.stores import STORES
 from featcache.stores.reader import TableReader
 from featcache.stores.shards import ShardRecord
-from featcache.stores.table import Rows, Table
+from featcache.stores.table import Rows, TableSpec
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class RowSource:
 
     folder: Path
     format: str
-    table: Table
+    table: TableSpec
     records: dict[int, ShardRecord]
     rows: Rows
     places: Rows

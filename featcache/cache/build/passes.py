@@ -27,7 +27,7 @@ _gpu_thread = ThreadPoolExecutor(1, thread_name_prefix="gpu")
 
 
 @dataclass(frozen=True)
-class Passes:
+class PassRunner:
     identity: Identity
     weights_file: Path | None
     runtime: Runtime

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from featcache.cache.build.growth import RowSource
-from featcache.cache.build.passes import Passes
+from featcache.cache.build.passes import PassRunner
 from featcache.cache.format import identity as names
 from featcache.cache.format.identity import Identity
 from featcache.cache.format.layout import MANIFEST
@@ -26,19 +26,23 @@ from featcache.progress import Advance
 from featcache.stores import STORES
 from featcache.stores.reader import TableReader
 from featcache.stores.shards import ShardRecord, inspect_shard, write_shard
-from featcache.stores.table import Rows, Table
+from featcache.stores.table import Rows, TableSpec
 from featcache.views.parameters import Views, plain_views
 
 # Where most rows are copied, the few others of so many views share their batches.
 _VIEWS_TOGETHER = 4
 
 
-class Pass(NamedTuple):
+class ViewPass(NamedTuple):
     """A view of each image, and the names of its two tables."""
 
     views: Views
     sketches: str
     embeddings: str
+
+    @property
+    def tables(self) -> tuple[str, str]:
+        return self.sketches, self.embeddings
 
 
 @dataclass(frozen=True)
@@ -49,8 +53,8 @@ class ShardTask:
     weights_file: Path | None
     device: str
     shard: int
-    missing: dict[str, Table]
-    stored_pixels: tuple[Table, ShardRecord] | None
+    missing: dict[str, TableSpec]
+    stored_pixels: tuple[TableSpec, ShardRecord] | None
     sources: dict[str, list[RowSource]]  # by table, where other caches hold some of its rows
     root: Path
     decoding: Decoding
@@ -59,15 +63,15 @@ class ShardTask:
     views: Views  # (K, images)
 
     @property
-    def passes(self) -> list[Pass]:
+    def passes(self) -> list[ViewPass]:
         """Those still to make."""
         plain = plain_views(len(self.paths), self.identity.canvas_size)
-        every = [Pass(plain, names.POOLED, names.PLAIN_EMBEDDINGS)]
+        every = [ViewPass(plain, names.POOLED, names.PLAIN_EMBEDDINGS)]
         every += [
-            Pass(views, names.sketches_name(number), names.embeddings_name(number))
+            ViewPass(views, names.sketches_name(number), names.embeddings_name(number))
             for number, views in enumerate(self.views)
         ]
-        return [one for one in every if self.missing.keys() & one[1:]]
+        return [view_pass for view_pass in every if self.missing.keys() & view_pass.tables]
 
     @property
     def work(self) -> int:
@@ -76,15 +80,15 @@ class ShardTask:
 
 
 @dataclass(frozen=True)
-class Written:
+class TaskResult:
     records: dict[str, ShardRecord]
     images_computed: int  # that went through the network
 
 
-Finished = tuple[ShardTask, Written]
+Finished = tuple[ShardTask, TaskResult]
 
 
-def run_task(task: ShardTask, advance: Advance = lambda _: None) -> Written:
+def run_task(task: ShardTask, advance: Advance = lambda _: None) -> TaskResult:
     """Write the task's shards. Only their records travel back, never features."""
     if not (task.folder / MANIFEST).is_file():
         raise CacheError(
@@ -94,7 +98,7 @@ def run_task(task: ShardTask, advance: Advance = lambda _: None) -> Written:
     records = _written_earlier(task)
     left = {name: table for name, table in task.missing.items() if name not in records}
     written = _Writer(dataclasses.replace(task, missing=left), advance).run()
-    return Written(records | written.records, written.images_computed)
+    return TaskResult(records | written.records, written.images_computed)
 
 
 def _written_earlier(task: ShardTask) -> dict[str, ShardRecord]:
@@ -129,7 +133,7 @@ class _Writer:
         self._pixels: NDArray[np.uint8] | None = None
         self._uploaded: tuple[Rows, Tensor] | None = None
 
-    def run(self) -> Written:
+    def run(self) -> TaskResult:
         task, passes = self._task, self._task.passes
         if names.PIXELS in task.missing:
             draft = _Draft(task, names.PIXELS)
@@ -144,28 +148,32 @@ class _Writer:
         together = _VIEWS_TOGETHER if task.sources else 1
         for start in range(0, len(passes), together):
             self._make(passes[start : start + together], task.identity.probes)
-        return Written(self._records, len(self._computed))
+        return TaskResult(self._records, len(self._computed))
 
     @functools.cached_property
-    def _network(self) -> Passes:
+    def _network(self) -> PassRunner:
         task = self._task
         runtime = Runtime.choose(task.device, task.identity.precision)
-        return Passes(task.identity, task.weights_file, runtime, self._advance)
+        return PassRunner(task.identity, task.weights_file, runtime, self._advance)
 
-    def _make(self, passes: list[Pass], probes: int) -> None:
+    def _make(self, passes: list[ViewPass], probes: int) -> None:
         task = self._task
-        tables = [[name for name in one[1:] if name in task.missing] for one in passes]
+        tables = [
+            [name for name in view_pass.tables if name in task.missing] for view_pass in passes
+        ]
         drafts = {name: _Draft(task, name) for of_pass in tables for name in of_pass}
-        lacks = np.array([np.any([drafts[name].lacks for name in one], axis=0) for one in tables])
+        lacks = np.array(
+            [np.any([drafts[name].lacks for name in of_pass], axis=0) for of_pass in tables]
+        )
         self._advance(int((~lacks).sum()))
         if lacks.any():
             numbers, places = lacks.nonzero()
             needed, among_needed = np.unique(places, return_inverse=True)
-            views = np.stack([one.views for one in passes])[numbers, places]
+            views = np.stack([view_pass.views for view_pass in passes])[numbers, places]
             outputs = self._network.outputs(self._canvases(needed), among_needed, views, probes)
             self._computed.update(needed.tolist())
-            for number, one in enumerate(passes):
-                for name, values in zip(one[1:], outputs, strict=True):
+            for number, view_pass in enumerate(passes):
+                for name, values in zip(view_pass.tables, outputs, strict=True):
                     if draft := drafts.get(name):
                         rows = values.numpy()[numbers == number]
                         draft.values[lacks[number]] = rows.reshape(-1, *draft.values.shape[1:])

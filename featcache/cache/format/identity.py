@@ -8,7 +8,7 @@ from typing import NamedTuple
 import xxhash
 
 from featcache.backbones.description import Shapes
-from featcache.stores.table import Table
+from featcache.stores.table import TableSpec
 from featcache.text import counted
 from featcache.views.parameters import Views
 
@@ -101,7 +101,7 @@ def table_kinds(
 
 def plan_tables(
     identity: Identity, shapes: Shapes, views: Views, *, pixels: bool
-) -> dict[str, Table]:
+) -> dict[str, TableSpec]:
     """A cache's tables, for its views (K, images).
 
     A key covers only what its own table depends on, so that caches can share tables.
@@ -115,5 +115,5 @@ def plan_tables(
     for name, (row_shape, dtype, view) in kinds.items():
         inputs = canvases if name == PIXELS else outputs if view is None else by_view[view]
         key = digest([name, inputs, row_shape, dtype])
-        tables[name] = Table(name, key, views.shape[1], row_shape, dtype, SHARD_ROWS)
+        tables[name] = TableSpec(name, key, views.shape[1], row_shape, dtype, SHARD_ROWS)
     return tables

@@ -17,7 +17,7 @@ from featcache.durable import write_whole
 from featcache.errors import CacheError, damaged
 from featcache.stores import STORES
 from featcache.stores.shards import ShardRecord, inspect_content
-from featcache.stores.table import Table
+from featcache.stores.table import TableSpec
 
 _UNKNOWN_BUILD = "dccl cache build, with the flags that made it"
 
@@ -37,12 +37,12 @@ def file_record(content: bytes) -> FileRecord:
 
 
 @dataclass(frozen=True)
-class Entry:
+class ManifestEntry:
     """A file that a manifest lists."""
 
     name: str
     record: FileRecord | ShardRecord
-    shard: tuple[Table, int] | None = None
+    shard: tuple[TableSpec, int] | None = None
 
     def matches(self, file: BinaryIO) -> bool:
         found = inspect_content(file, *self.shard) if self.shard else file_record(file.read())
@@ -69,7 +69,7 @@ class Manifest:
     classes: list[str]
     skipped: list[str]
     shapes: Shapes
-    tables: dict[str, Table]
+    tables: dict[str, TableSpec]
     files: dict[str, FileRecord]  # every file that is no shard
     shards: dict[str, list[ShardRecord]]  # by table; empty until the build ends
 
@@ -90,13 +90,15 @@ class Manifest:
         shards = sum(shard.bytes for records in self.shards.values() for shard in records)
         return shards + sum(file.bytes for file in self.files.values())
 
-    def entries(self) -> Iterator[Entry]:
+    def entries(self) -> Iterator[ManifestEntry]:
         for name, file in self.files.items():
-            yield Entry(name, file)
+            yield ManifestEntry(name, file)
         for name, records in self.shards.items():
             table = self.tables[name]
             for number, record in enumerate(records):
-                yield Entry(STORES[self.format].shard_name(table, number), record, (table, number))
+                yield ManifestEntry(
+                    STORES[self.format].shard_name(table, number), record, (table, number)
+                )
 
     def build_command(self, folder: Path) -> str:
         """The command that finishes, repairs or renews the cache in `folder`."""
@@ -212,7 +214,7 @@ def _from_json(body: dict[str, Any]) -> Manifest:
         skipped=body["skipped"],
         shapes=Shapes(**body["shapes"]),
         tables={
-            name: Table(**table | {"row_shape": tuple(table["row_shape"])})
+            name: TableSpec(**table | {"row_shape": tuple(table["row_shape"])})
             for name, table in body["tables"].items()
         },
         files={name: FileRecord(**file) for name, file in body["files"].items()},

@@ -9,7 +9,7 @@ import pyarrow
 from pyarrow.parquet import ParquetFile
 
 from featcache.datasets.catalogue import Benchmark
-from featcache.datasets.folders import IMAGE_SUFFIXES, is_litter
+from featcache.datasets.folders import IMAGE_SUFFIXES, is_junk
 from featcache.errors import DatasetError
 
 _ROWS_AT_ONCE = 64
@@ -48,7 +48,7 @@ def _path(row: dict[str, Any], domains: Sequence[str], classes: Sequence[str]) -
     if not name.lower().endswith(IMAGE_SUFFIXES):
         name += ".jpg"  # formats are told by content
     for folder in (domain, label):
-        if not folder or is_litter(folder) or "/" in folder or "\\" in folder:
+        if not folder or is_junk(folder) or "/" in folder or "\\" in folder:
             raise DatasetError(f"it names a domain or a class {folder!r}, which no folder can be.")
     return f"{domain}/{label}/{name}"
 

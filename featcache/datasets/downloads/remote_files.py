@@ -18,7 +18,7 @@ from huggingface_hub.file_download import http_get
 from featcache import progress
 from featcache.datasets.catalogue import RemoteFile
 from featcache.durable import replacing
-from featcache.errors import DatasetError, lack_of_room
+from featcache.errors import DatasetError, out_of_disk_space
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ def fetch(remote: RemoteFile, folder: Path, headers: Mapping[str, str]) -> Path:
         try:
             _transfer(remote, started, headers)
         except Exception as error:  # the hub's HTTP library, and so its errors, differ by version
-            if lack_of_room(error):  # no fault of the source's
+            if out_of_disk_space(error):  # no fault of the source's
                 raise
             kept = started.stat().st_size if started.exists() else 0
             hint = f" The same command resumes from {kept / MEGABYTE:,.0f} MB." if kept else ""

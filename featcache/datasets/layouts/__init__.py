@@ -10,7 +10,7 @@ from featcache.datasets.layouts import (
     spreadsheet,
     wilds,
 )
-from featcache.datasets.layouts.found import Found, Layout
+from featcache.datasets.layouts.found import FoundImages, Layout
 
 LAYOUTS: tuple[Layout, ...] = (
     wilds.read_camelyon17,
@@ -22,7 +22,7 @@ LAYOUTS: tuple[Layout, ...] = (
 )
 
 
-def read(source: Path, *, may_be_a_domain: bool = False) -> Found:
+def read(source: Path, *, may_be_a_domain: bool = False) -> FoundImages:
     """Read by the first layout that claims the source, or else as plain class folders."""
     for layout in LAYOUTS:
         if found := layout(source):

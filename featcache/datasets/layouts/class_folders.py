@@ -10,8 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from featcache.datasets.catalogue import bare
-from featcache.datasets.folders import has_image_suffix, is_litter, subfolders, walk
-from featcache.datasets.layouts.found import Found, Row
+from featcache.datasets.folders import has_image_suffix, is_junk, subfolders, walk
+from featcache.datasets.layouts.found import FoundImages, LabelledPath
 from featcache.errors import DatasetError
 from featcache.text import counted, some
 
@@ -22,7 +22,7 @@ _WRAPPERS = {"images", "image", "imgs", "img", "jpegimages", "data"}
 _EXPECTED = "Expected <domain>/<class>/<image>"
 _DEPTH = 2  # folders between the root and an image
 
-Folder = tuple[str, ...]
+FolderParts = tuple[str, ...]
 
 
 class OtherLayoutError(DatasetError):
@@ -48,7 +48,9 @@ def _splits(names: Collection[str]) -> list[str]:
     return sorted({*paired, *filter(is_split, names)})
 
 
-def read(root: Path, imageless: Collection[str] = (), *, may_be_a_domain: bool = False) -> Found:
+def read(
+    root: Path, imageless: Collection[str] = (), *, may_be_a_domain: bool = False
+) -> FoundImages:
     """`imageless` names folders that are expected to hold no images.
 
     With `may_be_a_domain`, a root of `<class>/<image>` is one domain, under its own name.
@@ -59,12 +61,16 @@ def read(root: Path, imageless: Collection[str] = (), *, may_be_a_domain: bool =
         message = " ".join([f"{root} holds no images. {_EXPECTED}.", *tree.warnings()])
         raise DatasetError(message)
     # Files without a suffix, which may be anything's thumbnails, do not overrule those with one.
-    telling = [one for one in filled if any(map(has_image_suffix, filled[one]))] or list(filled)
+    telling = [folder for folder in filled if any(map(has_image_suffix, filled[folder]))] or list(
+        filled
+    )
     above = (root.name,) if may_be_a_domain and max(map(len, telling)) == _DEPTH - 1 else ()
     places = {folder: above + folder for folder in filled} if above else _unwrapped(filled)
 
     domains = {place[0] for place in places.values() if len(place) == _DEPTH}
-    too_deep = [one for one in telling if len(places[one]) > _DEPTH and one[0] not in domains]
+    too_deep = [
+        folder for folder in telling if len(places[folder]) > _DEPTH and folder[0] not in domains
+    ]
     if too_deep or not domains:
         _check_outer_splits(root, too_deep)
         example = too_deep[0] if too_deep else max(telling, key=len)
@@ -73,14 +79,16 @@ def read(root: Path, imageless: Collection[str] = (), *, may_be_a_domain: bool =
             f"such as {min(filled[example])}.",
             _guesses(root, example),
         )
-    found = Found(root, [], left_out=tree.left_out)
+    found = FoundImages(root, [], left_out=tree.left_out)
     for folder, images in filled.items():
         if len(place := places[folder]) < _DEPTH or place[0] not in domains:
             found.left_out |= dict.fromkeys(images, STRAY)
         else:
-            found.rows += (Row(path, place[0], place[1]) for path in images)
+            found.rows += (LabelledPath(path, place[0], place[1]) for path in images)
     _check_classes(found)
-    between = {name for one in filled for name in one[1 : 1 + len(one) - len(places[one])]}
+    between = {
+        name for folder in filled for name in folder[1 : 1 + len(folder) - len(places[folder])]
+    }
     if splits := _splits(between):
         found.warnings.append(
             f"The folders {some(splits)} of each domain are pooled: runs draw their own splits."
@@ -93,12 +101,12 @@ def read(root: Path, imageless: Collection[str] = (), *, may_be_a_domain: bool =
     return found
 
 
-def _unwrapped(filled: Iterable[Folder]) -> dict[Folder, Folder]:
+def _unwrapped(filled: Iterable[FolderParts]) -> dict[FolderParts, FolderParts]:
     """Each folder's place, once what stands between a domain and its classes is taken out."""
     by_domain = defaultdict(list)
     for folder in filled:
         by_domain[folder[:1]].append(folder)
-    places: dict[Folder, Folder] = {}
+    places: dict[FolderParts, FolderParts] = {}
     for domain, folders in by_domain.items():
         start = 1
         while _is_wrapping([folder[start:] for folder in folders if folder[start:]], domain):
@@ -107,7 +115,7 @@ def _unwrapped(filled: Iterable[Folder]) -> dict[Folder, Folder]:
     return places
 
 
-def _is_wrapping(inside: list[Folder], domain: Folder) -> bool:
+def _is_wrapping(inside: list[FolderParts], domain: FolderParts) -> bool:
     names = {folder[0] for folder in inside}
     if not any(len(folder) > 1 for folder in inside):
         return False
@@ -116,11 +124,11 @@ def _is_wrapping(inside: list[Folder], domain: Folder) -> bool:
     (name,) = names
     if (name,) in inside:
         # With images of its own it is a class, even "train", but for strays in a plain wrapper.
-        return bare(name) in _WRAPPERS and len({one[1] for one in inside if one[1:]}) > 1
+        return bare(name) in _WRAPPERS and len({folder[1] for folder in inside if folder[1:]}) > 1
     return is_split(name) or bare(name) in _WRAPPERS or name in domain
 
 
-def _check_outer_splits(root: Path, too_deep: list[Folder]) -> None:
+def _check_outer_splits(root: Path, too_deep: list[FolderParts]) -> None:
     """No one split is suggested: it would read well, and the others' images would go unused."""
     if len(splits := _splits({folder[0] for folder in too_deep})) > 1:
         raise OtherLayoutError(
@@ -130,7 +138,7 @@ def _check_outer_splits(root: Path, too_deep: list[Folder]) -> None:
         )
 
 
-def _check_classes(found: Found) -> None:
+def _check_classes(found: FoundImages) -> None:
     """Splits are no classes, though one of many classes may well be "train"."""
     classes = defaultdict(set)
     for domain, label in {(row.domain, row.label) for row in found.rows}:
@@ -153,7 +161,10 @@ def _check_classes(found: Found) -> None:
 
 
 def _empty_folders(
-    folders: Iterable[Folder], filled: Iterable[Folder], depth: int, between: Collection[str]
+    folders: Iterable[FolderParts],
+    filled: Iterable[FolderParts],
+    depth: int,
+    between: Collection[str],
 ) -> list[str]:
     """Those that would have been domains or classes."""
     used = {folder[:length] for folder in filled for length in range(len(folder) + 1)}
@@ -164,7 +175,7 @@ def _empty_folders(
     )
 
 
-def _guesses(root: Path, example: Folder) -> Iterator[Path]:
+def _guesses(root: Path, example: FolderParts) -> Iterator[Path]:
     yield from _tables(root)
     yield from (root.joinpath(*example[:length]) for length in range(1, len(example) - 1))
     # A folder above is a domain only if it has a twin: walking all of a home would take long.
@@ -178,4 +189,4 @@ def _guesses(root: Path, example: Folder) -> Iterator[Path]:
 
 def _tables(root: Path) -> list[Path]:
     tables = (file for file in root.iterdir() if file.suffix.lower() in (".csv", ".tsv", ".txt"))
-    return sorted(file for file in tables if not is_litter(file.name))
+    return sorted(file for file in tables if not is_junk(file.name))

@@ -9,13 +9,13 @@ from featcache.datasets.catalogue import CATALOGUE
 from featcache.datasets.editions import are_domains_of
 from featcache.datasets.folders import subfolders
 from featcache.datasets.layouts import class_folders
-from featcache.datasets.layouts.found import Found
+from featcache.datasets.layouts.found import FoundImages
 from featcache.text import counted, some
 
 _LIST_FOLDERS = ("splits", "txt")
 
 
-def read(root: Path) -> Found | None:
+def read(root: Path) -> FoundImages | None:
     domains = [folder.name for folder in subfolders(root)]
     if not are_domains_of(CATALOGUE["DomainNet"], domains):
         return None

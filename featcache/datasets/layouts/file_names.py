@@ -34,11 +34,11 @@ def _number(name: str) -> str:
 
 
 def loose_path(path: str) -> tuple[str, ...]:
-    """Equal for a path and for any file that `Finder` gives for it."""
+    """Equal for a path and for any file that `PathResolver` gives for it."""
     return tuple(map(_number, path.split("/")))
 
 
-class Finder:
+class PathResolver:
     """Finds paths under one root, and lists each folder once."""
 
     def __init__(self, root: Path) -> None:

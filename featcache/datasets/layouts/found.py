@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 
-class Row(NamedTuple):
+class LabelledPath(NamedTuple):
     path: str
     domain: str
     label: str
@@ -14,9 +14,9 @@ class Row(NamedTuple):
 
 
 @dataclass
-class Found:
+class FoundImages:
     root: Path
-    rows: list[Row]
+    rows: list[LabelledPath]
     warnings: list[str] = field(default_factory=list)
     benchmark: str | None = None  # set by a layout that only one benchmark has
     numbered_classes: bool = False  # the classes are ids, and sort as numbers
@@ -25,4 +25,4 @@ class Found:
 
 
 # A layout answers None for a source that is not laid out its way.
-Layout = Callable[[Path], Found | None]
+Layout = Callable[[Path], FoundImages | None]

@@ -9,13 +9,13 @@ from featcache.datasets.catalogue import CATALOGUE
 from featcache.datasets.editions import are_domains_of, recognise
 from featcache.datasets.folders import subfolders, walk
 from featcache.datasets.layouts.class_folders import STRAY
-from featcache.datasets.layouts.found import Found, Row
+from featcache.datasets.layouts.found import FoundImages, LabelledPath
 
 _SPLITS = {"train", "val", "crossval", "test", "full"}
 _HALVES_OF_FULL = {"train", "crossval"}
 
 
-def read(root: Path) -> Found | None:
+def read(root: Path) -> FoundImages | None:
     domains = subfolders(root)
     names = [domain.name for domain in domains]
     known = next((known for known in CATALOGUE.values() if are_domains_of(known, names)), None)
@@ -27,14 +27,14 @@ def read(root: Path) -> Found | None:
         return None
     tree = walk(root)
     numbered = {str(number): name for number, name in enumerate(known.class_names)}
-    rows: list[Row] = []
+    rows: list[LabelledPath] = []
     for folder, images in tree.images.items():
         if len(folder) < 3:
             tree.left_out |= dict.fromkeys(images, STRAY)
             continue
         domain, split, label = folder[:3]
         if not (split in _HALVES_OF_FULL and "full" in splits[domain]):
-            rows += (Row(path, domain, numbered.get(label, label)) for path in images)
+            rows += (LabelledPath(path, domain, numbered.get(label, label)) for path in images)
     if rows and recognise({row.domain for row in rows}, {row.label for row in rows}):
-        return Found(root, rows, left_out=tree.left_out)
+        return FoundImages(root, rows, left_out=tree.left_out)
     return None

@@ -1,30 +1,52 @@
-"""A table that lists the images: each row's file, and its domain where the table gives none."""
+"""A CSV of images as a spreadsheet saves it, or a list of `path label` with no header."""
 
+import csv
 import os
 import posixpath
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import islice
 from pathlib import Path
+from typing import NamedTuple, TextIO
 
-from featcache.datasets.folders import subfolders
+from featcache.datasets.catalogue import bare
+from featcache.datasets.folders import has_image_suffix, subfolders
 from featcache.datasets.layouts.class_folders import is_split
-from featcache.datasets.layouts.file_names import Finder
-from featcache.datasets.layouts.found import Found, Row
-from featcache.datasets.layouts.tables import read_table
+from featcache.datasets.layouts.file_names import PathResolver
+from featcache.datasets.layouts.found import FoundImages, LabelledPath
 from featcache.errors import DatasetError
 from featcache.text import counted, some
 
 _TRIED = 100  # rows, in each folder that the paths might start from
 
+# A column's names, in ranks: `file_name` beside `id` is the path, and `path` beside either.
+_COLUMNS = {
+    "path": (
+        ["path"],
+        ["filepath", "imagepath", "imgpath"],
+        ["filename", "file", "imagename", "imagefile", "image", "img"],
+        ["imageid", "imgid"],
+        ["id"],
+    ),
+    "domain": (["domain"], ["domainname", "environment", "env"], ["domainid"]),
+    "label": (
+        ["label"],
+        ["labelname", "classname", "class", "category"],
+        ["labelid", "classid", "target"],
+    ),
+}
+_DELIMITERS = ",;\t|"
+_HEADER_WITHIN = 50  # lines
 
-def read(source: Path) -> Found | None:
+
+def read(source: Path) -> FoundImages | None:
     if source.is_dir():
         return None
-    numbered, has_header = read_table(source)
+    numbered, has_header = _read_csv(source)
     if not numbered:
-        return Found(source.parent, [])
+        return FoundImages(source.parent, [])
     root = _root(source, [row.path for row in numbered.values()])
     numbered = {line: _relative(row, root) for line, row in numbered.items()}
-    found = Found(root, [])
+    found = FoundImages(root, [])
     numbered = _with_files(source, numbered, found)
     numbered = _with_domains(source, numbered, found)
     if not has_header and all(row.label.isdecimal() for row in numbered.values()):
@@ -33,13 +55,146 @@ def read(source: Path) -> Found | None:
     return found
 
 
+class CsvContent(NamedTuple):
+    rows: dict[int, LabelledPath]  # by line; the domains are empty where the table gives none
+    has_header: bool
+
+
+class _Header(NamedTuple):
+    line: int
+    delimiter: str
+    names: list[str]
+    places: dict[str, int]  # by column
+
+
+def _read_csv(source: Path) -> CsvContent:
+    try:
+        with source.open(encoding="utf-8-sig", newline="") as file:
+            if header := _find_header(source, file):
+                return CsvContent(dict(_below_header(source, file, header)), has_header=True)
+            file.seek(0)
+            return CsvContent(dict(_headerless(source, file)), has_header=False)
+    except UnicodeDecodeError as error:
+        raise DatasetError(
+            f"{source} is not UTF-8 text. A dataset is a folder, or a table saved as 'CSV UTF-8'."
+        ) from error
+    except csv.Error as error:
+        raise DatasetError(f"{source} is not a readable CSV: {error}.") from error
+
+
+def _find_header(source: Path, file: TextIO) -> _Header | None:
+    """The header tells the delimiter, and whatever stands above it is a title."""
+    for number, line in enumerate(islice(file, _HEADER_WITHIN), start=1):
+        for delimiter in _DELIMITERS:
+            names = _as_names(_cells(line, delimiter))
+            fitting = {column: _fitting(column, names) for column in _COLUMNS}
+            # With other columns at hand, one of them may be the domain under a name of its own.
+            is_bare = sum(map(bool, names)) == 2
+            if not (fitting["path"] and fitting["label"] and (fitting["domain"] or is_bare)):
+                continue
+            for column, places in fitting.items():
+                if len(places) > 1:
+                    both = " and ".join(dict.fromkeys(names[place] for place in places))
+                    raise DatasetError(
+                        f"{source} has two columns named {both}. Name just one {column}."
+                    )
+            first = {column: places[0] for column, places in fitting.items() if places}
+            return _Header(number, delimiter, names, first)
+    return None
+
+
+def _fitting(column: str, names: list[str]) -> list[int]:
+    for rank in _COLUMNS[column]:
+        if places := [place for place, name in enumerate(names) if bare(name) in rank]:
+            return [place for place in places if names[place] == column] or places
+    return []
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+
+
+def _as_names(cells: list[str]) -> list[str]:
+    return [cell.strip().casefold() for cell in cells]
+
+
+def _below_header(
+    source: Path, file: TextIO, header: _Header
+) -> Iterator[tuple[int, LabelledPath]]:
+    titles = [header.names[place] for place in header.places.values()]
+    records = csv.reader(file, delimiter=header.delimiter, skipinitialspace=True)
+    for cells in records:
+        line = header.line + records.line_num
+        values = {
+            column: cells[place].strip() if place < len(cells) else ""
+            for column, place in header.places.items()
+        }
+        if not any(values.values()) or _as_names(list(values.values())) == titles:
+            continue
+        if fault := _fault(values, surplus=cells[len(header.names) :]):
+            shown = header.delimiter.join(cells)[:200]
+            raise DatasetError(f"{source}, line {line}, {fault}: {shown!r}. Fix or delete it.")
+        yield line, LabelledPath(_normal(values["path"]), values.get("domain", ""), values["label"])
+
+
+def _headerless(source: Path, file: TextIO) -> Iterator[tuple[int, LabelledPath]]:
+    stripped = enumerate((line.strip() for line in file), start=1)
+    lines = {number: line for number, line in stripped if line.strip(_DELIMITERS)}
+    listed = {number: line for number, line in lines.items() if not line.startswith("#")}
+    first = next(iter(listed.values()), "")
+    for delimiter in (*_DELIMITERS, " "):
+        if (pair := _pair(first, delimiter)) and _is_entry(*pair):
+            break
+    else:
+        raise DatasetError(
+            f"{source} has no header with the columns path, domain and label in its first "
+            f"{_HEADER_WITHIN} lines, and is no list of `path label`. It starts with "
+            f"{first[:100]!r}. Name those columns in its first line."
+        )
+    is_numbered = pair[1].isdecimal()
+    for number, line in listed.items():
+        pair = _pair(line, delimiter)
+        if not pair or (is_numbered and not pair[1].isdecimal()) or "\0" in line:
+            raise DatasetError(
+                f"{source}, line {number}, is not a path and a label: {line[:200]!r}. "
+                "Fix or delete it."
+            )
+        yield number, LabelledPath(_normal(pair[0]), "", pair[1])
+
+
+def _pair(line: str, delimiter: str) -> tuple[str, str] | None:
+    cells = line.rsplit(maxsplit=1) if delimiter == " " else _cells(line, delimiter)
+    cells = [cell.strip().strip('"') for cell in cells if cell.strip()]
+    return (cells[0], cells[1]) if len(cells) == 2 and not has_image_suffix(cells[1]) else None
+
+
+def _is_entry(path: str, label: str) -> bool:
+    """`day/cat/0.jpg 0 1` has a third column, not a path that ends in 0."""
+    is_id = label.isdecimal() and "/" in _normal(path) and len(path.split()) == 1
+    return has_image_suffix(path) or is_id
+
+
+def _normal(path: str) -> str:
+    return posixpath.normpath(path.replace("\\", "/").removeprefix("file://"))
+
+
+def _fault(values: dict[str, str], surplus: list[str]) -> str | None:
+    if lacking := [name for name, value in values.items() if not value]:
+        return f"has no {' or '.join(lacking)}"
+    if any(cell.strip() for cell in surplus):
+        return "has more cells than the header (a name that holds the delimiter needs quotes)"
+    if any(mark in value for value in values.values() for mark in "\n\r\0"):
+        return "has a line break or a null inside a cell (is a quote left open?)"
+    return None
+
+
 def _root(source: Path, paths: list[str]) -> Path:
     if all(map(posixpath.isabs, paths)):
         return Path(posixpath.commonpath([posixpath.dirname(path) for path in paths]))
     return source.parent
 
 
-def _relative(row: Row, root: Path) -> Row:
+def _relative(row: LabelledPath, root: Path) -> LabelledPath:
     """No absolute path enters an index, so the dataset stays the same wherever it is moved."""
     if not posixpath.isabs(row.path):
         return row
@@ -48,15 +203,17 @@ def _relative(row: Row, root: Path) -> Row:
     return row._replace(path=os.path.relpath(row.path, start))
 
 
-def _with_files(source: Path, numbered: dict[int, Row], found: Found) -> dict[int, Row]:
+def _with_files(
+    source: Path, numbered: dict[int, LabelledPath], found: FoundImages
+) -> dict[int, LabelledPath]:
     """A path that names no file, or no one file, stays as it is spelt, and will be unreadable."""
     paths = list(dict.fromkeys(row.path for row in numbered.values()))
-    finder = Finder(found.root)
-    matches = {path: finder.find(path) for path in paths}
+    resolver = PathResolver(found.root)
+    matches = {path: resolver.find(path) for path in paths}
     if not any(matches.values()):
-        finder = _elsewhere(source, paths, found.root)
-        matches = {path: finder.find(path) for path in paths}
-        found.root = finder.root
+        resolver = _elsewhere(source, paths, found.root)
+        matches = {path: resolver.find(path) for path in paths}
+        found.root = resolver.root
         found.warnings.append(f"The paths in {source} are taken to start from {found.root}.")
     owners = {row.path: row for row in numbered.values() if matches[row.path] == [row.path]}
     resolved = dict(numbered)
@@ -73,16 +230,17 @@ def _with_files(source: Path, numbered: dict[int, Row], found: Found) -> dict[in
     return resolved
 
 
-def _elsewhere(source: Path, paths: list[str], root: Path) -> Finder:
+def _elsewhere(source: Path, paths: list[str], root: Path) -> PathResolver:
     """Lists often lie beside the folder of images, or in a folder of lists."""
     home = source.parent
     places = [*subfolders(home), home.parent, home.parent / "images"] if root == home else []
-    finders = [Finder(place) for place in dict.fromkeys(places)]
-    fitting = [one for one in finders if any(map(one.find, paths[:_TRIED]))]
+    resolvers = [PathResolver(place) for place in dict.fromkeys(places)]
+    fitting = [resolver for resolver in resolvers if any(map(resolver.find, paths[:_TRIED]))]
     if len(fitting) > 1:
         raise DatasetError(
             f"The paths in {source} could start from any of "
-            f"{some([str(one.root) for one in fitting])}. Move the table into the right one."
+            f"{some([str(resolver.root) for resolver in fitting])}. "
+            "Move the table into the right one."
         )
     if not fitting:
         raise DatasetError(
@@ -92,7 +250,9 @@ def _elsewhere(source: Path, paths: list[str], root: Path) -> Finder:
     return fitting[0]
 
 
-def _with_domains(source: Path, numbered: dict[int, Row], found: Found) -> dict[int, Row]:
+def _with_domains(
+    source: Path, numbered: dict[int, LabelledPath], found: FoundImages
+) -> dict[int, LabelledPath]:
     """A domain is the first folder in which paths differ, unless that is a split or a class."""
     rows = numbered.values()
     if all(row.domain for row in rows):
@@ -101,7 +261,7 @@ def _with_domains(source: Path, numbered: dict[int, Row], found: Found) -> dict[
     depth = max(map(len, folders.values()))
     domain = source.stem if found.root == source.parent else found.root.name
     for level in range(depth):
-        names = {line: "".join(one[level : level + 1]) for line, one in folders.items()}
+        names = {line: "".join(parts[level : level + 1]) for line, parts in folders.items()}
         distinct = set(names.values())
         if len(distinct) == 1 or all(map(is_split, distinct)):
             continue
@@ -124,7 +284,9 @@ def _with_domains(source: Path, numbered: dict[int, Row], found: Found) -> dict[
     return {line: row._replace(domain=domain) for line, row in numbered.items()}
 
 
-def _with_class_names(numbered: dict[int, Row], found: Found) -> dict[int, Row]:
+def _with_class_names(
+    numbered: dict[int, LabelledPath], found: FoundImages
+) -> dict[int, LabelledPath]:
     """Numbers give way to the folders' names where each stands for just one."""
     pairs = {(row.label, Path(row.path).parent.name) for row in numbered.values()}
     names = dict(pairs)
@@ -134,9 +296,9 @@ def _with_class_names(numbered: dict[int, Row], found: Found) -> dict[int, Row]:
     return numbered
 
 
-def _once_each(source: Path, numbered: Mapping[int, Row]) -> list[Row]:
+def _once_each(source: Path, numbered: Mapping[int, LabelledPath]) -> list[LabelledPath]:
     """Drop repeated rows, which would put one image in both training and validation."""
-    seen: dict[str, tuple[int, Row]] = {}
+    seen: dict[str, tuple[int, LabelledPath]] = {}
     for line, row in numbered.items():
         first_line, first = seen.setdefault(row.path, (line, row))
         if first != row:

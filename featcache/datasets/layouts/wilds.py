@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from featcache.datasets.index import PARTS
-from featcache.datasets.layouts.found import Found, Row
+from featcache.datasets.layouts.found import FoundImages, LabelledPath
 from featcache.errors import DatasetError
 
 METADATA = "metadata.csv"
@@ -17,37 +17,41 @@ _HOSPITALS = {str(center): f"hospital_{center}" for center in range(5)}
 _HELD_OUT = {"hospital_1": "val", "hospital_2": "test"}  # whatever the split column says
 
 
-def read_camelyon17(source: Path) -> Found | None:
+def read_camelyon17(source: Path) -> FoundImages | None:
     """Patches of tissue from five hospitals."""
     columns = {"patient", "node", "x_coord", "y_coord", "tumor", "center", "split"}
     found = _read_metadata(source, columns, _patch)
     return found and replace(found, benchmark="Camelyon17")
 
 
-def read_iwildcam(source: Path) -> Found | None:
+def read_iwildcam(source: Path) -> FoundImages | None:
     """A camera is a domain, and a class is an id, as species' names repeat."""
     found = _read_metadata(source, {"split", "location_remapped", "y", "filename"}, _photograph)
     return found and replace(found, benchmark="iWildCam", numbered_classes=True)
 
 
-def _patch(record: Record) -> Row:
+def _patch(record: Record) -> LabelledPath:
     # A spreadsheet that saves the file again drops the patient's leading zeros.
     slide = f"patient_{int(record['patient']):03}_node_{record['node']}"
     path = f"patches/{slide}/patch_{slide}_x_{record['x_coord']}_y_{record['y_coord']}.png"
     hospital = _one_of(record, "center", _HOSPITALS)
     part = _HELD_OUT.get(hospital) or _one_of(record, "split", {"0": "train", "1": "id_val"})
-    return Row(path, hospital, _one_of(record, "tumor", {"0": "normal", "1": "tumor"}), part)
+    return LabelledPath(
+        path, hospital, _one_of(record, "tumor", {"0": "normal", "1": "tumor"}), part
+    )
 
 
-def _photograph(record: Record) -> Row:
+def _photograph(record: Record) -> LabelledPath:
     path = f"train/{record['filename']}"  # of every split
     camera, label = f"camera_{int(record['location_remapped']):03}", str(int(record["y"]))
-    return Row(path, camera, label, _one_of(record, "split", {part: part for part in PARTS}))
+    return LabelledPath(
+        path, camera, label, _one_of(record, "split", {part: part for part in PARTS})
+    )
 
 
 def _read_metadata(
-    source: Path, columns: set[str], to_row: Callable[[Record], Row]
-) -> Found | None:
+    source: Path, columns: set[str], to_row: Callable[[Record], LabelledPath]
+) -> FoundImages | None:
     """A row for each record, or None when the source has no metadata with these columns."""
     metadata = source if source.name == METADATA else source / METADATA
     if not metadata.is_file():
@@ -58,7 +62,7 @@ def _read_metadata(
         file.seek(0)
         records = csv.DictReader(file, restval="")
         try:
-            return Found(metadata.parent, [to_row(record) for record in records])
+            return FoundImages(metadata.parent, [to_row(record) for record in records])
         except (ValueError, LookupError, csv.Error) as error:
             raise DatasetError(
                 f"{metadata}, line {records.line_num}, is damaged: {error}. "
