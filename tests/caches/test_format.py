@@ -50,6 +50,8 @@ def test_a_version_1_cache_opens_whole(format_name):
     [
         ("v2-embeddings", "4f0470078850fb79", "d8bf63f7e979d7de"),
         ("v2-no-flip", "4b0cf4bb14718301", "63d276e58f7e8b18"),
+        ("v2-embeddings-hdf5", "7620116d8508e1c5", "14c2c274e74d0c2e"),
+        ("v2-no-flip-hdf5", "5fa1eab1feaf5838", "447df1678355e8b7"),
     ],
 )
 def test_a_version_2_cache_opens_whole_and_is_planned_alike_today(sample, identity, tables):
