@@ -76,6 +76,5 @@ def _tar_members(archive: tarfile.TarFile, advance: progress.Advance) -> Iterato
         # The filter allows a link within the folder, which may lead outside once the files move.
         if member.issym() or member.islnk():
             raise DatasetError(f"it holds {member.name!r}, which is a link, not a file.")
-        member.mode = None  # type: ignore[assignment]  # so that the user's umask decides
         yield member
         advance(int(member.isfile()))
