@@ -56,9 +56,8 @@ def source_changes(
 def has_source(cache: Cache) -> bool:
     """An emptied folder or an unmounted disk is a source that is gone."""
     index = cache.index
-    return is_reachable(index.source) and any(
-        is_reachable(index.root / path) for path in index.paths
-    )
+    files = (index.root / path for path in index.paths)
+    return is_reachable(index.source) and any(map(is_reachable, files))
 
 
 def warn_if_dark(cache: Cache) -> None:

@@ -323,9 +323,8 @@ def _is_deep(image: Image.Image) -> bool:
 def _deep(image: Image.Image) -> DeepBand:
     values = np.nan_to_num(np.asarray(image, np.float32), posinf=0, neginf=0)
     low, high = float(values.min()), float(values.max())
-    return DeepBand(
-        values, Levels("float" if image.mode == "F" else "integer", low, high, low == high)
-    )
+    levels = Levels("float" if image.mode == "F" else "integer", low, high, low == high)
+    return DeepBand(values, levels)
 
 
 def _eight_bit(deep: DeepBand, decoding: Decoding, transparent: int | None) -> Image.Image:

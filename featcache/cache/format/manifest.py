@@ -96,9 +96,8 @@ class Manifest:
         for name, records in self.shards.items():
             table = self.tables[name]
             for number, record in enumerate(records):
-                yield ManifestEntry(
-                    STORES[self.format].shard_name(table, number), record, (table, number)
-                )
+                path = STORES[self.format].shard_name(table, number)
+                yield ManifestEntry(path, record, (table, number))
 
     def build_command(self, folder: Path) -> str:
         """The command that finishes, repairs or renews the cache in `folder`."""

@@ -61,9 +61,8 @@ def read(
         message = " ".join([f"{root} holds no images. {_EXPECTED}.", *tree.warnings()])
         raise DatasetError(message)
     # Files without a suffix, which may be anything's thumbnails, do not overrule those with one.
-    telling = [folder for folder in filled if any(map(has_image_suffix, filled[folder]))] or list(
-        filled
-    )
+    telling = [folder for folder in filled if any(map(has_image_suffix, filled[folder]))]
+    telling = telling or list(filled)
     above = (root.name,) if may_be_a_domain and max(map(len, telling)) == _DEPTH - 1 else ()
     places = {folder: above + folder for folder in filled} if above else _unwrapped(filled)
 
