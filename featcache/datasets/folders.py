@@ -1,4 +1,4 @@
-"""The files under a folder: each is an image, known litter, or left out for a stated reason."""
+"""The files under a folder: each is an image, a junk file, or left out for a stated reason."""
 
 import os
 import re
@@ -16,6 +16,7 @@ IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff"),
     *(".gif", ".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".jp2"),
 )
+UNREADABLE_FORMAT = "in a format that cannot be read (convert any image to JPEG or PNG)"
 _NOTES = re.compile(
     r"(eh)?thumbs\.db|icon\r|readme|licen[cs]e|copying|.*:zone\.identifier"
     r"|.*\.(txt|md|rst|csv|tsv|json|jsonl|xml|ya?ml|toml|ini|log|xmp|aae|py|sh|ipynb)",
@@ -29,7 +30,7 @@ _SYSTEM_FOLDERS = frozenset(
 )
 
 
-def is_litter(name: str) -> bool:
+def is_junk(name: str) -> bool:
     return name.startswith(".") or name.lower() in _SYSTEM_FOLDERS
 
 
@@ -37,12 +38,12 @@ def subfolders(folder: Path) -> list[Path]:
     if not folder.is_dir():
         return []
     with os.scandir(folder) as entries:
-        names = [entry.name for entry in entries if not is_litter(entry.name) and entry.is_dir()]
+        names = [entry.name for entry in entries if not is_junk(entry.name) and entry.is_dir()]
     return [folder / name for name in sorted(names)]
 
 
 @dataclass
-class Tree:
+class FileTree:
     """What a walk met. Paths are relative to its root, with forward slashes."""
 
     images: dict[tuple[str, ...], list[str]] = field(default_factory=dict)  # by folder
@@ -66,13 +67,13 @@ def has_image_suffix(name: str) -> bool:
     return name.lower().endswith(IMAGE_SUFFIXES)
 
 
-def walk(root: Path) -> Tree:
-    tree = Tree()
+def walk(root: Path) -> FileTree:
+    tree = FileTree()
     _visit(root, (), frozenset(), tree)
     return tree
 
 
-def _visit(folder: Path, parts: tuple[str, ...], above: frozenset[Path], tree: Tree) -> None:
+def _visit(folder: Path, parts: tuple[str, ...], above: frozenset[Path], tree: FileTree) -> None:
     target = folder.resolve()
     if target in above:  # a link back up would never end
         return
@@ -80,7 +81,7 @@ def _visit(folder: Path, parts: tuple[str, ...], above: frozenset[Path], tree: T
     prefix = "".join(f"{part}/" for part in parts)
     try:
         with os.scandir(folder) as scan:
-            entries = [entry for entry in scan if not is_litter(entry.name)]
+            entries = [entry for entry in scan if not is_junk(entry.name)]
     except OSError as error:
         raise DatasetError(f"Cannot list {explained(error, folder)}") from error
     for entry in entries:
@@ -107,5 +108,5 @@ def _why_no_image(path: Path) -> str | None:
     found = image_format(path)
     # A camera's raw file and a slide's scan are TIFFs too, but their first frame is a thumbnail.
     if found is None or (found == "TIFF" and _SUFFIX.search(name)):
-        return "in a format that cannot be read (convert any image to JPEG or PNG)"
+        return UNREADABLE_FORMAT
     return None

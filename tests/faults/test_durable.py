@@ -78,7 +78,7 @@ def test_a_failed_write_keeps_the_earlier_file_and_names_the_real_path():
     Path("report.html").write_text("earlier")
     with pytest.raises(OSError, match="No space") as raised, replacing(Path("report.html")) as file:
         write_half(file)
-    assert explained(raised.value).startswith("report.html: No space left on device. Make room")
+    assert explained(raised.value).startswith("report.html: No space left on device. Free space")
     assert (names(), Path("report.html").read_text()) == (["report.html"], "earlier")
 
     with pytest.raises(FileNotFoundError) as raised, placed_whole(Path("out")) as folder:
@@ -138,8 +138,7 @@ def test_a_folder_may_be_empty_a_link_or_the_working_folder(monkeypatch):
     assert names() == ["a.json", "b"]
 
 
-def test_a_folder_that_was_filled_meanwhile_is_an_error_unless_it_is_the_same():
-    fill("out")
+def test_a_folder_that_was_filled_meanwhile_is_an_error():
     fill("out")
     with pytest.raises(OSError, match="not empty: 'out'"):
         fill("out", "other")
