@@ -1,10 +1,13 @@
 PYTHON ?= python3
 
-.PHONY: demo test lint wheels pieces
+.PHONY: demo quick test lint wheels pieces
 
 demo: .venv/.installed
 	.venv/bin/dccl demo
 	@echo "To have dccl on your PATH: source .venv/bin/activate"
+
+quick: .venv/.installed-dev
+	.venv/bin/pytest --numprocesses 2 --dist worksteal -m 'not slow'
 
 test: .venv/.installed-dev
 	.venv/bin/pytest --numprocesses 2 --dist worksteal

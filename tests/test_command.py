@@ -26,6 +26,7 @@ def modules_under(folder):
     }
 
 
+@pytest.mark.slow
 def test_help_imports_nothing_heavy(command_line):
     environment = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
     done = subprocess.run(command_line("--help"), capture_output=True, text=True, env=environment)
@@ -35,6 +36,7 @@ def test_help_imports_nothing_heavy(command_line):
     assert not imported & {"numpy", "torch", "dask", "distributed", "PIL", "jinja2"}
 
 
+@pytest.mark.slow
 def test_an_installed_wheel_is_whole_and_trains_beside_the_users_own_modules(
     command_line, shared_cache, brief, tmp_path
 ):
@@ -54,6 +56,7 @@ def test_an_installed_wheel_is_whole_and_trains_beside_the_users_own_modules(
     assert len(list(Path("runs").glob("*/result.json"))) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("floor", range(2))
 def test_imports_only_run_down(floor):
     imported = set()
@@ -70,6 +73,7 @@ def test_users_text_stays_text():
     assert plain("[red]a\x1b[2J\rb").plain == r"[red]a\x1b[2J\rb"
 
 
+@pytest.mark.slow
 def test_the_demo_builds_trains_and_suggests_commands_that_work(dccl, monkeypatch):
     monkeypatch.setitem(demo._TRAINING, "steps", 2)
     shown = dccl("demo").out

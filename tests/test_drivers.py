@@ -34,6 +34,7 @@ def machine(tmp_path, monkeypatch):
     return install
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("card", "cause", "remedy"),
     [

@@ -35,6 +35,8 @@ from featcache.datasets.catalogue import CATALOGUE
 from tests.pictures import picture
 from tests.sweeps.waiting import has_ended, until
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = Path(__file__).parents[1] / "benchmarks" / "gpu.sh"
 SIZES = [
     *("--backbone=test_resnet", "--image-size=32", "--images=56", "--batch-size=2", "--steps=2"),

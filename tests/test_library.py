@@ -19,6 +19,7 @@ BOTTOM_UP = [
         f"featcache.{name}"
         for name in [
             "errors",
+            "hashing",
             "text",
             "progress",
             "durable",
@@ -68,6 +69,7 @@ def test_only_processes_of_our_own_tune_the_allocator():
     assert users == {"cli.main", "trainer.jobs.process", "featcache.cluster"}
 
 
+@pytest.mark.slow
 def test_training_imports_nothing_that_only_pages_and_clusters_need():
     program = "import sys, trainer.engine.run; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True).split()

@@ -14,6 +14,8 @@ from tests.pictures import write_dataset
 from tests.sweeps.pretend import carry_out_here
 from trainer.recipe import RECIPE_DEFAULTS
 
+pytestmark = pytest.mark.slow
+
 DOCS = ROOT / "docs"
 NETWORK = ("backbone", "weights", "image_size")
 

@@ -63,6 +63,7 @@ def test_losses_are_averaged_over_the_authors_hundred_steps():
     assert [(point["step"], point["ce"]) for point in our_curve(metrics)] == [(100, 5), (200, 3)]
 
 
+@pytest.mark.slow
 def test_the_command_says_where_runs_part_and_draws_them(write_run, capsys):
     for domain, accuracy in zip(DOMAINS, (0.9, 0.8, 1.0, 0.7), strict=True):
         write_run(domain, accuracy, drift=1.03 if domain == "photo" else 1.01)

@@ -66,8 +66,8 @@ def _on_a_full_disk(bench: Bench, fault: str, rng: Random) -> TrialResult:
     bench.begin(template)
 
     def is_told() -> bool:
-        is_shown = any("Waits for room" in job.detail for job in survey(RUNS))
-        return is_shown and "waits for room" in service.messages
+        is_shown = any("Waits for free space" in job.detail for job in survey(RUNS))
+        return is_shown and "waits for disk space" in service.messages
 
     with ExitStack() as stack:
         with bench.disk.with_space_for(**disk_use.too_little(fault, rng)):

@@ -18,8 +18,8 @@ from benchmarks.gpu.limited import OUT_OF_TIME
 from benchmarks.gpu.record import StageRecord
 from benchmarks.replication.comparison import comparisons
 from benchmarks.replication.display import show
-from featcache.cache.format.identity import digest
 from featcache.datasets.sources import list_dataset
+from featcache.hashing import digest
 
 _OF_THE_NETWORK = ("dataset", "backbone", "weights", "image_size", "device", "precision")
 _OF_THE_RECIPE = ("steps", "batch_size", "eval_every", "gt_view")

@@ -4,8 +4,8 @@ import json
 import shlex
 from pathlib import Path
 
-from featcache.cache.format.identity import digest
 from featcache.cache.reader import open_cache
+from featcache.hashing import digest
 
 SHARD = "tables/sketches_1.zarr/c.0.0.0"
 

@@ -96,6 +96,7 @@ def test_a_forked_process_reads_what_its_parent_does(data):
     assert child.exitcode == 0
 
 
+@pytest.mark.slow
 def test_the_example_is_short_and_learns(shared_cache, monkeypatch, capsys):
     assert len(EXAMPLE.read_text().splitlines()) < 70
     flags = ["--steps", "40", "--batch-size", "12", "--lr", "0.002"]

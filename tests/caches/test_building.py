@@ -31,6 +31,7 @@ def the_cache():
     return folder
 
 
+@pytest.mark.slow
 def test_both_stores_hold_the_same_values_and_train_the_same_model(build, train):
     caches = [build(format=name) for name in ("zarr", "hdf5")]
     assert values(caches[0]) == values(caches[1])
@@ -45,6 +46,7 @@ def weights_in(path):
     return content[8 + int.from_bytes(content[:8], "little") :]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format_name", ["zarr", "hdf5"])
 def test_building_an_intact_cache_again_writes_nothing(build, format_name):
     cache = build(format=format_name)
@@ -55,6 +57,7 @@ def test_building_an_intact_cache_again_writes_nothing(build, format_name):
     assert stamps(cache) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
 def test_a_stopped_build_keeps_its_shards_and_goes_on(dccl, large, large_values, number, code):
     stopped = Started("cache", "build", first=partial(signal_self_at_shard, 6, number), **large)
@@ -101,6 +104,7 @@ def test_no_pixels_frees_those_that_a_finished_cache_was_being_given(dccl, build
     assert stamps(cache) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("harm", "cause"), [(Path.unlink, "cannot be read now"), (flip_a_bit, "changed after it was")]
 )
@@ -128,6 +132,7 @@ def test_a_build_that_cannot_fit_is_refused_before_it_writes(dccl, shapes, tiny,
     assert not Path("caches").exists()
 
 
+@pytest.mark.slow
 def test_two_builds_at_once_both_end_well_and_share_the_work(dccl, large, large_values):
     folder = Path(dccl("cache", "build", "--json", **large).json["path"])
     shutil.rmtree(folder)

@@ -81,11 +81,13 @@ def dispatch(tasks, cluster):
     return on_cluster(tasks, settings, lambda _: None)
 
 
+@pytest.mark.slow
 def test_a_local_cluster_builds_the_same_cache(dccl, large, large_values):
     result = dccl("cache", "build", "--json", workers=2, **large).json
     assert values(result["path"]) == large_values
 
 
+@pytest.mark.slow
 def test_a_scheduler_without_workers_says_so_and_waits(cluster, large, large_values):
     build = Started("cache", "build", "--json", scheduler=cluster.scheduler_address, **large)
     wait_until(lambda: build.has_said("has no workers"))
@@ -96,6 +98,7 @@ def test_a_scheduler_without_workers_says_so_and_waits(cluster, large, large_val
     assert loads == 1
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("client")
 def test_a_worker_copies_the_rows_that_another_cache_has(build, dccl, cluster, shapes, tiny):
     build()

@@ -50,6 +50,7 @@ def refusal(dccl):
     return lambda source, destination: dccl("cache", "copy", source, destination, fails=True).err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format_name", ["zarr", "hdf5"])
 def test_a_copy_trains_without_its_original_or_the_images(build, copy, train, shapes, format_name):
     original = build(format=format_name)
@@ -122,6 +123,7 @@ def test_names_in_a_manifest_never_lead_out_of_the_folder(cache, refusal, where)
     assert not Path("far").exists()
 
 
+@pytest.mark.slow
 def test_a_cache_goes_to_s3_and_back(s3, cache, copy, refusal):
     assert copy(cache, "s3://lab/caches/shapes") == (10, 0)
     s3.rm("lab/caches/shapes/index.npz")

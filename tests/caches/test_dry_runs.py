@@ -24,6 +24,7 @@ def test_a_known_dataset_need_not_be_here(dccl, dataset, passes, pixels):
     assert not list(Path().iterdir())
 
 
+@pytest.mark.slow
 def test_only_a_dry_sweep_goes_on_without_weights(dccl, shapes):
     flags = {"dataset": shapes, "backbone": "resnet50t", "image_size": 32, "algorithm": "miro"}
     Path("sweep.toml").write_text("use_cache = true")  # timm has no weights for that network

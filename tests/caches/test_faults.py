@@ -13,6 +13,7 @@ def subject(request, tmp_path_factory):
     return prepare(tmp_path_factory.mktemp("faults"), request.param)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_is_never_read_silently_and_is_repaired_without_loss(subject, fault):
     outcome = try_fault(subject, fault, seed=0)

@@ -11,9 +11,10 @@ import pytest
 import torch
 
 from featcache.cache.build.plan import stored_views
-from featcache.cache.format.identity import digest, plan_tables
+from featcache.cache.format.identity import plan_tables
 from featcache.cache.format.manifest import encode_manifest, parse_manifest
 from featcache.cache.reader import open_cache
+from featcache.hashing import digest
 from featcache.sketch import projection
 from featcache.stores import STORES
 from tests.caches.files import values
@@ -74,6 +75,7 @@ def test_a_build_today_draws_version_1s_views_and_keys():
     assert tables == cache.manifest.tables
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format_name", STORES)
 def test_the_format_page_reads_a_cache_without_this_project(build, large, format_name):
     cache = open_cache(build(format=format_name, **large))

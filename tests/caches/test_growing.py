@@ -43,6 +43,7 @@ EDITS = st.lists(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=6)
 @given(edits=EDITS, views=st.sampled_from([0, 2]), store=st.sampled_from(["zarr", "hdf5"]))
 def test_whatever_changes_the_values_are_those_of_a_build_from_nothing(tiny, edits, views, store):
@@ -103,6 +104,7 @@ def test_a_label_corrected_in_a_table_computes_nothing(grow, shapes):
     assert_is_as_from_nothing(grown, grow, dataset=table)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damaged", [SHARD, "tables/pixels.zarr/c.0.0.0.0", "views.npy"])
 def test_damage_is_not_copied(grow, shapes, damaged):
     flip_a_bit(Path(grow()["path"]) / damaged)
@@ -112,6 +114,7 @@ def test_damage_is_not_copied(grow, shapes, damaged):
     assert_is_as_from_nothing(grown, grow)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "other", [{"precision": "bf16"}, {"probes": 1}, {"augment": "standard"}, {"weights": 1}]
 )

@@ -77,6 +77,7 @@ def test_no_flip_changes_the_flips_alone_and_is_another_cache(build):
     assert "--no-flip" in unflipped.build_command.split()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flip", [True, False])
 def test_a_run_takes_only_a_cache_that_flips_as_it_does(dccl, build, train, shapes, tiny, flip):
     other = build(flip=not flip)

@@ -97,6 +97,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_stale_cache_is_refused_with_what_changed(build, shapes, refusal, change):
     cache = build()
@@ -151,6 +152,7 @@ def test_caches_that_differ_in_more_than_views_are_not_chosen_between(build, tra
     assert train(use_cache=True, image_size=16).json[0]["image_size"] == 16
 
 
+@pytest.mark.slow
 def test_eight_processes_train_from_one_read_only_cache_whose_source_is_gone(
     build, train, shapes, brief
 ):

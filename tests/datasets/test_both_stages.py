@@ -29,6 +29,7 @@ def only_result():
     return json.loads(path.read_text())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", LAYOUTS)
 def test_each_layout_builds_and_trains(build, train, tmp_path, make):
     benchmark, images = LAYOUTS[make]

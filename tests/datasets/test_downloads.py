@@ -213,6 +213,7 @@ def test_domainnet_pools_the_files_that_the_hub_lists(server, data_dir):
     assert rows_of(listing)[-1] == ("sketch/zebra/train.jpg", "sketch", "zebra")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("second_try", [None, "no ranges", 416])
 def test_a_download_that_breaks_off_goes_on_next_time(server, data_dir, vlcs, second_try):
     # Past the size of one buffer, so that something reaches the disk before the break.

@@ -57,6 +57,7 @@ def test_a_cache_and_its_check_agree_on_the_decoding(dccl, tiny, tmp_path):
     assert dccl("cache", "verify", path, "--json", device="cpu").json["sound"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["dccl", "erm"])
 def test_a_dark_cache_of_the_release_is_named_and_gives_way_to_its_rebuild(
     dccl, tiny, brief, tmp_path, monkeypatch, algorithm

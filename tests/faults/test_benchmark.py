@@ -7,6 +7,8 @@ from benchmarks.faults.trials import NoDiskError, trials
 from tests.caches.processes import warm_forkserver
 from tests.faults import planted
 
+pytestmark = pytest.mark.slow
+
 QUICK = {
     "runs": [*INTERRUPTIONS, "flip_a_bit", "truncate"],
     "reports": ["kill_in_a_write", "fill_the_disk", "flip_a_bit"],

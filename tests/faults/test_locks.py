@@ -43,6 +43,7 @@ def test_a_lock_is_held_and_given_back(tmp_path):
     assert not is_held(tmp_path / ".lock")
 
 
+@pytest.mark.slow
 def test_a_living_holder_keeps_others_out_for_longer_than_a_lease(tmp_path):
     held, done = threading.Event(), threading.Event()
 
@@ -69,6 +70,7 @@ def test_a_lock_of_a_dead_process_here_is_free_at_once(tmp_path, caplog):
         assert "Watching" not in caplog.text
 
 
+@pytest.mark.slow
 def test_a_build_works_and_a_run_that_was_killed_on_another_node_resumes(dccl, shapes, tiny, brief):
     cache = dccl("cache", "build", "--json", dataset=shapes, views=1, **tiny).json["path"]
     flags = brief | {"cache": cache, "test_domain": "red"}

@@ -19,6 +19,7 @@ def outputs_and_gradients(backbone, images):
     return {"embedding": embedding, "maps": maps, "gradients": gradients}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["test_resnet", "resnet18", "regnety_002"])
 def test_folding_keeps_outputs_gradients_and_saved_weights(random_weights, name):
     plain = load_backbone(name, 32, random_weights(name), folded=False).double()
@@ -110,6 +111,7 @@ def test_a_folder_that_is_no_usable_model_is_refused(config, message):
         load_backbone("local-dir:.", 32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "weights", "message"),
     [
@@ -156,6 +158,7 @@ def test_an_encoder_without_pooling_gives_the_mean_of_its_positions(name):
     torch.testing.assert_close(embedding, last.mean(dim=1))
 
 
+@pytest.mark.slow
 def test_passes_that_share_a_folding_give_the_same_gradients(random_weights):
     alone = load_backbone("resnet18", 32, random_weights("resnet18")).double()
     together, images = copy.deepcopy(alone), torch.rand(2, 2, 3, 32, 32, dtype=torch.double)

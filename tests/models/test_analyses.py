@@ -41,6 +41,7 @@ def test_connectivity_follows_its_definition(seed, count):
     assert connectivity(points) == pytest.approx(slow_connectivity(points), abs=1e-6)
 
 
+@pytest.mark.slow
 def test_a_caches_connectivity_runs_no_network(dccl, shared_cache, learnt, monkeypatch):
     tuned = dccl("analyze", "connectivity", learnt["path"], "--json").json
     monkeypatch.delattr(Backbone, "forward")
@@ -49,6 +50,7 @@ def test_a_caches_connectivity_runs_no_network(dccl, shared_cache, learnt, monke
     assert "Lower is better" in dccl("analyze", "connectivity", shared_cache).out
 
 
+@pytest.mark.slow
 def test_a_huge_class_is_sampled_and_a_tiny_one_left_out(dccl, monkeypatch):
     labels = np.repeat([0, 1], [200_000, 2])
     index = SimpleNamespace(name="synthetic", classes=("huge", "tiny"), labels=labels)
@@ -63,6 +65,7 @@ def test_a_huge_class_is_sampled_and_a_tiny_one_left_out(dccl, monkeypatch):
     assert "A sample of 5,000 images" in outcome.err
 
 
+@pytest.mark.slow
 def test_tsne_gives_each_source_a_panel(dccl, shared_cache, learnt, trained, shapes, tiny):
     dccl("analyze", "tsne", shared_cache, learnt["path"], out="both.svg")
     drawing = Path("both.svg").read_text()
@@ -77,6 +80,7 @@ def test_tsne_gives_each_source_a_panel(dccl, shared_cache, learnt, trained, sha
     assert r"<!-- _$\bad$ -->" in Path("odd.svg").read_text()
 
 
+@pytest.mark.slow
 def test_titles_tell_runs_of_one_method_apart(dccl, trained):
     runs = [trained(**flags)["path"] for flags in ({}, {"seed": 1}, {"cdc": False})]
     titles = dccl("analyze", "tsne", *runs, "--json").json["titles"]
@@ -164,6 +168,7 @@ def test_a_cache_is_analysed_as_built_after_its_images_change(dccl, shapes, tiny
     assert "have changed since" not in before.err
 
 
+@pytest.mark.slow
 def test_cam_marks_only_wrong_labels_and_says_when_the_font_falls_short(dccl, learnt, source):
     def wrong_labels(dataset):
         outcome = dccl("analyze", "cam", learnt["path"], "--json", dataset=dataset, out="cam.svg")

@@ -132,6 +132,7 @@ def test_classes_that_the_model_lacks_are_scored_as_unknowns(dccl, learnt):
     assert "Unknown classes (blank): 4 images." in dccl(*words, out="page.html").out
 
 
+@pytest.mark.slow
 def test_a_model_of_the_first_release_claims_no_confidence(dccl, learnt, source):
     old = shutil.copytree(learnt["path"], Path("old"))
     description, tensors = read_file(old / "model.safetensors")

@@ -17,6 +17,7 @@ def probe(cache, **flags):
     return train(TrainSettings(cache=cache, **settings))[0]
 
 
+@pytest.mark.slow
 def test_a_probe_is_used_like_any_run(dccl, shared_cache, learnt, source):
     run = probe(shared_cache)
     found = dccl("evaluate", run["path"], "--json").json
@@ -33,6 +34,7 @@ def test_a_probe_is_used_like_any_run(dccl, shared_cache, learnt, source):
         assert dccl("evaluate", out, "--json").json["accuracy"] == made["test_accuracy"]
 
 
+@pytest.mark.slow
 def test_several_held_out_domains_are_scored_one_by_one(dccl, trained):
     flags = {"test_domain": ("green", "red"), "algorithm": "erm"}
     runs = [trained(**flags), trained(**flags, lr=2e-3)]
@@ -45,6 +47,7 @@ def test_several_held_out_domains_are_scored_one_by_one(dccl, trained):
         assert load(one["path"]).seen.domains == {"blue"}
 
 
+@pytest.mark.slow
 def test_a_domain_that_a_run_left_aside_is_all_unseen(dccl, trained):
     run = trained(train_domain="blue", algorithm="erm")["path"]
     found = dccl("evaluate", run, "--json", domain="green").json
@@ -55,6 +58,7 @@ def test_a_domain_that_a_run_left_aside_is_all_unseen(dccl, trained):
     assert "source domains" in dccl("soup", run, other, fails=True).err
 
 
+@pytest.mark.slow
 def test_unlabelled_images_are_never_scored(dccl, trained, shared_cache, source):
     flags = {"unlabelled": "bar", "algorithm": "erm"}
     plain, taught = trained(**flags), trained(**flags, teacher=shared_cache)
@@ -99,6 +103,7 @@ def test_a_context_is_a_shuffled_batch_of_one_domain():
     assert seen[-1].min() == 150
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["mtl", "arm", "dmg"])
 def test_a_built_in_method_that_predicts_in_its_own_way_needs_no_flag(dccl, trained, algorithm):
     run = trained(algorithm=algorithm, steps=2)

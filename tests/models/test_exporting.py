@@ -35,6 +35,7 @@ def own_logits(run, images):
     return load(run["path"])(images).logits.numpy()
 
 
+@pytest.mark.slow
 def test_timm_alone_gives_the_same_logits(dccl, trained, learnt, tiny, source, random_weights):
     vit = {"backbone": "test_vit", "weights": random_weights("test_vit"), "algorithm": "erm"}
     runs = {"resnet": learnt, "vit": trained(**tiny | vit, cache=None, dataset=source)}
@@ -66,6 +67,7 @@ def exported(request, tmp_path_factory, trained, learnt):
     return run, folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "form"), [((45, 60, 3), "JPEG"), ((700, 900, 3), "JPEG"), ((45, 60, 4), "PNG")]
 )

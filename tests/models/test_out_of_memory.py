@@ -33,6 +33,7 @@ def limit_memory(monkeypatch):
     return limit
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("error", ERRORS, ids=["torch", "cuDNN 9", "cuBLAS", "host"])
 def test_predict_goes_on_from_where_memory_ran_out(dccl, learnt, source, limit_memory, error):
     words = ("predict", learnt["path"], *[source] * 4, "--json")

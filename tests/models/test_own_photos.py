@@ -5,11 +5,14 @@ import re
 import shutil
 from pathlib import Path
 
+import pytest
+
 from tests.pictures import write_dataset
 
 DOCS = Path(__file__).parents[2] / "docs"
 
 
+@pytest.mark.slow
 def test_the_page_leads_from_a_folder_to_a_deployed_model_without_a_warning(dccl, tiny):
     (write_dataset(Path("photos")) / "red").rename("photos/sketches")
     shutil.copytree(write_dataset(Path("later"), per_class=1, seed=5) / "blue", "new_photos")

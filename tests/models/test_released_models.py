@@ -44,6 +44,7 @@ def test_it_predicts_as_it_did(dccl, name):
     assert predictions == close_to(ANSWERS[name]["predict"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ANSWERS)
 def test_it_scores_as_it_did(dccl, name):
     flags = {} if name == "first_export" else {"unknown": 0.5}  # which needs a calibration

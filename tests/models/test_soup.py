@@ -18,6 +18,7 @@ def weights(folder):
     return safetensors.torch.load_file(Path(folder) / "model.safetensors")
 
 
+@pytest.mark.slow
 def test_a_soup_is_the_mean_of_the_runs_that_help(dccl, twins):
     made = dccl("soup", *(run["path"] for run in twins), "--json").json
     assert [one["val_accuracy"] for one in made["runs"]] == [run["val_accuracy"] for run in twins]

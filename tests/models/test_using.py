@@ -167,6 +167,7 @@ def test_a_single_domain_trains_only_with_none_held_out(dccl, shapes, tiny, brie
     assert dccl("evaluate", run["path"], "--json").json["accuracy"] == run["val_accuracy"]
 
 
+@pytest.mark.slow
 def test_a_run_finds_its_images_from_another_folder(dccl, shapes, tiny, brief, monkeypatch):
     dccl("cache", "build", dataset="shapes", **tiny)
     (run,) = dccl("train", "--json", use_cache=True, test_domain="red", **brief).json
@@ -193,6 +194,7 @@ def test_a_new_data_folder_wins_over_where_the_images_lay(dccl, trained, tiny):
     assert found["accuracy"] == run["test_accuracy"]
 
 
+@pytest.mark.slow
 def test_another_cache_in_the_place_of_a_runs_own_is_passed_over(dccl, trained, shapes, tiny):
     def build_at_fixed_place(**flags):
         built = dccl("cache", "build", "--json", dataset=shapes, **tiny | flags).json["path"]

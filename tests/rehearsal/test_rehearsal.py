@@ -5,7 +5,10 @@ import subprocess
 import sys
 from xml.etree import ElementTree
 
+import pytest
 
+
+@pytest.mark.slow
 def test_the_cuda_tests_pass_on_a_pretended_gpu(pytestconfig, tmp_path):
     report = tmp_path / "report.xml"
     options = ["--rehearse", "--quiet", "--tb=short", "-p", "no:cacheprovider"]

@@ -24,6 +24,7 @@ def whole(runs, name, accuracy, **changes):
         runs.as_in_paper(name, domain, domains=list("abcd"), accuracy=accuracy, **changes)
 
 
+@pytest.mark.slow
 def test_datasets_stand_side_by_side_with_a_mean_for_rows_that_have_all(dccl, runs):
     for seed in (0, 1):
         whole(runs, "VLCS", 0.6 + seed / 10, seed=seed, eval_every=50)
@@ -145,6 +146,7 @@ def test_single_sources_have_a_column_each_and_a_table_of_their_targets(dccl, ru
     assert re.search(r"green red mean -+ DCCL 1 20.0 40.0 30.0$", blue)
 
 
+@pytest.mark.slow
 def test_curves_go_to_a_pdf_with_a_page_for_each_quantity(dccl, runs):
     runs.finished("$a^$", domains=["$a^$", "b"], algorithm="erm")
     dccl("report", out="curves.pdf")

@@ -162,6 +162,7 @@ def test_a_misspelt_format_is_refused(dccl):
     assert "Did you mean markdown?" in dccl("report", format="markdwn", fails=True).err
 
 
+@pytest.mark.slow
 def test_reporting_imports_no_torch(real_run):
     program = (
         "import sys; sys.modules['torch'] = None; from cli.main import main; "

@@ -63,6 +63,7 @@ def test_weights_of_unknown_origin_count_only_if_another_run_knows_them(runs, ro
     assert rows()["DCCL"]["published"]["summary"] == {"mean": 0.8}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["table", "markdown", "csv", "latex", "html", "json"])
 def test_a_figure_is_marked_and_dccls_comes_with_its_caveat(dccl, runs, name):
     def report():

@@ -43,6 +43,7 @@ def test_a_search_opens_unchanged_and_reads_as_it_did(dccl, search, name, words)
     assert contents(search) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("search", "rule"),
     [("grid", None), ("draws", "training-domain"), ("draws", "leave-one-out"), ("draws", "oracle")],

@@ -128,6 +128,7 @@ def test_a_rule_picks_as_domainbed_does_and_the_folders_remember(dccl, searched,
     assert "66.0" in dccl("report", "moved", "--oracle").out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["table", "markdown", "csv", "latex", "html"])
 def test_the_oracle_is_marked_in_every_format(dccl, searched, name):
     searched("oracle")
@@ -222,6 +223,7 @@ def test_a_draw_that_another_folder_has_too_is_in_the_search_and_has_its_own_row
     assert [(pick["draw"], pick["compared"]) for pick in best["picks"]] == [(0, 2)]
 
 
+@pytest.mark.slow
 def test_an_unfinished_search_says_so_beside_other_datasets_and_in_csv(dccl, flags, sweep_file):
     write_dataset(Path("more"), seed=1)
     path = sweep_file(f"{ERM}[grid]\ndataset = ['shapes', 'more']")
@@ -251,6 +253,7 @@ def test_without_draws_the_rows_compete_under_the_rule(dccl, flags, sweep_file):
     assert (row["domains"]["red"]["mean"], row["chosen"]) == (0.1, {"red": "DCCL, lr 0.1"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["erm", "swad"])
 def test_the_rules_read_what_real_runs_log(dccl, flags, brief, sweep_file, algorithm):
     path = sweep_file(f"draws = 1\nalgorithm = '{algorithm}'\ntest_domain = 'red'")

@@ -24,6 +24,7 @@ class Own(Swad):
 VERSIONED = METHOD + "    results_version = 1"
 
 
+@pytest.mark.slow
 def test_train_and_sweep_both_refuse_to_guess_between_caches(dccl, shapes, tiny, sweep_file):
     first = dccl("cache", "build", "--json", dataset=shapes, views=2, probes=3, **tiny).json
     dccl("cache", "build", dataset=shapes, views=3, probes=0, **tiny)
@@ -34,6 +35,7 @@ def test_train_and_sweep_both_refuse_to_guess_between_caches(dccl, shapes, tiny,
     assert cache["path"] == str(Path(first["path"]).absolute())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -74,6 +76,7 @@ def test_an_option_reaches_the_rows_whose_method_has_it(dccl, shapes, tiny, swee
     assert "no setting 'alpha'" in dccl("sweep", path, algorithm="erm", fails=True, **flags).err
 
 
+@pytest.mark.slow
 def test_the_work_of_planning_grows_with_the_jobs_alone(tiny, sweep_file):
     def calls(domains):
         for number in range(5 * domains):
@@ -89,6 +92,7 @@ def test_the_work_of_planning_grows_with_the_jobs_alone(tiny, sweep_file):
     assert (many - some) / 80 < 1.2 * (some - few) / 40
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("before", "after"),
     [

@@ -30,6 +30,7 @@ def by_label(plan):
     return {job["label"]: job["settings"] for job in plan["jobs"]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("preset", "rows", "seeds", "caches"),
     [
@@ -57,6 +58,7 @@ def test_planned_caches_are_those_that_a_build_makes(dry_run, shapes, tiny):
         assert (cache["path"], cache["bytes"]) == (str(build.folder.absolute()), build.size)
 
 
+@pytest.mark.slow
 def test_the_mismatch_row_reads_the_other_networks_cache(dry_run, random_weights):
     plan = dry_run("backbones", anchor_weights=random_weights("resnet50"), seed=0)
     mismatch = next(row for row in by_label(plan).values() if "anchor_backbone" in row)
@@ -147,6 +149,7 @@ def test_later_flags_are_left_out_of_a_probes_row(dry_run, sweep_file):
     assert [cache["views"] for cache in plan["caches"]] == [0]
 
 
+@pytest.mark.slow
 def test_a_flag_reaches_the_rows_that_can_use_it(dry_run):
     rows = by_label(dry_run("ablation", w_gt=0.5, seed=0))
     assert {label for label, settings in rows.items() if settings.get("w_gt") == 0.5} == {
@@ -198,6 +201,7 @@ def test_a_named_cache_serves_the_rows_that_it_fits(dccl, shared_cache):
     assert caches == dict.fromkeys(served, str(shared_cache)) | {"MIRO": None}
 
 
+@pytest.mark.slow
 def test_a_larger_cache_built_later_starts_no_run_over(dccl, dry_run, shapes, tiny, sweep_file):
     path = sweep_file("use_cache = true")
     dccl("cache", "build", dataset=shapes, views=1, **tiny)

@@ -30,6 +30,7 @@ def low_rate_validates_best(record):
     return (0.8, 0.25) if record["recipe"]["lr"] < 1e-4 else (0.7, 0.99)
 
 
+@pytest.mark.slow
 def test_a_search_chooses_on_each_domains_source_validation(dccl, flags, tmp_path):
     best = {"blue": 0.1, "green": 2, "red": 5}
 

@@ -8,6 +8,7 @@ import subprocess
 import threading
 from pathlib import Path
 
+import pytest
 from distributed import LocalCluster
 
 from tests.sweeps.waiting import has_ended, job_processes, until
@@ -16,6 +17,8 @@ from trainer.config.settings import TrainSettings
 from trainer.jobs.backlog import Backlog
 from trainer.jobs.job import Job
 from trainer.runs.folder import RunFolder
+
+pytestmark = pytest.mark.slow
 
 FAULTY_METHOD = """\
 from trainer.methods.base import Method

@@ -28,6 +28,8 @@ from trainer.jobs.status import survey
 from trainer.jobs.submission import enqueue, submit
 from trainer.runs.folder import RunError, RunFolder
 
+pytestmark = pytest.mark.slow
+
 
 def order(needs=None, **settings):
     return JobOrder(settings=settings, output=Path("output"), needs=needs)

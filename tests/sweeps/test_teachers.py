@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import pytest
+
 from tests.sweeps.pretend import carry_out_here
 from trainer.sweeps.definition import read_sweep
 from trainer.sweeps.plan import plan_sweep
@@ -27,6 +29,7 @@ algorithm = "probe"
 """
 
 
+@pytest.mark.slow
 def test_a_teachers_cache_is_built_before_the_runs_that_it_teaches(
     dccl, shapes, tiny, brief, random_weights, sweep_file
 ):

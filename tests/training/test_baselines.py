@@ -76,6 +76,9 @@ class Flat(nn.Linear):
     def forward(self, rows):
         return Features(super().forward(rows), [])
 
+    def each(self, views):
+        return [self(rows) for rows in views]
+
 
 def batch_of(*views, labels=LABELS, sources=SOURCES, step=0):
     labels = torch.as_tensor(labels)

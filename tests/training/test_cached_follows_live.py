@@ -23,6 +23,7 @@ def drift(run):
     return np.array([line["losses"]["gt"] for line in run.metrics]) - GT_FLOOR
 
 
+@pytest.mark.slow
 def test_cached_pma_and_gt_follow_the_live_ones(dccl, train, monkeypatch):
     digits = workload.copy_sample(list_dataset("Digits", Path("data")).root, Path("sample"), 480)
     network = {"dataset": digits, "backbone": "resnet18", "image_size": 48, "precision": "fp32"}

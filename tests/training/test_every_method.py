@@ -53,6 +53,7 @@ def twins(tmp_path_factory):
     return one, other
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_it_resumes_exactly_ignores_the_held_out_domain_and_predicts_as_it_reported(
     twins, tiny, random_weights, at_step, name

@@ -22,6 +22,7 @@ from trainer.engine.learner import Learner
 CPU = Runtime.choose("cpu", "fp32")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_cached", [True, False])
 def test_resident_data_train_the_same_model(train, live, is_cached):
     flags = {} if is_cached else live
@@ -77,6 +78,7 @@ def test_views_in_one_pass_give_the_same_features(random_weights, sides):
     assert len(passes) == len(set(sides))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [{}, {"compile": True}])
 def test_checkpointed_and_compiled_runs_give_the_same_losses(train, monkeypatch, flags):
     # Traced in full, taps included, but without the minutes that generating kernels takes.
@@ -85,6 +87,7 @@ def test_checkpointed_and_compiled_runs_give_the_same_losses(train, monkeypatch,
     assert changed.metrics[-1]["losses"] == pytest.approx(usual.metrics[-1]["losses"], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_broken_compiler_stops_only_a_run_that_asked_for_it(train, monkeypatch):
     def broken(graph, inputs):
         raise OSError("no compiler")
@@ -113,6 +116,7 @@ class Twice(Method):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keep", ["create_graph", "retain_graph"])
 def test_a_second_backward_pass_through_the_backbone_goes_on_uncompiled(train, monkeypatch, keep):
     Path("twice.py").write_text(TWICE.format(keep=keep))
@@ -126,6 +130,7 @@ def test_a_second_backward_pass_through_the_backbone_goes_on_uncompiled(train, m
         assert "Use --no-compile" in train(fails=True, algorithm="twice.py", compile=True, out="on")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_a_half_precision_gradient_points_the_same_way(shared_cache, precision):
     ours = OurStep(

@@ -10,6 +10,7 @@ from tests.pictures import write_dataset
 STILL = {"lr": 1e-12, "steps": 1, "cache": None}  # so that the start shows in the result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("algorithm", "exported"), [("erm", False), ("erm", True), ("pcl", False)])
 def test_rows_are_kept_by_class_name(dccl, train, tmp_path, algorithm, exported):
     old = train(algorithm=algorithm, lr=1e-3)

@@ -13,6 +13,7 @@ from trainer.data.batches import Batches
 from trainer.engine import compiler, timers
 
 
+@pytest.mark.slow
 def test_an_eager_step_of_resnet50_stays_within_its_budget(tmp_path):
     count = count_step(resnet50_cache(tmp_path, image_size=32))
     assert 1000 < count["kernels"] <= 2000
@@ -34,6 +35,7 @@ def graphs(monkeypatch):
     return seen
 
 
+@pytest.mark.slow
 def test_rendering_and_all_the_rest_compile_once_for_every_held_out_domain(train, graphs):
     compiled = train(compile=True, test_domain=None)
     assert len(list(Path("runs").glob("*/result.json"))) == 3
@@ -41,6 +43,7 @@ def test_rendering_and_all_the_rest_compile_once_for_every_held_out_domain(train
     torch.testing.assert_close(compiled.weights, train(out="eager", test_domain="blue").weights)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["dccl-paper", "pcl", "coral", "mmd"])
 def test_a_method_compiles_whole(train, live, graphs, algorithm):
     train(**live, algorithm=algorithm, compile=True, steps=2)
@@ -48,6 +51,7 @@ def test_a_method_compiles_whole(train, live, graphs, algorithm):
     assert "cross_entropy" in graphs[1].code
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("algorithm", "count"), [("erm++", 2), ("mixstyle", 1)])
 def test_the_backbone_compiles_unless_a_method_hooks_it(train, graphs, algorithm, count):
     train(algorithm=algorithm, compile=True, steps=2)
@@ -73,6 +77,7 @@ def test_a_run_says_where_and_how_it_trains(train):
     assert "waiting for data" not in messages
 
 
+@pytest.mark.slow
 def test_a_starved_run_warns_once_with_the_remedy(train, live, monkeypatch):
     read = Batches._read
     monkeypatch.setattr(timers, "_TOLERATED_SECONDS_WAITING", 0)

@@ -13,6 +13,7 @@ from trainer.methods.options import options_of
 from trainer.methods.registry import find_method
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "terms", "anchors"),
     [
@@ -56,6 +57,7 @@ SWITCHES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", SWITCHES)
 def test_every_switch_changes_the_trained_model(train, algorithm):
     runs = [
@@ -66,6 +68,7 @@ def test_every_switch_changes_the_trained_model(train, algorithm):
     assert len(stems) == len(runs)
 
 
+@pytest.mark.slow
 def test_the_tolerance_decides_when_swad_stops(train):
     flags = {"algorithm": "swad", "steps": 30, "eval_every": 1, "lr": 0.01}
     patient, strict = train(**flags, tolerance=1e6), train(**flags, tolerance=0)
@@ -89,6 +92,7 @@ def test_dccl_without_its_terms_is_swad_with_its_own_rates(train):
         assert torch.equal(weight, swad.weights[name]) == name.startswith("backbone")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backbone", ["regnetx_002", "test_vit"])
 def test_other_families_give_the_same_first_losses_cached_and_live(
     dccl, train, shapes, tiny, random_weights, backbone
@@ -102,6 +106,7 @@ def test_other_families_give_the_same_first_losses_cached_and_live(
     assert cached["ce"] == live["ce"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_cached", [True, False])
 def test_anchors_can_come_from_another_backbone(train, live, tiny, random_weights, is_cached):
     flags = ({} if is_cached else live) | {
@@ -124,6 +129,7 @@ def test_a_probe_fits_the_cached_embeddings_of_its_rows(shared_cache):
     assert predictions.tolist() == cache.index.labels[rows].tolist()
 
 
+@pytest.mark.slow
 def test_pcl_recomputes_its_batch_norm_for_the_averaged_weights(train):
     weights = train(algorithm="pcl", steps=52, eval_every=26, batch_size=1).weights
     assert weights["classifier.0.1.num_batches_tracked"] == 50

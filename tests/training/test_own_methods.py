@@ -130,6 +130,7 @@ def test_methods_lists_the_options(dccl, mine):
     assert re.search(r"alpha +0.1 +My term's weight. PACS: 0.3.", shown)
 
 
+@pytest.mark.slow
 def test_helpers_are_loaded_once_and_name_the_run(train):
     path_before = list(sys.path)
     once = train(**write_helped("a", 1), test_domain=None)
@@ -173,6 +174,7 @@ OWN_WAYS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", OWN_WAYS)
 def test_a_model_with_its_own_code_is_used_only_with_that_code(dccl, train, way):
     Path("own.py").write_text(
@@ -213,6 +215,7 @@ def test_a_config_without_its_decorator_is_refused(train, mine):
     assert "alpha would be ignored" in train(fails=True, **mine)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "schedule",
     [

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from featcache.cache.format.identity import digest
 from featcache.datasets.catalogue import CATALOGUE
+from featcache.hashing import digest
 from tests.training import sample_network  # noqa: F401
 from trainer.config.objective import resolve_objective
 from trainer.config.resolver import resolve
@@ -55,6 +55,7 @@ def test_a_cache_keeps_its_identity(dccl, augment):
     assert found == PINS["caches"][augment]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pin", [*PINS["runs"], NAMES["borrower"]], ids=lambda pin: pin["folder"])
 def test_a_run_keeps_its_name_and_its_first_losses(dccl, pin):
     trained_as_pinned(dccl, pin, "runs")
@@ -74,6 +75,7 @@ def test_each_benchmark_keeps_its_defaults(algorithm):
         assert resolve_objective(settings, benchmark).in_effect == usual | differences
 
 
+@pytest.mark.slow
 def test_every_method_keeps_its_names(dccl):
     build(dccl, "aggressive")
     for flags, name in NAMES["methods"]:
@@ -88,6 +90,7 @@ def test_a_method_keeps_its_hashed_recipe_on_every_benchmark(algorithm):
     assert digest(recipes)[:10] == NAMES["benchmarks"][algorithm]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", NAMES["presets"])
 def test_a_preset_keeps_its_rows_and_their_names(dccl, preset):
     pinned = NAMES["presets"][preset]

@@ -117,6 +117,7 @@ def test_views_can_keep_their_sides_and_colours(specs):
         assert view[:, 1:].max() < 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backbone", ["test_resnet", "test_vit"])
 def test_only_what_matches_is_tuned(train, live, random_weights, backbone):
     pattern, weights = "layer4" if backbone == "test_resnet" else "attn", random_weights(backbone)

@@ -19,6 +19,7 @@ def only_folder():
     return RunFolder(path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "step", "stop"),
     [
@@ -41,6 +42,7 @@ def test_a_signal_saves_first(train, at_step, flags, step, stop):
     assert resumed.metrics == unbroken.metrics
 
 
+@pytest.mark.slow
 def test_a_killed_process_holds_its_folder_until_it_dies(train, command_line, shared_cache, brief):
     flags = {"steps": 40, "eval_every": 3}
     words = command_line("train", cache=shared_cache, test_domain="red", **brief | flags)
@@ -69,6 +71,7 @@ def test_a_run_stopped_while_it_tests_repeats_no_step(train, monkeypatch):
     assert resumed.model_bytes == train(out="unbroken").model_bytes
 
 
+@pytest.mark.slow
 def test_a_damaged_checkpoint_is_not_trusted(train, at_step):
     at_step(3, lambda: signal.raise_signal(signal.SIGTERM))
     train(fails=True)

@@ -21,6 +21,7 @@ from trainer.data.splits import Splits
 from trainer.engine.learner import Learner
 
 
+@pytest.mark.slow
 def test_the_two_commands_hold_out_every_domain_in_turn(dccl, shapes, tiny, brief):
     dccl("cache", "build", dataset=shapes, views=1, **tiny)
     table = dccl("train", use_cache=True, **brief).out
@@ -30,6 +31,7 @@ def test_the_two_commands_hold_out_every_domain_in_turn(dccl, shapes, tiny, brie
     assert next(line for line in table.splitlines() if "mean" in line).split()[2] == f"{mean:.1f}"
 
 
+@pytest.mark.slow
 def test_a_run_learns_and_its_saved_model_gives_the_reported_accuracy(train, shared_cache):
     run = train(steps=60, eval_every=10, lr=1e-3)
     assert run.result["val_accuracy"] > 0.8
@@ -77,6 +79,7 @@ def test_a_finished_run_is_skipped(train):
     assert again.folder.model.stat().st_mtime_ns == written
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_cached", [True, False])
 def test_weights_do_not_depend_on_the_loading_threads(train, live, is_cached):
     flags = {} if is_cached else live
@@ -90,6 +93,7 @@ def test_stored_pixels_train_the_model_that_source_files_do(train, live):
     assert stored.model_bytes == decoded.model_bytes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_cached", [True, False])
 def test_the_held_out_domain_changes_no_trained_weight(dccl, train, shapes, tiny, is_cached):
     def trained():

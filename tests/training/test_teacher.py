@@ -67,6 +67,7 @@ def test_the_term_falls_and_changes_the_model(train, teacher):
     assert "model_labelled" not in taught.result["recipe"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "passes"),
     [
@@ -160,6 +161,7 @@ def test_rows_are_matched_by_content(dccl, train, teach, teacher, shared_cache, 
     assert dccl(*shlex.split(error.splitlines()[-1])[1:], "--json").json["path"] == str(teacher)
 
 
+@pytest.mark.slow
 def test_a_folder_without_labels_is_no_class(dccl, train, teach, tiny, tmp_path):
     photos = write_dataset(tmp_path / "photos")
     classes = sorted(one.name for one in (photos / "red").iterdir())

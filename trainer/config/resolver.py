@@ -5,7 +5,6 @@ from pathlib import Path
 
 from featcache.backbones.description import full_name
 from featcache.backbones.weights import weights_hash
-from featcache.cache.format.identity import digest
 from featcache.cache.freshness import warn_if_dark
 from featcache.cache.library import known_indexes
 from featcache.cache.reader import Cache, open_cache
@@ -17,6 +16,7 @@ from featcache.datasets.sources import list_dataset
 from featcache.device.prefetch import loader_threads
 from featcache.device.runtime import Runtime
 from featcache.errors import SettingsError
+from featcache.hashing import digest
 from featcache.settings import DEFAULT_BACKBONE, DEFAULT_IMAGE_SIZE, several
 from trainer.config.checks import check_fine_tuning, check_splits
 from trainer.config.memo import Memo

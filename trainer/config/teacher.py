@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from featcache.cache.format.identity import digest
 from featcache.cache.reader import Cache
 from featcache.datasets.index import Index
 from featcache.errors import CacheError
+from featcache.hashing import digest
 from featcache.stores.table import Rows
 from featcache.text import counted, some
 

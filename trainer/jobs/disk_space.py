@@ -19,7 +19,7 @@ _NOTICEABLE = (2**20, 16)  # bytes, and files
 def waiting_note(job: Job) -> str:
     """Empty if a queued job has space. Its marker may not have fitted, so the disk is asked."""
     if job.disk_full_marker.exists() or not all(_free_space([job.path])):
-        return "Waits for room on the disk, or within the quota, and then goes on by itself."
+        return "Waits for free space on the disk, or within the quota, and then goes on by itself."
     return ""
 
 

@@ -38,7 +38,7 @@ def run_job(path: str, _build: None = None) -> None:
             if not (out_of_disk_space(error) and _can_wait(job)):
                 _announce(job, f"is given up. {explained(error)}")
                 raise
-        _announce(job, f"waits for room, and then goes on by itself. {disk_full_message(job)}")
+        _announce(job, f"waits for disk space, then goes on by itself. {disk_full_message(job)}")
         wait_for_space(job, failures, lambda: bool(job.outcome()) or _is_closing())
         _leave_if_closing()
 

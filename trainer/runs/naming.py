@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from featcache.cache.format.identity import digest
+from featcache.hashing import digest
 
 # The keys of a run's record that decide its result, with their types.
 DECIDING: dict[str, Any] = {

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from featcache.backbones.description import full_name
 from featcache.cache.build.plan import BuildPlan, plan_build, plan_cache
-from featcache.cache.format.identity import digest
 from featcache.cache.reader import Cache
 from featcache.cache.select import CacheRequest, SeveralCachesError, select_cache
 from featcache.errors import CacheError
+from featcache.hashing import digest
 from featcache.settings import BuildSettings
 from trainer.config.resolver import cache_request
 from trainer.sweeps.rows import SweepRow

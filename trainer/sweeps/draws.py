@@ -3,8 +3,8 @@
 import dataclasses
 from collections.abc import Callable, Iterator
 
-from featcache.cache.format.identity import digest
 from featcache.errors import SettingsError
+from featcache.hashing import digest
 from trainer.config.settings import TrainSettings
 from trainer.config.spec import RunSpec
 from trainer.data.splits import OFFICIAL

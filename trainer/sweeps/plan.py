@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from featcache.cache.format.identity import digest
 from featcache.datasets.catalogue import DIGITS, bare, benchmark_named
 from featcache.datasets.sources import absolute, find_dataset
 from featcache.errors import SettingsError
+from featcache.hashing import digest
 from featcache.settings import several
 from trainer.config.memo import Memo
 from trainer.config.resolver import resolve

@@ -1,13 +1,12 @@
 """Everything that decides a cache's values, and the tables that follow from it."""
 
-import hashlib
-import json
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import xxhash
 
 from featcache.backbones.description import Shapes
+from featcache.hashing import digest
 from featcache.stores.table import TableSpec
 from featcache.text import counted
 from featcache.views.parameters import Views
@@ -33,10 +32,6 @@ def embeddings_name(view: int) -> str:
 def views_each(views: int) -> str:
     """For a message."""
     return f"{counted(views, 'view')} each" if views else "the embedding of each"
-
-
-def digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,11 @@ from typing import Any, BinaryIO
 import xxhash
 
 from featcache.backbones.description import Shapes
-from featcache.cache.format.identity import FORMAT_VERSION, PIXELS, Identity, digest
+from featcache.cache.format.identity import FORMAT_VERSION, PIXELS, Identity
 from featcache.cache.format.layout import INDEX, MANIFEST, VIEWS, has_layout, is_own
 from featcache.durable import write_whole
 from featcache.errors import CacheError, damaged
+from featcache.hashing import digest
 from featcache.stores import STORES
 from featcache.stores.shards import ShardRecord, inspect_content
 from featcache.stores.table import TableSpec
