@@ -10,6 +10,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -22,15 +23,16 @@ from benchmarks.figures import keep
 from benchmarks.speed.building import built_cache
 from benchmarks.speed.steps import OurStep, seconds_a_call
 from featcache.device.allocator import keep_freed_memory
-from featcache.device.waiting import BRIEF_SPIN, USERS_CHOICES
+from featcache.device.waiting import BRIEF_SPIN, USERS_CHOICES, cores_are_shared
 from featcache.settings import BuildSettings
 from trainer.config.settings import TrainSettings
 
+LOOKS = 40
 WAYS = {
     "one thread": {"OMP_NUM_THREADS": "1"},
     "OpenMP's default": {},
     "passive": {"OMP_WAIT_POLICY": "PASSIVE"},
-    "ours": BRIEF_SPIN,
+    "brief spin": BRIEF_SPIN,
 }
 
 
@@ -68,9 +70,13 @@ def measure(settings: TrainSettings, ways: dict[str, dict[str, str]], rounds: in
             }
 
         quiet = [one_round() for _ in range(rounds)]
+        time.sleep(1)  # the last threads stop spinning
+        quiet_seen = sum(cores_are_shared() for _ in range(LOOKS))
         with busy_processes(len(os.sched_getaffinity(0))):
             shared = [one_round() for _ in range(rounds)]
+            shared_seen = sum(cores_are_shared() for _ in range(LOOKS))
     return {
+        "share_of_brief_spins_chosen": {"quiet": quiet_seen / LOOKS, "shared": shared_seen / LOOKS},
         "quiet_over_default": _ratios(quiet, "OpenMP's default"),
         "shared_over_one_thread": _ratios(shared, "one thread"),
         "quiet_rounds": quiet,
@@ -85,10 +91,10 @@ def _ratios(rounds: list[dict[str, float]], base: str) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backbone", default="resnet18")
-    parser.add_argument("--image-size", type=int, nargs="+", default=[32, 112])
-    parser.add_argument("--batch-size", type=int, default=8)
-    parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--steps", type=int, default=2, help="in a round")
+    parser.add_argument("--image-size", type=int, nargs="+", default=[112])
+    parser.add_argument("--batch-size", type=int, default=16)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=1, help="in a round")
     parser.add_argument("--spins", nargs="*", default=[], help="further values of GOMP_SPINCOUNT")
     options = parser.parse_args()
     for name in (*USERS_CHOICES, "OMP_NUM_THREADS"):

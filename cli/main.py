@@ -15,7 +15,7 @@ from cli.terminal import MessageHandler, messages, progress_bar, say, tell
 from featcache import __version__
 from featcache.device import memory
 from featcache.device.allocator import keep_freed_memory
-from featcache.device.waiting import spin_briefly
+from featcache.device.waiting import choose_waiting
 from featcache.errors import DcclError, explained
 from featcache.progress import logged, shown_by
 
@@ -57,12 +57,11 @@ def _options(
         bool, typer.Option("--version", callback=_show_version, help="Print the version.")
     ] = False,
 ) -> None:
-    pass
+    choose_waiting()
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     keep_freed_memory()
-    spin_briefly()
     try:
         with _messages_on_screen(), shown_by(progress_bar if messages.is_terminal else logged):
             app(arguments, prog_name="dccl")

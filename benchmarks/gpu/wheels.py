@@ -19,6 +19,7 @@ WITH_THEIR_NEEDS = (
     "h5py",
     "huggingface_hub",
     "hypothesis",
+    "psutil",
     "pydantic",
     "pytest",
     "rich",

@@ -8,7 +8,6 @@ import threading
 from pathlib import Path
 
 from featcache.device.allocator import keep_freed_memory
-from featcache.device.waiting import spin_briefly
 from featcache.errors import DcclError, explained, out_of_disk_space
 from featcache.progress import logged, shown_by
 from featcache.settings import BuildSettings
@@ -25,7 +24,6 @@ log = logging.getLogger("trainer.job")
 def main(job: Job) -> int:
     threading.Thread(target=_stop_with_the_worker, args=[job], daemon=True).start()
     keep_freed_memory()
-    spin_briefly()
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%dT%H:%M:%S%z")
     for package in ("featcache", "trainer"):
         logging.getLogger(package).setLevel(logging.INFO)
