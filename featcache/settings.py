@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import functools
+import math
 import os
 import typing
 from collections.abc import Iterable, Mapping
@@ -119,9 +120,9 @@ _EXPECTED = {
     "string_type": "text",
     "is_instance_of": "a path",
     "finite_number": "finite",
-    "greater_than": "above {gt:g}",
-    "greater_than_equal": "at least {ge:g}",
-    "less_than_equal": "at most {le:.20g}",
+    "greater_than": "above {gt:.15g}",
+    "greater_than_equal": "at least {ge:.15g}",
+    "less_than_equal": "at most {le:.15g}",
 }
 
 
@@ -136,8 +137,9 @@ def checked(value: Any, kind: type, rule: SettingRule, name: str) -> Any:
         return Path(value).expanduser()
     if kind is str and isinstance(value, str | Path):
         return _chosen(str(value), rule.choices, name)
+    validator = _validator(kind, rule.minimum, rule.above, rule.maximum)
     try:
-        return _validator(kind, rule).validate_python(value, strict=True)
+        return validator.validate_python(value, strict=True)
     except ValidationError as error:
         problem = error.errors()[0]
         expected = _EXPECTED[problem["type"]].format(**problem.get("ctx", {}))
@@ -145,15 +147,22 @@ def checked(value: Any, kind: type, rule: SettingRule, name: str) -> Any:
 
 
 @functools.cache
-def _validator(kind: type, rule: SettingRule) -> Any:
+def _validator(
+    kind: type, minimum: float | None, above: float | None, maximum: float | None
+) -> Any:
     from pydantic import Field, TypeAdapter
 
     limits: dict[str, Any] = {}
     if kind is float:
-        limits = {"ge": rule.minimum, "gt": rule.above, "le": rule.maximum, "allow_inf_nan": False}
-    elif kind is int:
-        most = _LARGEST_WHOLE_NUMBER if rule.maximum is None else rule.maximum
-        limits = {"ge": rule.minimum, "gt": rule.above, "le": most}
+        limits = {"ge": minimum, "gt": above, "le": maximum, "allow_inf_nan": False}
+    elif kind is int:  # pydantic takes only whole limits, and a method's option may give others
+        limits = {"le": _LARGEST_WHOLE_NUMBER}
+        if minimum is not None and math.isfinite(minimum):
+            limits["ge"] = math.ceil(minimum)
+        if above is not None and math.isfinite(above):
+            limits["gt"] = math.floor(above)
+        if maximum is not None and math.isfinite(maximum):
+            limits["le"] = math.floor(maximum)
     annotated: Any = Annotated[kind, Field(**limits)]
     return TypeAdapter(annotated)
 

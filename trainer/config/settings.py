@@ -129,7 +129,7 @@ class TrainSettings(SharedSettings):
     resident: bool | None = setting(
         None,
         "Keep all pixels and anchors in the device's memory.",
-        shown_default="on a GPU that has room",
+        shown_default="on a GPU with enough memory",
     )
     loader_threads: int | None = setting(
         None,
@@ -143,6 +143,8 @@ class TrainSettings(SharedSettings):
 
     def __init__(self, /, *, options: Mapping[str, Any] | None = None, **keywords: Any) -> None:
         values = keywords | dict(options or {})
+        # `dataclasses.replace(settings, w_gt=1)` passes the old value too, in `options`.
+        values |= {name: keywords[name] for name in keywords.keys() - self.flags().keys()}
         for name, field in self.flags().items():
             value = values.pop(name) if name in values else field.default_factory()  # type: ignore[operator]
             object.__setattr__(self, name, value)
