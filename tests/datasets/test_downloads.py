@@ -275,6 +275,7 @@ def test_a_spoilt_file_is_refused_and_fetched_afresh(server, data_dir, vlcs, spo
     ("pack", "name"),
     [
         (zipped, "../x.png"),
+        (zipped, "..\\x.png"),
         (zipped, "VLCS/../../x.png"),
         (zipped, "{home}/x.png"),
         (tarred, "{home}/x.png"),
@@ -286,6 +287,12 @@ def test_no_member_lands_outside(tmp_path, pack, name):
     unpack(archive, tmp_path / "unpacked", VLCS)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["archive", "unpacked"]
     assert list(members(tmp_path / "unpacked").values()) == [b"member"]
+
+
+def test_a_zip_from_windows_keeps_its_folders(tmp_path):
+    archive = miniatures.put(tmp_path, "archive", zipped({"VLCS\\": b"", "VLCS\\a\\x.png": b"x"}))
+    unpack(archive, tmp_path / "unpacked", VLCS)
+    assert members(tmp_path / "unpacked") == {"VLCS/a/x.png": b"x"}
 
 
 def test_a_link_in_a_zip_becomes_a_plain_file(tmp_path):

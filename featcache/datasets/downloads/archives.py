@@ -52,6 +52,7 @@ def _unpack_zip(file: Path, folder: Path, advance: progress.Advance) -> None:
     """zipfile drops `..` and a leading `/` from each name, and makes no links."""
     with zipfile.ZipFile(file) as archive:
         for member in archive.infolist():
+            member.filename = member.filename.replace("\\", "/")  # as Windows' own tools write it
             archive.extract(member, folder)
             advance(int(not member.is_dir()))
 
