@@ -29,7 +29,7 @@ class Split:
     validation: list[Rows]  # scores are means over these groups
     test: Rows  # empty if all domains are sources
     sources: tuple[str, ...]  # the training groups' names
-    held_out: dict[str, tuple[Rows, Rows]]  # each test domain's larger part, and its smaller
+    held_out: dict[str, tuple[Rows, Rows]]  # each test domain's in split and out split
     labelled: list[Rows]  # of each training group, the rows whose labels may be read
 
     @property
