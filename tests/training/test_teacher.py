@@ -92,6 +92,11 @@ def test_any_method_is_taught_and_few_need_another_pass(spec_of, monkeypatch, al
     assert len(made) == passes
 
 
+def test_fitting_the_probe_leaves_the_heads_random_start_alone(spec_of):
+    few, every = (assemble(spec_of(label_ratio=ratio))[0].teacher.head for ratio in (0.3, 1.0))
+    assert torch.equal(few.weight, every.weight)
+
+
 def test_nothing_of_the_held_out_domain_reaches_training(spec_of, teacher):
     def with_changed(domain):
         cache = open_cache(teacher)

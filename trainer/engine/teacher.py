@@ -44,7 +44,8 @@ class CachedTeacher:
     def probe(self) -> nn.Linear:
         """Chosen by its validation loss, since it is the probabilities that teach."""
         examples = Examples(self._embeddings, self._spec.index, torch.device("cpu"))
-        return best_probe(examples, self._spec.split, lambda scores: -scores.loss).classifier
+        with torch.random.fork_rng(devices=[]):  # or it would shift the head's random start
+            return best_probe(examples, self._spec.split, lambda scores: -scores.loss).classifier
 
     def outputs(self, rows: Rows, seeds: Seeds) -> TeacherOutputs:
         embeddings, labels = self._embeddings(rows).astype(np.float32), self._labels[rows]
