@@ -7,15 +7,17 @@ import numpy as np
 import torch
 from torch import nn
 
+from featcache.backbones.backbone import Backbone
 from featcache.cache.pixels import cache_pixels
 from featcache.cache.reader import Cache
+from featcache.device.memory import is_out_of_memory
 from featcache.errors import SettingsError
 from trainer.config.memo import Memo
 from trainer.config.networks import tune_only
 from trainer.config.spec import RunSpec
 from trainer.config.warnings import SMALLER_STEP, split_warnings, training_warnings
 from trainer.data.splits import Splits
-from trainer.methods.base import built, optimizers_of
+from trainer.methods.base import Method, built, optimizers_of
 
 # Up to this size every byte is checked at the start. Past it, rows are checked as they are read.
 _CHECK_WHOLE_UP_TO = 4 * 10**9
@@ -91,7 +93,7 @@ def _check_method(spec: RunSpec) -> None:
     if needs.anchors and not spec.networks.anchor_backbone:
         backbone.require_layers()
     with torch.random.fork_rng(devices=[]):
-        method, backbone = built(spec.objective.method, recipe, spec.sizes(backbone), backbone)
+        method, backbone = _built_unless_too_large(spec, backbone)
         if recipe.train_only:
             tune_only(copy.deepcopy(backbone), recipe.train_only)
         optimizers = optimizers_of(method, backbone).values()
@@ -110,6 +112,19 @@ def _check_method(spec: RunSpec) -> None:
         raise SettingsError(
             f"--probe-init needs a classifier that is one linear layer, unlike {name}'s."
         )
+
+
+def _built_unless_too_large(spec: RunSpec, backbone: Backbone) -> tuple[Method, Backbone]:
+    recipe = spec.objective.recipe
+    try:
+        return built(spec.objective.method, recipe, spec.sizes(backbone), backbone)
+    except (MemoryError, RuntimeError) as error:
+        if not (is_out_of_memory(error) or "overflow" in str(error)):
+            raise
+        given = ", ".join(f"{name}={value}" for name, value in spec.objective.departures.items())
+        raise SettingsError(
+            f"The layers of {recipe.algorithm} are too large for this machine, with {given}."
+        ) from error
 
 
 def _check_cache(cache: Cache) -> None:

@@ -29,6 +29,7 @@ SHORT_FORMS: dict[str, type] = {
 }
 
 _TRUTHS = {"true": "True", "false": "False"}
+_DEEPEST = 16
 _BY_BENCHMARK = ("steps", "eval_every", "tolerance")
 
 
@@ -67,7 +68,9 @@ class TrainSettings(SharedSettings):
     epochs: int | None = setting(
         None, "In place of --steps: passes over the training images.", minimum=1, maximum=100_000
     )
-    batch_size: int | None = setting(None, "Images from each source domain in a step.", minimum=1)
+    batch_size: int | None = setting(
+        None, "Images from each source domain in a step.", minimum=1, maximum=2**20
+    )
     eval_every: int | None = setting(None, "Steps between validations.", minimum=1)
     seed: int | None = setting(
         None, "Of the split, the batches and the heads.", minimum=0, maximum=2**32 - 1
@@ -232,8 +235,11 @@ def with_assignments(flags: dict[str, Any], assignments: list[str]) -> dict[str,
             raise SettingsError(f"{name} is given twice. Keep one.")
         values[name] = text
         if FLAG_TYPES.get(name) not in (str, Path):
-            with suppress(ValueError, SyntaxError):
-                values[name] = ast.literal_eval(_TRUTHS.get(text.lower(), text))
+            # What is no plain value stays text, which its option then takes or refuses.
+            with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+                value = ast.literal_eval(_TRUTHS.get(text.lower(), text))
+                _check_size(value)
+                values[name] = value
     return values
 
 
@@ -251,7 +257,8 @@ def read_config(path: Path) -> dict[str, Any]:
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        _check_size(document)
     except OSError as error:
         raise SettingsError(f"{path} cannot be read: {error.strerror}.") from error
     except UnicodeDecodeError as error:
@@ -261,3 +268,19 @@ def read_toml(path: Path) -> dict[str, Any]:
             f"{path} is not valid TOML: {error}. Text goes in straight quotes, and a Windows path "
             "in single ones."
         ) from error
+    except RecursionError as error:
+        raise SettingsError(f"{path} nests lists or tables over {_DEEPEST} deep.") from error
+    except ValueError as error:  # also Python's own limit on digits
+        raise SettingsError(f"{path} has a whole number of more than 64 bits.") from error
+    return document
+
+
+def _check_size(value: object, depth: int = 0) -> None:
+    """Past these sizes a value could not even be quoted in an error."""
+    if depth > _DEEPEST:
+        raise RecursionError
+    if isinstance(value, int) and value.bit_length() > 64:
+        raise ValueError
+    if isinstance(value, dict | list | tuple | set):
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_size(item, depth + 1)

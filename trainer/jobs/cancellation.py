@@ -4,12 +4,15 @@ import fnmatch
 import logging
 import time
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from featcache.errors import DcclError
 from featcache.locks import is_held
 from trainer.jobs.job import Job, JobState
 from trainer.jobs.status import jobs_at
+from trainer.runs.folder import RunError
+from trainer.runs.naming import name_words
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +25,7 @@ def cancel(folder: Path, patterns: Sequence[str] = ()) -> list[str]:
     jobs = jobs_at(folder)
     chosen = {} if patterns else dict.fromkeys(jobs)
     for pattern in patterns:
-        matches = [job for job in jobs if fnmatch.fnmatchcase(job.name, f"*{pattern}*")]
+        matches = [job for job in jobs if _matches(job, pattern)]
         if not matches:
             raise DcclError(f"No job in {folder} matches {pattern!r}. `dccl status` lists them.")
         chosen |= dict.fromkeys(matches)
@@ -32,6 +35,15 @@ def cancel(folder: Path, patterns: Sequence[str] = ()) -> list[str]:
         if job.is_running and job.outcome() != (JobState.FINISHED, ""):
             log.warning(f"{job.name} is still running. Ctrl-C stops a `dccl train`, and saves it.")
     return [job.name for job in cancelled]
+
+
+def _matches(job: Job, pattern: str) -> bool:
+    """A name shortens its words and drops their signs, so `erm++` is looked for in the order."""
+    names = [job.name]
+    with suppress(RunError, OSError):  # a plain run has no order, and a damaged one only its name
+        if record := job.read_order().record:
+            names.append("-".join(name_words(record["dataset"], record, record["departures"])))
+    return any(pattern in name or fnmatch.fnmatchcase(name, f"*{pattern}*") for name in names)
 
 
 def stop(jobs: Iterable[Job], state: JobState) -> list[Job]:

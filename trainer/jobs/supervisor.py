@@ -144,8 +144,17 @@ def start_process(job: Job, log: IO[str]) -> subprocess.Popen[bytes]:
     worker dies. A session of its own keeps a terminal's Ctrl-C from it."""
     # -P keeps the working folder off the path, where a user's own trainer.py would shadow ours.
     command = [sys.executable, "-P", "-u", "-m", "trainer.jobs.process", str(job.path)]
+    variables = dict(os.environ)
+    # Dask's nanny sets MKL_NUM_THREADS to 1, and torch prefers that to the user's OMP_NUM_THREADS.
+    if variables.get("MKL_NUM_THREADS") == "1" and "OMP_NUM_THREADS" in variables:
+        variables["MKL_NUM_THREADS"] = variables["OMP_NUM_THREADS"]
     return subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True
+        command,
+        stdin=subprocess.PIPE,
+        stdout=log,
+        stderr=log,
+        env=variables,
+        start_new_session=True,
     )
 
 

@@ -58,12 +58,19 @@ def without_defaults(recipe: Mapping[str, Any], defaults: Mapping[str, Any]) -> 
     }
 
 
-def run_name(dataset: str, deciding: Mapping[str, Any], departures: Mapping[str, Any]) -> str:
-    """Such as `PACS-dccl-no_gt-sketch-seed0-1a2b3c4d5e`."""
+def name_words(
+    dataset: str, deciding: Mapping[str, Any], departures: Mapping[str, Any]
+) -> list[str]:
+    """As the user spelt them."""
     recipe = deciding["recipe"]
     switches = [f"no_{name}" for name, value in departures.items() if value is False]
     words = [dataset, recipe["algorithm"], *switches[:_MOST_SWITCHES]]
-    words += [deciding["test_domain"], f"seed{recipe['seed']}"]
+    return [*words, deciding["test_domain"], f"seed{recipe['seed']}"]
+
+
+def run_name(dataset: str, deciding: Mapping[str, Any], departures: Mapping[str, Any]) -> str:
+    """Such as `PACS-dccl-no_gt-sketch-seed0-1a2b3c4d5e`."""
+    words = name_words(dataset, deciding, departures)
     readable = "-".join(re.sub(r"[^\w-]+", "_", word).strip("-")[:_LONGEST_WORD] for word in words)
     hashed = {name: deciding[name] for name in DECIDING}
     hashed |= {name: deciding[name] for name in _CHOSEN_DOMAINS if name in deciding}

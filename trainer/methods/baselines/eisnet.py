@@ -31,7 +31,7 @@ class EisNet(Erm):
         momentum: float = option(
             0.999, "Of the momentum encoder that gives the keys.", minimum=0, maximum=1
         )
-        queue: int = option(1024, "The keys that are kept.", minimum=1)
+        queue: int = option(1024, "The keys that are kept.", minimum=1, maximum=2**20)
 
     orders: Tensor
     keys: Tensor

@@ -18,7 +18,7 @@ class Moco(SelfContrast):
     @dataclass(frozen=True)
     class Config(SelfContrast.Config):
         momentum: float = option(0.999, "Of the momentum encoder.", minimum=0, maximum=1)
-        queue: int = option(4096, "The keys that are kept.", minimum=1)
+        queue: int = option(4096, "The keys that are kept.", minimum=1, maximum=2**20)
 
     keys: Tensor
 

@@ -18,7 +18,7 @@ class Swav(SelfContrast):
 
     @dataclass(frozen=True)
     class Config(SelfContrast.Config):
-        prototypes: int = option(300, "The clusters.", minimum=1)
+        prototypes: int = option(300, "The clusters.", minimum=1, maximum=2**16)
         frozen_steps: int = option(300, "The first steps, in which they stay put.", minimum=0)
 
     def __init__(self, recipe: Recipe, sizes: Sizes) -> None:
