@@ -104,7 +104,7 @@ def test_a_context_is_a_shuffled_batch_of_one_domain():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("algorithm", ["mtl", "arm", "dmg"])
+@pytest.mark.parametrize("algorithm", ["mtl", "arm", "dmg", "dson", "comen"])
 def test_a_built_in_method_that_predicts_in_its_own_way_needs_no_flag(dccl, trained, algorithm):
     run = trained(algorithm=algorithm, steps=2)
     found = dccl("evaluate", run["path"], "--json").json
@@ -114,3 +114,16 @@ def test_a_built_in_method_that_predicts_in_its_own_way_needs_no_flag(dccl, trai
     dccl("evaluate", run["path"], all_images=True, predictions="all.csv")
     dccl("evaluate", run["path"], all_images=True, domain="red", predictions="red.csv")
     assert Path("all.csv").read_text().endswith(Path("red.csv").read_text().partition("\n")[2])
+
+
+@pytest.mark.slow
+def test_metareg_exports_and_the_methods_with_norms_of_their_own_are_refused(dccl, trained, source):
+    run = trained(algorithm="metareg", steps=2)
+    dccl("export", run["path"], "exported")
+    found = dccl("evaluate", "exported", "--json", dataset=source).json
+    assert found["accuracy"] == run["test_accuracy"]
+    for algorithm in ("dson", "comen"):
+        path = trained(algorithm=algorithm, steps=2)["path"]
+        assert "predicts in its own way" in dccl("export", path, algorithm, fails=True).err
+        later = trained(algorithm="erm", steps=2, init=path)
+        assert dccl("evaluate", later["path"], "--json").json["accuracy"] == later["test_accuracy"]

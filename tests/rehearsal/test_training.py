@@ -20,8 +20,8 @@ def is_trained_on_the_device(run):
 
 @pytest.mark.parametrize("algorithm", CASES)
 def test_no_methods_step_waits(train, algorithm):
-    # DANN's sides take turns, so each needs a step after the first.
-    steps = 3 if algorithm in ("dann", "cdann") else 2
+    # DANN's sides take turns, and the others have phases. Each needs a step after the first.
+    steps = {"dann": 3, "cdann": 3, "metareg": 4, "comen": 4}.get(algorithm, 2)
     flags = {"algorithm": algorithm, "steps": steps, "eval_every": steps, "batch_size": 2}
     Path("options.toml").write_text(as_toml(CASES[algorithm]))
     with waits_refused_in_steps(last=steps):

@@ -71,7 +71,7 @@ def test_published_rows_come_on_request_and_say_what_they_are(dccl, runs):
     assert line_of(outcome, "CORAL, ResNet-50 (published)") == "86.2"
     assert line_of(outcome, "COMEN, ResNet-50 (published)") == "87.5"
     prose = " ".join(outcome.out.split())
-    assert all(words in prose for words in ("of the measured rows", "best of 20", "are not built"))
+    assert all(words in prose for words in ("of the measured rows", "best of 20", "No program of"))
     assert "CDANN" not in prose  # the paper has none on PACS
     assert (
         'CORAL, ResNet-50",mean,published,86.2' in dccl("report", "--published", format="csv").out
@@ -114,6 +114,17 @@ def test_arms_own_batch_size_is_told_where_it_differs(runs, rows, size, label):
     for algorithm in ("erm", "arm"):
         runs.finished(algorithm=algorithm, batch_size=size)
     assert list(rows()) == ["ERM", label]
+
+
+def test_the_baselines_that_we_defined_are_marked_and_meet_their_published_rows(runs, rows):
+    for algorithm in ("erm", "metareg", "dson", "comen"):
+        runs.as_in_paper("PACS", algorithm=algorithm)
+    assert {label: row["published"] is not None for label, row in rows().items()} == {
+        "ERM": True,
+        "MetaReg, our definition, 10,000 steps": True,
+        "DSON, our definition": True,
+        "COMEN, our definition": True,
+    }
 
 
 def test_every_built_in_method_has_a_readable_name():

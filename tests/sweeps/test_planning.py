@@ -36,7 +36,7 @@ def by_label(plan):
     [
         ("main", 6, 3, [("aggressive", 4)]),
         ("ablation", 10, 3, [("aggressive", 4), ("standard", 4)]),
-        ("label-ratio", 10, 3, [("aggressive", 64)]),
+        ("label-ratio", 12, 3, [("aggressive", 64)]),
         ("positives", 3, 3, [("aggressive", 4)]),
         ("alignment", 4, 3, [("aggressive", 4)]),
         ("single-source", 5, 3, [("aggressive", 4)]),
@@ -65,7 +65,7 @@ def test_the_mismatch_row_reads_the_other_networks_cache(dry_run, random_weights
     backbones = {cache["path"]: cache["backbone"] for cache in plan["caches"]}
     assert sorted(backbones.values()) == ["resnet50.tv_in1k", "test_resnet"]
     assert backbones[mismatch["cache"]] == "resnet50.tv_in1k"
-    assert len(plan["jobs"]) == 6 * 3  # --backbone has made the other rows alike
+    assert len(plan["jobs"]) == 7 * 3  # --backbone has made the other rows alike
 
 
 def test_the_backbones_preset_names_the_papers_networks():

@@ -1,4 +1,4 @@
-"""For each built-in method, what brings all of its state into play within three steps."""
+"""For each built-in method, what brings all of its state into play within four steps."""
 
 from trainer.method_table import METHODS
 
@@ -11,6 +11,8 @@ _OPTIONS = {
     "mixstyle": {"probability": 0.9},
     "padain": {"probability": 0.5},
     "eisnet": {"queue": 10, "whole": 0.5, "momentum": 0.5},
+    "metareg": {"meta_steps": 3, "meta_lr": 1, "inner_lr": 0.1},
+    "comen": {"discovery_steps": 3},
     "moco": {"queue": 10, "momentum": 0.5},
     "byol": {"momentum": 0.5},
     "swav": {"frozen_steps": 1, "prototypes": 4},

@@ -29,7 +29,7 @@ from trainer.losses.generative import divergence
 from trainer.method_table import METHODS
 from trainer.methods import sampling
 from trainer.methods.base import built, optimizers_of
-from trainer.methods.baselines import dmg, eisnet, er, mixstyle, mixup, padain, sagnet, selfreg
+from trainer.methods.baselines import comen, dmg, eisnet, er, mixstyle, mixup, padain, sagnet, selfreg
 from trainer.methods.baselines.coral import Coral
 from trainer.methods.baselines.mmd import Mmd
 from trainer.methods.registry import find_method
@@ -518,7 +518,7 @@ def test_styles_change_in_training_alone_and_by_chance(on_a_resnet, name, option
         assert torch.equal(method.predict_logits(encode, images), usual)
 
 
-@pytest.mark.parametrize("name", ["mixstyle", "padain", "arm", "dmg"])
+@pytest.mark.parametrize("name", ["mixstyle", "padain", "arm", "dmg", "comen"])
 def test_those_that_edit_stages_refuse_a_transformer(name):
     shapes = Shapes(dict.fromkeys(("patch_embed", "blocks.0", "blocks.1"), 2), 2, False)
     with pytest.raises(SettingsError, match="ResNet or a RegNet"):
@@ -660,6 +660,258 @@ def test_dmg(on_a_resnet):
     found = method(encode, batch_of(images))["ce"]
     near(found, expected)
     near(*(100 * torch.autograd.grad(loss, method.mask_logits[0])[0] for loss in (found, expected)))
+
+
+def test_metaregs_trial_steps():
+    method = made("metareg", width=1, classes=1, inner_steps=1, inner_lr=0.1)
+    nn.init.constant_(method.strengths, 0.5)
+    reached = method.after_trial_steps(torch.ones(1, 1), lambda v: (v - 2).square().sum() / 2)
+    near(reached, [[1.05]])
+    near(torch.autograd.grad(reached.square().sum() / 2, method.strengths)[0], [[-0.105]])
+
+
+def test_metareg():
+    method, encode = with_a_copy("metareg", steps=6, lr=0.1, meta_lr=2, inner_lr=0.2)
+    take_step, _ = stepper(method, encode)
+    start = copy.deepcopy(network := nn.ModuleList([encode, method.classifier]))
+    backbone, heads = copy.deepcopy((encode, method.source_classifiers))
+    adam = torch.optim.Adam([*backbone.parameters(), *heads.parameters()], 0.1)
+    strengths, velocity = torch.zeros(CLASSES, WIDTH), 0
+    for step in range(3):
+        z = backbone(images := rows()).embedding
+        adam.zero_grad()
+        (sum(risk_on((backbone, heads[m]), images, m) for m in range(3)) / 3).backward()
+        adam.step()
+        torch.manual_seed(step)
+        a, b = sampling.ring(SOURCES)[0]
+        z, phi, v = z.detach(), strengths.clone().requires_grad_(), heads[a].weight.detach()
+        for _ in range(3):
+            own = z[OF_SOURCE[a]]
+            errors = (own @ v.T + heads[a].bias).softmax(1) - F.one_hot(LABELS[OF_SOURCE[a]], 3)
+            v = v - 0.2 * (errors.T @ own / EACH + phi * v.sign())
+        meta = risks_of(z @ v.T + heads[a].bias)[b]
+        velocity = 0.9 * velocity + torch.autograd.grad(meta, phi)[0]
+        strengths = (strengths - 2 * velocity).clamp(min=0)
+        torch.manual_seed(step)
+        near(take_step(batch_of(images, step=step))["meta"], meta)
+        near(method.strengths, strengths)
+        # What validation sees is the start of the second phase, to the last bit.
+        torch.testing.assert_close(network.state_dict(), start.state_dict(), atol=0, rtol=0)
+    assert 0 < strengths.count_nonzero() < strengths.numel()
+
+    adam = torch.optim.Adam(start.parameters(), 0.1)
+    for step in range(3, 6):
+        logits = start[1](start[0](images := rows()).embedding)
+        adam.zero_grad()
+        (F.cross_entropy(logits, LABELS) + (strengths * start[1].weight.abs()).sum()).backward()
+        adam.step()
+        take_step(batch_of(images, step=step))
+    near(method.strengths, strengths)
+    for found, expected in zip(network.parameters(), start.parameters(), strict=True):
+        near(found, expected)
+
+
+def test_metareg_gives_each_phase_a_whole_run_and_averages_only_the_second():
+    method = made("metareg")
+    assert (method.recipe.steps, method.meta_steps, method.average_from) == (10_000, 5000, 5600)
+    settings = TrainSettings(dataset="any", algorithm="metareg")
+    assert resolve_objective(settings, "DomainNet").recipe.steps == 30_000
+    with pytest.raises(SettingsError, match="none of its 5 steps"):
+        made("metareg", steps=5, meta_steps=5)
+    with pytest.raises(SettingsError, match="--selection best-average"):
+        made("metareg", selection="swad")
+
+
+def test_dsons_blend_goes_from_instance_norm_to_batch_norm():
+    method, network = made("dson", sources=1), nn.BatchNorm2d(1)
+    method.edit_backbone(SimpleNamespace(network=network))
+    method._batch = batch_of(labels=[0, 0], sources=1)
+    maps = torch.tensor([[0.0, 2], [4, 6]]).view(2, 1, 1, 2)
+    near(network(maps).flatten(), [-1.154699, 0, 0, 1.154699])
+    nn.init.constant_(method.blend_logits, 30)
+    near(network(maps), F.batch_norm(maps, None, None, training=True))
+    nn.init.constant_(method.blend_logits, -30)
+    near(network(maps), F.instance_norm(maps))
+
+
+def plain_with_norms(backbone, normalise, within=""):
+    """A copy of the plain network, whose nth batch norm gives `normalise(n, maps)`."""
+    plain = backbone.unfolded()
+    norms = [
+        layer
+        for name, layer in plain.network.named_modules()
+        if isinstance(layer, nn.BatchNorm2d) and name.startswith(within)
+    ]
+    for number, norm in enumerate(norms):
+        norm.register_forward_hook(lambda _, inputs, __, n=number: normalise(n, *inputs))
+    return plain, norms
+
+
+def of_domain(norm, domain):
+    """Its scale, shift, running mean and running variance, each as (C, 1, 1)."""
+    tensors = (norm.weight, norm.bias, norm.running_mean, norm.running_var)
+    return [tensor.chunk(SOURCES)[domain][:, None, None] for tensor in tensors]
+
+
+@torch.no_grad()
+def set_apart(method, pretrained):
+    """Each domain's norms start as the pre-trained ones. This makes them differ."""
+    for norm, source in zip(method.norms, pretrained, strict=True):
+        for name in ("weight", "bias", "running_mean", "running_var"):
+            assert torch.equal(getattr(norm, name), getattr(source, name).repeat(SOURCES))
+            getattr(norm, name).mul_(0.8 + 0.4 * torch.rand(norm.num_features))
+
+
+def same_gradients(found, expected, weights):
+    for one, other in zip(
+        *(torch.autograd.grad(loss, weights) for loss in (found, expected)), strict=True
+    ):
+        assert (one - other).norm() < 0.01 * other.norm()
+
+
+def test_dson(on_a_resnet):
+    method, encode, images = on_a_resnet("dson")
+    running = {}
+
+    def normalise(layer, maps):
+        scale, shift, mean, variance = of_domain(method.norms[layer], source)
+        if method.training:
+            measured = torch.var_mean(maps, dim=(0, 2, 3), correction=0, keepdim=True)
+            running[layer, source] = 0.9 * mean + 0.1 * measured[1], 0.9 * variance + 0.1 * measured[0]
+            variance, mean = measured
+        own_variance, own_mean = torch.var_mean(maps, dim=(2, 3), correction=0, keepdim=True)
+        w = method.blend_logits[layer, source].sigmoid()
+        mean, variance = w * mean + (1 - w) * own_mean, w * variance + (1 - w) * own_variance
+        return scale * (maps - mean) / (variance + 1e-5).sqrt() + shift
+
+    plain, pretrained = plain_with_norms(encode.backbone, normalise)
+    set_apart(method, pretrained)
+    nn.init.normal_(method.blend_logits)
+    logits = []
+    for source in range(SOURCES):
+        logits.append(method.classifier(plain(images[OF_SOURCE[source]]).embedding))
+    expected = F.cross_entropy(torch.cat(logits), LABELS)
+    near(found := method(encode, batch_of(images))["ce"], expected)
+    same_gradients(found, expected, [method.blend_logits, *method.norms[0].parameters()])
+    for (layer, source), statistics in running.items():
+        near(torch.stack(of_domain(method.norms[layer], source)[2:]), torch.cat(statistics))
+
+    method.eval()
+    logits = []
+    for source in range(SOURCES):  # noqa: B007
+        logits.append(method.classifier(plain(images).embedding))
+    near(method.predict_logits(encode, images), sum(logits) / SOURCES)
+    groups = optimizers_of(method, encode.backbone)["adam"].param_groups
+    assert (groups[1]["lr"], groups[1]["params"]) == (pytest.approx(5e-3), [method.blend_logits])
+
+
+def test_dson_keeps_the_activation_that_a_norm_carries_and_needs_a_norm():
+    network = timm.layers.BatchNormAct2d(2)
+    made("dson").edit_backbone(SimpleNamespace(network=network))
+    assert network(torch.randn(4, 2, 3, 3)).min() == 0
+    with pytest.raises(SettingsError, match="needs a backbone with batch norm"):
+        made("dson").edit_backbone(SimpleNamespace(network=nn.LayerNorm(2)))
+
+
+def styles_of(backbone, images):
+    maps = backbone(images).maps[0].detach()
+    return torch.cat([maps.mean(dim=1), (maps.var(dim=1) + 1e-6).sqrt()], dim=1)
+
+
+def test_comens_norms(on_a_resnet):
+    method, encode, images = on_a_resnet("comen", discovery_steps=4)
+    images *= torch.rand(12, 1, 1, 1)
+    styles, running = styles_of(encode.backbone, images), {}
+    method.centres.data, method.spread.data = styles[:3] + 0.01, styles.var(dim=0).sum()
+    shares = (-(styles[:, None] - method.centres).square().sum(2) / method.spread).softmax(dim=1)
+
+    def normalise(layer, maps):
+        total = 0
+        for domain, p in enumerate(shares.T[..., None, None, None]):
+            scale, shift, mean, variance = of_domain(method.norms[layer], domain)
+            if method.training:
+                before = torch.stack([mean, variance])
+                mean = (p * maps).mean(dim=(2, 3), keepdim=True).sum(0) / p.sum()
+                variance = (p * (maps - mean) ** 2).mean(dim=(2, 3), keepdim=True).sum(0) / p.sum()
+                running[layer, domain] = 0.9 * before + 0.1 * torch.stack([mean, variance])
+            total = total + p * (scale * (maps - mean) / (variance + 1e-5).sqrt() + shift)
+        return total
+
+    plain, pretrained = plain_with_norms(encode.backbone, normalise, within="layer")
+    set_apart(method, pretrained)
+    expected = {
+        "ce": F.cross_entropy(method.classifier(plain(images).embedding), LABELS),
+        "entropy": torch.distributions.Categorical(shares).entropy().mean(),
+    }
+    found = method(encode, batch_of(images, step=3))
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4)
+    weights = [method.centres, *method.norms[0].parameters()]
+    same_gradients(sum(found.values()), sum(expected.values()), weights)
+    for (layer, domain), statistics in running.items():
+        near(torch.stack(of_domain(method.norms[layer], domain)[2:]), statistics)
+
+    sum(method(encode, batch_of(images, step=4)).values()).backward()
+    assert method.centres.grad is None
+    assert method.weights == {"graph": 0.1, "contrast": 0.1}
+    places = shares.argmax(dim=1) * CLASSES + LABELS
+    assert method.is_seen.nonzero().flatten().tolist() == places.unique().tolist()
+    method.eval()
+    near(method.predict_logits(encode, images), method.classifier(plain(images).embedding))
+
+
+@torch.no_grad()
+def test_comen_finds_domains_without_their_labels(on_a_resnet):
+    method, encode, images = on_a_resnet("comen", discovery_steps=4)
+    looks = torch.arange(24) % 3  # each source has every look
+    images = 0.02 * torch.cat([images, images.flip(3)]) + 0.45 * looks[:, None, None, None]
+    for step, half in enumerate(images.chunk(2)):
+        method(encode, batch_of(half, step=step))
+    styles = styles_of(encode.backbone, images)
+    means = torch.stack([styles[looks == look].mean(dim=0) for look in range(3)])
+    near(method.centres[torch.cdist(means, method.centres).argmin(dim=1)], means)
+    spread = (styles - means[looks]).square().sum(dim=1).mean()
+    near(method.spread / spread, 1)
+    assert not method.styles.any()
+
+
+def test_comens_prototypes():
+    units, labels = torch.eye(2).repeat(2, 1), torch.tensor([0, 1, 0, 1])
+    near(comen.prototype_contrast(units @ units.T, labels, labels >= 0), 0.239545)
+
+    def layer_of(layer, nodes, prototypes):
+        projected, u = layer.project(nodes), layer.attend.weight.flatten()
+        for i, own in enumerate(projected):
+            odds = []
+            for j, other in enumerate(projected):
+                cosine = F.cosine_similarity(prototypes[i], prototypes[j], dim=0)
+                score = F.leaky_relu(u @ torch.cat([own, other]), 0.2)
+                odds.append(cosine * (cosine > 0.5) * score.exp())
+            yield F.relu(torch.stack(odds) @ projected / sum(odds))
+
+    method, known = made("comen"), {}
+    for places in ([0, 0, 1, 3, 3, 5] * 2, [0, 1, 1, 4, 5, 6] * 2):
+        z, places = (rows() + 0.8).requires_grad_(), torch.tensor(places)
+        known = {place: prototype.detach() for place, prototype in known.items()}
+        for place in places.unique().tolist():
+            mean = z[places == place].mean(dim=0)
+            known[place] = 0.7 * known[place] + 0.3 * mean if place in known else mean
+        nodes = prototypes = torch.stack(list(known.values()))
+        labels = torch.tensor(list(known)) % CLASSES
+        for layer in method.graph:
+            nodes = torch.stack(list(layer_of(layer, nodes, prototypes)))
+        e = (F.cosine_similarity(prototypes[:, None], prototypes, dim=2) / 0.5).exp()
+        losses = [
+            -(e[i, j] / (e[i, j] + e[i, labels != labels[i]].sum())).log()
+            for i, j in itertools.permutations(range(len(known)), 2)
+            if labels[i] == labels[j]
+        ]
+        expected = {
+            "graph": F.cross_entropy(method.graph_classifier(nodes + prototypes), labels),
+            "contrast": sum(losses) / len(losses),
+        }
+        found = method.prototype_terms(z, places)
+        torch.testing.assert_close(found, expected)
+        same_gradients(sum(found.values()), sum(expected.values()), [z, *method.graph.parameters()])
 
 
 def with_a_copy(name, **values):

@@ -29,6 +29,9 @@ RECIPES = {
     "mmd": {"selection": "last", "optimizer": "adamw", "weight_decay": 0.1},
     "sagnet": {"optimizer": "sgd"},
     "arm": {"selection": "swad"},
+    "dson": {"selection": "swad"},
+    "comen": {"selection": "best-average"},
+    "metareg": {"precision": "fp16"},
     "dann": {"precision": "fp16"},
     "mldg": {"precision": "fp16"},
 }
@@ -38,6 +41,8 @@ TERMS = {
     "erm": "ce",
     "miro": "ce gt",
     "self-contrast": "ce cdc",
+    "metareg": "ce meta penalty",
+    "comen": "ce entropy graph contrast",
     "hfvae": "ce cdc pma gt",
 }
 STEM = "conv1.0.weight"

@@ -9,13 +9,14 @@ from trainer.runs.search import PAPER_GRID
 TERMS = ("cdc", "pma", "gt")
 
 # The paper's appendix names these and gives no formula.
-OUR_DEFINITIONS = ("moco", "byol", "swav", "hfvae", "introvae")
+APPENDIX_VARIANTS = ("moco", "byol", "swav", "hfvae", "introvae")
+# Of the last three, no program by their authors was found.
+OUR_DEFINITIONS = (*APPENDIX_VARIANTS, "metareg", "dson", "comen")
 
 # Where a method's default is not that of the rows beside it, a table says so.
-ALWAYS_SPELT = {"arm": ("batch_size",)}
+ALWAYS_SPELT = {"arm": ("batch_size",), "metareg": ("steps",)}
 
 _TITLES = {name: method.title for name, method in METHODS.items()}
-_TITLES |= {title.lower(): title for title in ("MetaReg", "DSON", "COMEN")}  # only ever quoted
 _YOUR_OWN = None
 _LAST = (_YOUR_OWN, "dccl", "dccl-paper")
 _ORDER = [*(name for name in METHODS if name not in _LAST), *_LAST]

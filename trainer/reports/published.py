@@ -8,7 +8,7 @@ from importlib import resources
 from featcache.backbones.description import full_name
 from featcache.datasets.catalogue import CATALOGUE
 from trainer.reports.labels import phrase
-from trainer.reports.methods import OUR_DEFINITIONS, TERMS, backbone_name, method_name
+from trainer.reports.methods import APPENDIX_VARIANTS, TERMS, backbone_name, method_name
 from trainer.reports.table import MACRO_F1, MEAN, WORST, Column, PublishedRow, ReportRow
 from trainer.runs.folder import Record
 from trainer.runs.run import Run
@@ -16,7 +16,7 @@ from trainer.runs.run import Run
 SOURCE = "Wei et al., KDD 2025"
 
 _IMAGE_SIZE = 224
-_VARIANTS = ("self-contrast", *OUR_DEFINITIONS)
+_VARIANTS = ("self-contrast", *APPENDIX_VARIANTS)
 _SUMMARIES = {"mean": MEAN, "worst": WORST, "macro_f1": MACRO_F1}
 
 
