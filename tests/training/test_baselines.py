@@ -29,7 +29,17 @@ from trainer.losses.generative import divergence
 from trainer.method_table import METHODS
 from trainer.methods import sampling
 from trainer.methods.base import built, optimizers_of
-from trainer.methods.baselines import comen, dmg, eisnet, er, mixstyle, mixup, padain, sagnet, selfreg
+from trainer.methods.baselines import (
+    comen,
+    dmg,
+    eisnet,
+    er,
+    mixstyle,
+    mixup,
+    padain,
+    sagnet,
+    selfreg,
+)
 from trainer.methods.baselines.coral import Coral
 from trainer.methods.baselines.mmd import Mmd
 from trainer.methods.registry import find_method
@@ -671,7 +681,7 @@ def test_metaregs_trial_steps():
 
 
 def test_metareg():
-    method, encode = with_a_copy("metareg", steps=6, lr=0.1, meta_lr=2, inner_lr=0.2)
+    method, encode = made("metareg", steps=6, lr=0.1, meta_lr=2, inner_lr=0.2), Flat()
     take_step, _ = stepper(method, encode)
     start = copy.deepcopy(network := nn.ModuleList([encode, method.classifier]))
     backbone, heads = copy.deepcopy((encode, method.source_classifiers))
@@ -769,6 +779,7 @@ def same_gradients(found, expected, weights):
         assert (one - other).norm() < 0.01 * other.norm()
 
 
+@pytest.mark.slow
 def test_dson(on_a_resnet):
     method, encode, images = on_a_resnet("dson")
     running = {}
@@ -777,7 +788,10 @@ def test_dson(on_a_resnet):
         scale, shift, mean, variance = of_domain(method.norms[layer], source)
         if method.training:
             measured = torch.var_mean(maps, dim=(0, 2, 3), correction=0, keepdim=True)
-            running[layer, source] = 0.9 * mean + 0.1 * measured[1], 0.9 * variance + 0.1 * measured[0]
+            running[layer, source] = (
+                0.9 * mean + 0.1 * measured[1],
+                0.9 * variance + 0.1 * measured[0],
+            )
             variance, mean = measured
         own_variance, own_mean = torch.var_mean(maps, dim=(2, 3), correction=0, keepdim=True)
         w = method.blend_logits[layer, source].sigmoid()

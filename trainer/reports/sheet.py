@@ -214,7 +214,9 @@ def _notes(table: ReportTable) -> list[str]:
             "behind the error divides by n, as DomainBed's does."
         )
     if any("our definition" in row.label for row in table.rows):
-        notes.append("Our definition marks a method built without its authors' formulas or program.")
+        notes.append(
+            "Our definition marks a method built without its authors' formulas or program."
+        )
     published = [row for row in _with_quoted(table) if row.published]
     if published:
         mean = " Their mean over datasets is computed here." if table.is_overview else ""

@@ -101,7 +101,9 @@ class Comen(Erm):
         cosines, nodes = units @ units.T, prototypes
         for layer in self.graph:
             nodes = layer(nodes, cosines)
-        losses = F.cross_entropy(self.graph_classifier(nodes + prototypes), labels, reduction="none")
+        losses = F.cross_entropy(
+            self.graph_classifier(nodes + prototypes), labels, reduction="none"
+        )
         return {
             "graph": (losses * self.is_seen).sum() / self.is_seen.sum(),
             "contrast": prototype_contrast(cosines, labels, self.is_seen),

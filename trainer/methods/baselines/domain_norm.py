@@ -71,7 +71,10 @@ def take_over_norms(
 ) -> nn.ModuleList:
     """A `DomainNorm` for each batch norm in `modules`, which from now on calls `normalise`."""
     norms = [
-        layer for module in modules for layer in module.modules() if isinstance(layer, nn.BatchNorm2d)
+        layer
+        for module in modules
+        for layer in module.modules()
+        if isinstance(layer, nn.BatchNorm2d)
     ]
     if not norms:
         raise SettingsError(

@@ -48,7 +48,9 @@ class Dson(Erm):
         """The classifier is linear, so these are the mean of each source's logits."""
         return super().predict_logits(encode, images)
 
-    def _features(self, backbone: Backbone, images: Tensor, folded: Folded | None = None) -> Features:
+    def _features(
+        self, backbone: Backbone, images: Tensor, folded: Folded | None = None
+    ) -> Features:
         """In evaluation, the mean of a pass for each source. So analyses see what predicts."""
         if self.training:
             return Backbone.forward(backbone, images, folded)

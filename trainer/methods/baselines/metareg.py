@@ -64,10 +64,9 @@ class MetaReg(Erm):
     def needs(cls, recipe: Recipe) -> Needs:
         return Needs(sources=2, every_source=True)
 
-    def edit_backbone(self, backbone: Backbone) -> None:
-        self.meta_backbone = copy.deepcopy(backbone).requires_grad_(False)
-
     def build_optimizers(self, backbone: Backbone) -> dict[str, Optimizer]:
+        # Not in `edit_backbone`, which would unfold the batch norms and slow every step.
+        self.meta_backbone = copy.deepcopy(backbone).requires_grad_(False)
         network = nn.ModuleList([backbone, self.classifier, self.source_classifiers])
         return {
             ADAM: Optimizers.new(self.recipe, network.parameters()),
@@ -76,7 +75,9 @@ class MetaReg(Erm):
 
     def forward(self, encode: Encode, batch: Batch) -> dict[str, Tensor]:
         weight = cast(nn.Linear, self.classifier).weight
-        return super().forward(encode, batch) | {"penalty": penalty(weight, self.strengths.detach())}
+        return super().forward(encode, batch) | {
+            "penalty": penalty(weight, self.strengths.detach())
+        }
 
     def train_step(self, encode: Encode, batch: Batch, optimizers: Optimizers) -> dict[str, Tensor]:
         if batch.step < self.meta_steps:
@@ -121,7 +122,8 @@ class MetaReg(Erm):
 
 
 def penalty(weight: Tensor, strengths: Tensor) -> Tensor:
-    return (strengths * weight.abs()).sum()
+    """The weighted L1 norm, written so that a second derivative has no sign to go through."""
+    return (strengths * weight * weight.detach().sign()).sum()
 
 
 @contextmanager
