@@ -8,6 +8,7 @@ import typer
 from cli.terminal import JsonFlag, tell
 from featcache.durable import write_whole
 from featcache.errors import SettingsError
+from trainer.reports.metrics import METRICS, metric_named
 
 
 def report(
@@ -25,6 +26,20 @@ def report(
     out: Annotated[
         Path | None, typer.Option(help="Write to this file.", dir_okay=False, metavar="FILE")
     ] = None,
+    rows: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="Only these rows, in this order. Repeat it, or use commas.", metavar="ROW"
+        ),
+    ] = None,
+    against: Annotated[
+        str | None,
+        typer.Option(help="Test each row's paired difference from this one.", metavar="ROW"),
+    ] = None,
+    metric: Annotated[
+        str | None,
+        typer.Option(help=f"One of {', '.join(METRICS)}.", show_default="the benchmark's"),
+    ] = None,
     oracle: Annotated[
         bool, typer.Option("--oracle", help="Add the held-out scores of a search's candidates.")
     ] = False,
@@ -41,7 +56,15 @@ def report(
     name = choose_format(asked_format, out)
     if as_json and asked_format and name != "json" and not out:
         raise SettingsError("--json and --format both want standard output. Add --out FILE.")
-    built = build_report(runs_under(directory), oracle=oracle, published=published)
+    shown = None if metric is None else metric_named(metric)
+    built = build_report(
+        runs_under(directory),
+        oracle=oracle,
+        published=published,
+        metric=shown,
+        rows=rows or (),
+        against=against,
+    )
     if out:
         write_whole(out, rendered(built, name))
         tell(f"Wrote {out}")

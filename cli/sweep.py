@@ -36,8 +36,16 @@ def sweep(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="List the jobs and the caches, and start nothing.")
     ] = False,
+    rows: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="Train only these rows, in this order. Repeat it, or use commas.", metavar="ROW"
+        ),
+    ] = None,
     dataset: Annotated[list[str] | None, _axis("A benchmark's name, or a folder.")] = None,
-    algorithm: Annotated[list[str] | None, _axis("One of `dccl methods`, or FILE.py.")] = None,
+    algorithm: Annotated[
+        list[str] | None, _axis("One of `dccl methods`, or FILE.py, for every variant.")
+    ] = None,
     backbone: Annotated[list[str] | None, _axis("A timm model.")] = None,
     seed: Annotated[list[int] | None, _axis("Of the split, batches and draws.", "N")] = None,
     draws: Annotated[
@@ -64,7 +72,7 @@ def sweep(
     flags |= {"dataset": dataset, "algorithm": algorithm, "backbone": backbone, "seed": seed}
     flags |= {"draws": draws, "teacher_backbone": teacher_backbone}
     flags["choose"] = choose == "true" if choose in ("true", "false") else choose
-    definition = read_sweep(source, with_assignments(given(flags), assignments or []))
+    definition = read_sweep(source, with_assignments(given(flags), assignments or []), rows or ())
     from trainer.reports.formats import text
     from trainer.sweeps import results, runner
 

@@ -68,7 +68,7 @@ def finished_runs():
 
 
 def test_every_example_has_a_test():
-    """tests/caches/test_format.py and tests/models run those of the format and of exports."""
+    """tests/caches/test_format.py, tests/models and tests/reports/test_claims.py run the rest."""
     found = {
         (name_of(page), language): len(blocks(page, language))
         for page in PAGES
@@ -78,6 +78,8 @@ def test_every_example_has_a_test():
     del found["docs/cache-format.md", "python"]
     assert found == {
         ("docs/caches.md", "python"): 1,
+        ("docs/claims.md", "python"): 1,
+        ("docs/claims.md", "toml"): 1,
         ("docs/extending.md", "python"): 3,
         ("docs/models.md", "python"): 5,
         ("docs/sweeps.md", "toml"): 2,

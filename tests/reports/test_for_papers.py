@@ -12,6 +12,8 @@ from trainer.reports.formats.pdf import draw
 from trainer.reports.inventory import runs_under
 from trainer.reports.methods import method_name
 from trainer.reports.report import build_report
+from trainer.runs.folder import RunFolder
+from trainer.runs.row_name import RowName
 
 
 def overview(dccl, *words):
@@ -59,8 +61,9 @@ def test_the_best_of_each_column_is_bold_among_rows_on_equal_terms(dccl, runs, n
 
 
 def test_a_sweeps_own_names_hide_no_backbone(runs):
-    names = {runs.finished(backbone=name): "mine" for name in ("resnet18", "vit_dinov2")}
-    (table,) = build_report(runs_under(Path("runs")), names=names).tables
+    for name in ("resnet18", "vit_dinov2"):
+        RowName("mine", ("backbone",)).write(RunFolder(runs.finished(backbone=name)))
+    (table,) = build_report(runs_under(Path("runs"))).tables
     assert [row.label for row in table.rows] == ["mine, ResNet-18", "mine, vit_dinov2"]
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.reports.released import over_swept_domains, without_new_keys
 from tests.training import sample_network  # noqa: F401
 
 SAMPLES = Path(__file__).with_name("samples")
@@ -38,7 +39,10 @@ def contents(folder):
 def test_a_search_opens_unchanged_and_reads_as_it_did(dccl, search, name, words):
     before = contents(search)
     outcome = dccl(*words, search, "--json")
-    assert outcome.json == json.loads(expected(f"{search}-{name}"))
+    recorded = json.loads(expected(f"{search}-{name}"))
+    if name != "status":
+        recorded = over_swept_domains(recorded, ["green", "red"] if search == "grid" else ["red"])
+    assert without_new_keys(outcome.json, recorded) == recorded
     assert "Warning" not in outcome.err
     assert contents(search) == before
 

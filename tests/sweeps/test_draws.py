@@ -176,7 +176,7 @@ def test_a_tie_goes_to_the_earliest_checkpoint_of_the_highest_draw(dccl, searche
     assert [(pick["draw"], pick["step"]) for pick in only_row(dccl)["picks"]] == [(1, 100)]
 
 
-def test_each_seed_picks_its_own_and_the_error_is_domainbeds(dccl, flags, sweep_file):
+def test_each_seed_picks_its_own_and_the_error_is_as_in_any_row(dccl, flags, sweep_file):
     path = sweep_file(f"{ERM}test_domain = 'red'\n[grid]\nseed = [0, 1, 2]")
 
     def scores(record):
@@ -187,7 +187,7 @@ def test_each_seed_picks_its_own_and_the_error_is_domainbeds(dccl, flags, sweep_
     chosen = dccl("sweep", path, "--json", **flags).json["chosen"]
     assert [pick["draw"] for pick in chosen] == [0, 1, 0]
     cell = only_row(dccl)["domains"]["red"]
-    assert (cell["mean"], cell["standard_error"]) == pytest.approx((0.82, 0.00942809))
+    assert (cell["mean"], cell["standard_error"]) == pytest.approx((0.82, 0.02 / 3**0.5))
 
 
 def test_more_draws_widen_a_search_and_each_method_has_its_own(dccl, flags, sweep_file):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.reports.released import without_new_keys
 from trainer.jobs.job import Job
 from trainer.jobs.order import JobOrder, JobQueue
 from trainer.runs.folder import RunError
@@ -35,7 +36,7 @@ def test_a_released_order_is_written_again_with_all_of_its_keys(job):
     assert order.queue == JobQueue(Path("/tmp/shapes-project/service/.lock"), is_durable=True)
     assert order.chosen_caches == {released["cache_wish"]: Path(released["settings"]["cache"])}
     job.write_order(order)
-    assert released.items() <= json.loads((job.path / "job.json").read_text()).items()
+    assert without_new_keys(json.loads((job.path / "job.json").read_text()), released) == released
 
 
 @pytest.mark.parametrize("queue", [None, JobQueue(None), JobQueue(Path("lock"))])

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.reports.released import over_swept_domains, without_new_keys
 from tests.training import sample_network  # noqa: F401
 from trainer.jobs import process
 from trainer.jobs.backlog import Backlog
@@ -27,7 +28,9 @@ def _project(_own_folder):
 @pytest.mark.parametrize("command", ["report", "status"])
 def test_queued_jobs_read_as_they_did(dccl, command):
     expected = json.loads(Path("expected", f"queued-{command}.json").read_text())
-    assert dccl(command, "queued", "--json").json == expected
+    if command == "report":
+        expected = over_swept_domains(expected, ["red"])
+    assert without_new_keys(dccl(command, "queued", "--json").json, expected) == expected
 
 
 def test_the_service_takes_them_up_and_they_make_what_was_planned(dccl, monkeypatch):

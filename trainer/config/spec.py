@@ -96,6 +96,7 @@ class RunSpec:
         return {
             "algorithm": objective.recipe.algorithm,
             "method_hash": objective.files_hash,
+            "title": str(objective.title) if objective.title else None,
             "dataset": index.name,
             "source": str(index.source),
             "benchmark": index.benchmark,

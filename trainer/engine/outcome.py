@@ -11,7 +11,7 @@ import torch
 
 import featcache
 from trainer.config.spec import RunSpec
-from trainer.models.calibration import Calibration
+from trainer.models.calibration import Calibration, calibration_errors
 from trainer.models.files import save_model
 from trainer.models.model import Model, Network, Seen
 from trainer.models.scores import GroupScores, Scorer, calibrate, mean_scores, score_held_out
@@ -67,6 +67,10 @@ def final_scores(spec: RunSpec, score: Scorer) -> tuple[Record, Calibration]:
     scores = _validation_scores(spec, validation) | test_scores | oracle_line(spec, score)
     scores.pop("oracle_test_accuracy", None)
     calibration, scores["calibration"] = calibrate(validation, tests)
+    if "test_by_domain" in scores:
+        for of_domain, group in zip(scores["test_by_domain"].values(), tests, strict=True):
+            errors = calibration_errors(calibration, group.logits, group.labels)
+            of_domain["calibration_error"] = errors["error_after"]
     return scores, calibration
 
 

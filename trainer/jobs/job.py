@@ -146,7 +146,11 @@ class Job:
 
 
 def walk(
-    top: Path, *, recursive: bool, on_error: Callable[[OSError], None] | None = None
+    top: Path,
+    *,
+    recursive: bool,
+    with_soups: bool = False,
+    on_error: Callable[[OSError], None] | None = None,
 ) -> Iterator[RunFolder | Job]:
     """The runs that have begun and the recorded jobs, in a folder or at any depth below it.
 
@@ -159,7 +163,7 @@ def walk(
             folders.clear()
             continue
         visited.add(path.resolve())
-        if RunFolder(path).has_begun:
+        if RunFolder(path).has_begun or (with_soups and RunFolder(path).is_soup):
             yield RunFolder(path)
         if recursive or path == top:
             folders[:] = sorted(folder for folder in folders if not folder.startswith("."))

@@ -23,6 +23,7 @@ class Scores:
     accuracy: float
     macro_f1: float
     worst_domain_accuracy: float
+    balanced_accuracy: float  # the mean over the classes among the true labels
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ def scores_of(logits: Tensor, index: Index, rows: Rows) -> GroupScores:
         float(is_right.mean()),
         macro_f1(labels, predictions),
         min(float(is_right[domains == domain].mean()) for domain in np.unique(domains)),
+        float(np.mean([is_right[labels == label].mean() for label in np.unique(labels)])),
         logits,
         torch.from_numpy(labels),
     )
@@ -57,6 +59,7 @@ def mean_scores(groups: Sequence[Scores]) -> Scores:
         float(np.mean([group.accuracy for group in groups])),
         float(np.mean([group.macro_f1 for group in groups])),
         min(group.worst_domain_accuracy for group in groups),
+        float(np.mean([group.balanced_accuracy for group in groups])),
     )
 
 
@@ -79,11 +82,13 @@ def score_held_out(protocol: str, split: Split, score: Scorer) -> tuple[list[Gro
     mean = mean_scores(groups) if groups else None
     record: Record = {
         f"test_{name}": getattr(mean, name) if mean else None
-        for name in ("accuracy", "macro_f1", "worst_domain_accuracy")
+        for name in ("accuracy", "macro_f1", "worst_domain_accuracy", "balanced_accuracy")
     }
     if protocol == CHOSEN_DOMAINS:
         record["test_by_domain"] = {
-            domain: {"accuracy": group.accuracy, "macro_f1": group.macro_f1}
+            domain: {
+                name: getattr(group, name) for name in ("accuracy", "macro_f1", "balanced_accuracy")
+            }
             for domain, group in zip(split.held_out, groups, strict=True)
         }
     return groups, record

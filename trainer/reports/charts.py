@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from trainer.reports.curves import Curve
+from trainer.reports.curves import Curve, Plot
 
 _INTERVALS = 6  # between ticks, at most
 _LEFT, _RIGHT, _TOP, _BOTTOM = 38, 16, 8, 22  # margins
@@ -16,6 +16,7 @@ class Axis:
     high: float
     start: float  # the coordinates of those two
     end: float
+    marked: dict[float, str] = field(default_factory=dict)  # in place of round numbers
 
     def at(self, value: float) -> float:
         share = (value - self.low) / (self.high - self.low)
@@ -24,6 +25,8 @@ class Axis:
     @property
     def ticks(self) -> list[tuple[float, str]]:
         """The coordinate and text of each round number within the axis."""
+        if self.marked:
+            return [(self.at(value), text) for value, text in self.marked.items()]
         rough = (self.high - self.low) / _INTERVALS
         unit = 10.0 ** math.floor(math.log10(rough))
         step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
@@ -49,12 +52,11 @@ class Chart:
     panels: dict[str, list[Trace]]
 
 
-def draw(
-    title: str, panels: dict[str, dict[int, Curve]], size: tuple[int, int], scale: float
-) -> Chart:
-    width, height = size
+def draw(plot: Plot, size: tuple[int, int]) -> Chart:
+    (width, height), panels, scale = size, plot.panels, plot.scale
     curves = [curve for lines in panels.values() for curve in lines.values()]
-    x = Axis(0, max(_INTERVALS, *map(max, curves)), _LEFT, width - _RIGHT)
+    left, right = _span(plot.ticks) if plot.ticks else (0, max(_INTERVALS, *map(max, curves)))
+    x = Axis(left, right, _LEFT, width - _RIGHT, plot.ticks)
     low, high = _span([scale * value for curve in curves for value in curve.values()])
     y = Axis(low, high, height - _BOTTOM, _TOP)
 
@@ -68,7 +70,7 @@ def draw(
             for number, curve in lines.items()
         ]
 
-    return Chart(title, size, x, y, {domain: traces(lines) for domain, lines in panels.items()})
+    return Chart(plot.title, size, x, y, {name: traces(lines) for name, lines in panels.items()})
 
 
 def _span(values: Collection[float]) -> tuple[float, float]:

@@ -1,17 +1,19 @@
-"""What the runs logged as they trained, averaged over seeds."""
+"""The plots of a table: what its runs logged as they trained, and validation by a setting."""
 
+import itertools
 import math
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from trainer.reports.inventory import LeftOut
-from trainer.reports.table import ReportRow, ReportTable, ScoreKind
+from trainer.reports.sensitivity import Sensitivity
+from trainer.reports.table import Estimate, ReportRow, ReportTable, ScoreKind
 from trainer.runs.folder import Record, RunError, RunFolder
 from trainer.runs.run import Run
 
 TERM = "losses/"  # before the name of a term of the training loss
 
-Curve = dict[int, float]  # by step
+Curve = dict[float, float]  # by step, or by the position of a setting's value
 Curves = dict[str, dict[str, Curve]]  # by quantity, then by held-out domain
 
 _CONVERGENCE = {  # a title and a scale, by the name in metrics.jsonl
@@ -38,6 +40,9 @@ class Plot:
     title: str
     scale: float
     panels: dict[str, dict[int, Curve]]  # by held-out domain, then by the number of the row
+    x_title: str = "step"
+    ticks: dict[float, str] = field(default_factory=dict)  # a setting's values, by position
+    errors: dict[tuple[str, int], Curve] = field(default_factory=dict)  # by panel and line
 
 
 @dataclass(frozen=True)
@@ -82,6 +87,35 @@ def plots_of(table: ReportTable, unreadable: list[LeftOut]) -> Plots:
         convergence=[plot(name, *look) for name, look in _CONVERGENCE.items() if name in logged],
         terms=[plot(TERM + name, _TERMS.get(name, name)) for name in terms],
     )
+
+
+def sensitivity_plot(table: ReportTable, swept: Sensitivity) -> tuple[Plot, dict[int, str]]:
+    """With its legend."""
+    lines = list(swept.lines.values())
+    values = sorted({value for line in lines for points in line.values() for value in points})
+    positions, is_logarithmic = _positions(values)
+    panels: dict[str, dict[int, Curve]] = {}
+    errors = {}
+    for domain, (number, line) in itertools.product(table.test_domains, enumerate(lines)):
+        if domain in line:
+            cells = {positions[value]: Estimate(seeds) for value, seeds in line[domain].items()}
+            panels.setdefault(domain, {})[number] = {x: cell.mean for x, cell in cells.items()}
+            errors[domain, number] = {x: cell.standard_error or 0 for x, cell in cells.items()}
+    title, scale = _CONVERGENCE[f"val_{table.metric}"]
+    x_title = f"{swept.setting} (log scale)" if is_logarithmic else swept.setting
+    ticks = {position: f"{value:g}" for value, position in positions.items()}
+    plot = Plot(f"{title}, by {x_title}", scale, panels, x_title, ticks, errors)
+    return plot, dict(enumerate(swept.lines))
+
+
+def _positions(values: list[float]) -> tuple[dict[float, float], bool]:
+    """Sorted values that span a factor of ten go on a log scale, with a 0 one step to the left."""
+    positive = [value for value in values if value > 0]
+    if values[0] < 0 or positive[-1] / positive[0] < 9.99:
+        return {value: value for value in values}, False
+    logs = {value: math.log10(value) for value in positive}
+    step = math.log10(positive[-1] / positive[0]) / (len(positive) - 1)
+    return ({0.0: logs[positive[0]] - step} if values[0] == 0 else {}) | logs, True
 
 
 def curves_of(row: ReportRow, unreadable: list[LeftOut]) -> Curves:

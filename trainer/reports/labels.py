@@ -9,8 +9,9 @@ from dataclasses import dataclass
 
 from featcache.text import counted
 from trainer.config.settings import TEACHER_WEIGHT
-from trainer.method_table import PROBE
+from trainer.method_table import METHODS, PROBE
 from trainer.reports.methods import ALWAYS_SPELT, OUR_DEFINITIONS, TERMS, backbone_name, method_name
+from trainer.reports.soups import is_soup, soup_name
 from trainer.runs.run import Run
 from trainer.runs.search import PAPER_GRID, Pool, grouped
 
@@ -55,6 +56,8 @@ _OF_ANCHORS = ("anchors", "cache")
 _OURS = "whose definition"
 _MARKS = (_OURS, "teacher", "model_labelled")  # always in the row's own label
 _BESIDE_A_NAME = ("backbone", *_MARKS, SEARCH)
+_OF_THE_NETWORK = ("weights_hash", "image_size", "precision")
+_METHOD, _VERSION = "which method", "which code"
 _ONLY_FOR, _EXCEPT_FOR = "Only for", "Except for"
 _SHORT_HASH = 6
 
@@ -67,6 +70,7 @@ class Description:
     traits: dict[str, str]  # phrases, by setting
     example: Run
     name: str | None = None  # a sweep's own, which takes the label's place
+    implied: frozenset[str] = frozenset()  # the traits that go without saying beside that name
 
     def label(self, without: Collection[str] = ()) -> str:
         own = {name: words for name, words in self.traits.items() if name not in without}
@@ -74,8 +78,10 @@ class Description:
             words = [self.method, *own.values()]
         else:
             said = self.name.replace(f"={self.example.setup['backbone']}", own.get("backbone", ""))
+            beside = [trait for trait in own if trait not in (*self.implied, *_BESIDE_A_NAME)]
             words = [
                 self.name,
+                *(own[trait] for trait in beside),
                 *(own[trait] for trait in _BESIDE_A_NAME if own.get(trait, "") not in said),
             ]
         label = ", ".join(filter(None, words))
@@ -84,7 +90,8 @@ class Description:
     def could_have(self, trait: str) -> bool:
         """Anchors say nothing of a method that takes none, nor steps of a probe."""
         setup = self.example.setup
-        is_idle = trait in _OF_ANCHORS or (setup["algorithm"] == PROBE and trait not in setup)
+        has_no_steps = setup["algorithm"] == PROBE or is_soup(self.example)
+        is_idle = trait in _OF_ANCHORS or (has_no_steps and not setup.get(trait))
         return trait in self.traits or not is_idle
 
 
@@ -92,11 +99,12 @@ class Labels:
     """For the rows of one table."""
 
     def __init__(self, rows: Sequence[Description]) -> None:
+        rows = _unambiguous(rows)
         phrases = {name: words for row in rows for name, words in row.traits.items()}
         self._shared = {
             name: words
             for name, words in phrases.items()
-            if name not in (*_MARKS, SEARCH)
+            if name not in (*_MARKS, SEARCH, _METHOD, _VERSION)
             and all(row.traits.get(name) == words for row in rows if row.could_have(name))
         }
         uses: Counter[str] = Counter()
@@ -148,6 +156,10 @@ def describe(
 def description_of(
     run: Run, published_weights: Collection[str], spelt: Collection[str] = ()
 ) -> Description:
+    if run.members:
+        members = [description_of(member, published_weights) for member in run.members]
+        about = in_common(members, noun="members")
+        return Description(soup_name(run, about.method), about.traits, run)
     setup = run.setup
     traits = {_OURS: "our definition"} if setup["algorithm"] in OUR_DEFINITIONS else {}
     traits["backbone"] = backbone_name(setup["backbone"])
@@ -168,11 +180,37 @@ def description_of(
     if run.cache_size and run.cache_size[0] and setup["algorithm"] != PROBE:
         views, probes = run.cache_size
         traits["cache"] = f"a cache of {counted(views, 'view')} and {counted(probes, 'probe')}"
-    return Description(method_name(setup), traits, run)
+    if is_soup(run):  # whose own record names no weights, and perhaps no backbone
+        known = {name: words for name, words in traits.items() if setup.get(name) != ""}
+        return Description(soup_name(run, ""), known | {"members": "members not found"}, run)
+    return Description(method_name(setup, run.title), traits, run)
 
 
-def in_common(candidates: Sequence[Description], how: str) -> Description:
-    """A search's row."""
+def named(about: Description, runs: Iterable[Run]) -> Description:
+    """Under the name that a sweep gave these runs. That stands for its variant's settings, and
+    hides no other: rows may come from several sweeps."""
+    names = dict.fromkeys(run.row_name for run in runs if run.row_name)
+    if not names:
+        return about
+    said = {setting for name in names for setting in name.stands_for}
+    said |= {"weights_hash"} if "weights" in said else set()
+    said |= {"gt"} if "anchor_backbone" in said else set()
+    departures = about.example.departures
+    # Without a name, these are in the method's own.
+    switches = {term: phrase(term, departures[term]) for term in TERMS if term in departures}
+    traits = about.traits | {term: switches[term] for term in switches if term not in said}
+    return dataclasses.replace(
+        about,
+        name=" / ".join(dict.fromkeys(name.text for name in names)),
+        traits=traits,
+        implied=frozenset(traits.keys() - ({*departures, *_OF_THE_NETWORK} - said)),
+    )
+
+
+def in_common(
+    candidates: Sequence[Description], how: str | None = None, noun: str = "candidates"
+) -> Description:
+    """What is true of them all, for the row of a search or a soup."""
     first = candidates[0]
     traits = {
         name: words
@@ -183,13 +221,47 @@ def in_common(candidates: Sequence[Description], how: str) -> Description:
     # Whichever wins, a mark on one candidate may be true of the row.
     for name in _MARKS:
         if marks := [row.traits[name] for row in candidates if name in row.traits]:
-            traits.setdefault(name, f"some candidates {' or '.join(dict.fromkeys(marks))}")
-    return dataclasses.replace(first, method=method, traits=traits | {SEARCH: how}, name=None)
+            traits.setdefault(name, f"some {noun} {' or '.join(dict.fromkeys(marks))}")
+    # "Mine, gamma=0.1" and "Mine, gamma=1" are both "Mine".
+    parts, *others = ((row.name or "").split(", ") for row in candidates)
+    shared = ", ".join(part for part in parts if all(part in other for other in others))
+    is_named = parts[0] and all(other[0] == parts[0] for other in others)
+    return dataclasses.replace(
+        first,
+        method=method,
+        traits=traits | ({SEARCH: how} if how else {}),
+        name=shared if is_named else None,
+    )
+
+
+def _unambiguous(rows: Sequence[Description]) -> list[Description]:
+    """A title outlives an edit to its method, and a name an edit to its variant."""
+    versions = {(row.method, row.example.algorithm) for row in rows}
+    titles = Counter(method for method, _ in versions)
+    rows = [
+        dataclasses.replace(row, traits={_VERSION: row.example.algorithm} | row.traits)
+        if row.method and titles[row.method] > 1 and row.example.algorithm not in METHODS
+        else row
+        for row in rows
+    ]
+    labels = [row.label() for row in rows]
+    told_apart = []
+    for row, label in zip(rows, labels, strict=True):
+        alike = [other for other, same in zip(rows, labels, strict=True) if same == label]
+        implied = {
+            trait
+            for trait in row.implied
+            if all(other.traits.get(trait) == row.traits.get(trait) for other in alike)
+        }
+        says_method = row.name and any(other.method != row.method for other in alike)
+        traits = ({_METHOD: row.method} if says_method else {}) | row.traits
+        told_apart.append(dataclasses.replace(row, traits=traits, implied=frozenset(implied)))
+    return told_apart
 
 
 def _tell_apart(rows: list[Description], ignoring: Collection[str] = ()) -> None:
     """Spell out what the phrases miss, such as two caches of one size."""
-    for group in grouped(rows, lambda row: row.label(without=ignoring)):
+    for group in grouped(rows, lambda row: (row.example.algorithm, row.label(without=ignoring))):
         setups = [row.example.setup for row in group]
         for name in sorted({name for setup in setups for name in setup} - set(ignoring)):
             values = [str(setup.get(name, "unset")) for setup in setups]

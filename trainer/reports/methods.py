@@ -2,6 +2,7 @@
 
 from featcache.backbones.description import full_name
 from trainer.method_table import METHODS
+from trainer.reports.soups import is_soup
 from trainer.runs.folder import Record
 from trainer.runs.run import Run
 from trainer.runs.search import PAPER_GRID
@@ -36,9 +37,12 @@ _ABLATION = {
 }
 
 
-def method_name(setup: Record) -> str:
+def method_name(setup: Record, title: str | None = None) -> str:
+    """`title` is the one that a user's method recorded."""
     algorithm: str = setup["algorithm"]
-    return _ABLATION[_terms(setup)] if algorithm == "dccl" else _TITLES.get(algorithm, algorithm)
+    if algorithm == "dccl":
+        return _ABLATION[_terms(setup)]
+    return _TITLES.get(algorithm, title or algorithm)
 
 
 def backbone_name(backbone: str) -> str:
@@ -52,6 +56,7 @@ def place(run: Run) -> tuple[object, ...]:
     algorithm = setup["algorithm"]
     return (
         *block(run),
+        is_soup(run),
         _ORDER.index(algorithm if algorithm in METHODS else _YOUR_OWN),
         algorithm,
         list(_ABLATION).index(_terms(setup)),

@@ -22,7 +22,7 @@ Across = dict[Column, ReportRow]  # one method, by dataset
 
 def overviews(tables: list[ReportTable]) -> list[ReportTable]:
     """One for each protocol under which some row ran on two datasets or more."""
-    whole = [table for table in tables if MEAN in table.columns and not table.is_detail]
+    whole = [table for table in tables if table.protocol != "official" and not table.is_detail]
     groups = grouped(
         whole, lambda table: None if table.protocol == "leave-one-out" else table.sources
     )
@@ -40,14 +40,15 @@ def _overview(tables: list[ReportTable]) -> ReportTable | None:
     if not any(len(across) > 1 for across in matched):
         return None
     described = [_merged(across) for across in matched]
-    labels = Labels(described)
+    labels, summary = Labels(described), tables[0].summary
     rows = [
         ReportRow(
             label=label,
+            joins=[row.description for row in across.values()],
             description=about,
             runs=[run for row in across.values() for run in row.runs],
-            figures=_figures(across, len(tables)),
-            in_paper=_in_paper(across, len(tables)),
+            figures=_figures(across, len(tables), summary),
+            in_paper=_in_paper(across, len(tables), summary),
             search=next(iter(across.values())).search,
             picks=[pick for row in across.values() for pick in row.picks],
         )
@@ -55,7 +56,7 @@ def _overview(tables: list[ReportTable]) -> ReportTable | None:
     ]
     pairs = [(column, row) for column, table in by_column.items() for row in table.quoted]
     by_label = grouped(pairs, lambda pair: pair[1].label)
-    quoted = [_joined(dict(group), len(tables)) for group in by_label]
+    quoted = [_joined(dict(group), len(tables), summary) for group in by_label]
     return dataclasses.replace(
         tables[0],
         dataset=" + ".join(table.dataset for table in tables),
@@ -64,6 +65,9 @@ def _overview(tables: list[ReportTable]) -> ReportTable | None:
         columns=[*by_column, MEAN],
         rows=rows,
         quoted=quoted,
+        summary=MEAN,
+        unswept=[f"{name} of {table.dataset}" for table in tables for name in table.unswept],
+        sensitivities=[],
         is_overview=True,
     )
 
@@ -91,44 +95,57 @@ def _matched(tables: dict[Column, ReportTable]) -> list[Across]:
 
 
 def _reads_alike(row: ReportRow, across: Across) -> bool:
-    return _merged(across).label() == row.description.label()
+    first, second = (
+        dataclasses.replace(about, name=None) for about in (_merged(across), row.description)
+    )
+    return first.label() == second.label()
 
 
 def _agree(first: Description, second: Description) -> bool:
     """A value may be one benchmark's default, and so unsaid, and a departure on another."""
     setups = first.example.setup, second.example.setup
-    return (first.method, first.name) == (second.method, second.name) and all(
-        first.traits.get(name) == second.traits.get(name)
-        or (name in setups[0] and setups[0][name] == setups[1].get(name))
-        for name in first.traits | second.traits
+    # A title may be that of other code, and a sweep may have named the row on one dataset only.
+    is_same_code = not first.method or setups[0]["algorithm"] == setups[1]["algorithm"]
+    is_same_name = first.name == second.name or None in (first.name, second.name)
+    return (
+        first.method == second.method
+        and is_same_code
+        and is_same_name
+        and all(
+            first.traits.get(name) == second.traits.get(name)
+            or (name in setups[0] and setups[0][name] == setups[1].get(name))
+            for name in first.traits | second.traits
+        )
     )
 
 
 def _merged(across: Across) -> Description:
     every = [row.description for row in across.values()]
     traits = {name: words for about in every for name, words in about.traits.items()}
-    return dataclasses.replace(every[0], traits=traits)
+    return dataclasses.replace(max(every, key=lambda about: bool(about.name)), traits=traits)
 
 
-def _figures(across: Across, datasets: int) -> dict[ScoreKind, Cells]:
+def _figures(across: Across, datasets: int, summary: Column) -> dict[ScoreKind, Cells]:
     (kind,) = next(iter(across.values())).figures
     lines = {column: row.figures[kind] for column, row in across.items()}
-    cells = {column: line[MEAN] for column, line in lines.items() if MEAN in line}
+    cells = {column: line[summary] for column, line in lines.items() if summary in line}
     every = list(cells.values())
     if len(every) == datasets:
         seeds = sorted(set(every[0].by_seed).intersection(*(cell.by_seed for cell in every)))
         means = {seed: statistics.fmean(cell.by_seed[seed] for cell in every) for seed in seeds}
         if means:
-            cells[MEAN] = Estimate(means, every[0].as_domainbed)
+            cells[MEAN] = Estimate(means)
     return {kind: cells}
 
 
-def _in_paper(across: Across, datasets: int) -> PublishedRow | None:
+def _in_paper(across: Across, datasets: int, summary: Column) -> PublishedRow | None:
     found = {column: row.in_paper for column, row in across.items() if row.in_paper}
-    return _joined(found, datasets) if found else None
+    return _joined(found, datasets, summary) if found else None
 
 
-def _joined(across: dict[Column, PublishedRow], datasets: int) -> PublishedRow:
-    each = {column: row.published[MEAN] for column, row in across.items() if MEAN in row.published}
+def _joined(across: dict[Column, PublishedRow], datasets: int, summary: Column) -> PublishedRow:
+    each = {
+        column: row.published[summary] for column, row in across.items() if summary in row.published
+    }
     mean = {MEAN: statistics.fmean(each.values())} if len(each) == datasets else {}
     return dataclasses.replace(next(iter(across.values())), published=each | mean)

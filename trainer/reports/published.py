@@ -1,5 +1,6 @@
 """The paper's figures, beside a row that ran with the paper's settings, or as rows of their own."""
 
+import dataclasses
 import functools
 import tomllib
 from collections.abc import Collection, Iterator
@@ -9,7 +10,16 @@ from featcache.backbones.description import full_name
 from featcache.datasets.catalogue import CATALOGUE
 from trainer.reports.labels import phrase
 from trainer.reports.methods import OUR_DEFINITIONS, TERMS, backbone_name, method_name
-from trainer.reports.table import MACRO_F1, MEAN, WORST, Column, PublishedRow, ReportRow
+from trainer.reports.metrics import ACCURACY, WORST_DOMAIN, Metric
+from trainer.reports.table import (
+    MACRO_F1,
+    MEAN,
+    WORST,
+    Column,
+    PublishedRow,
+    ReportRow,
+    TableLayout,
+)
 from trainer.runs.folder import Record
 from trainer.runs.run import Run
 
@@ -60,6 +70,23 @@ def quoted_beside(rows: list[ReportRow]) -> list[PublishedRow]:
         ):
             quoted.append(_quoted(figure, columns))
     return quoted
+
+
+def comparable(
+    row: PublishedRow | None, layout: TableLayout, metric: Metric | None
+) -> PublishedRow | None:
+    """Less the figures of another metric than the table's, or over other domains."""
+    if row is None:
+        return None
+
+    def fits(column: Column) -> bool:
+        if column.is_domain:  # which the paper gives as accuracy
+            return column in layout.columns and metric in (None, ACCURACY, WORST_DOMAIN)
+        is_of_metric = metric is ACCURACY if column == MEAN else column in layout.columns
+        return not layout.unswept and (metric is None or is_of_metric)
+
+    figures = {column: figure for column, figure in row.published.items() if fits(column)}
+    return dataclasses.replace(row, published=figures) if figures else None
 
 
 def _quoted(figure: Record, columns: dict[Column, float]) -> PublishedRow:

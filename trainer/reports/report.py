@@ -2,12 +2,13 @@
 
 import dataclasses
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from featcache.text import counted
 from trainer.recipe import CHOSEN_DOMAINS
+from trainer.reports.comparison import called, compared
 from trainer.reports.inventory import Inventory, LeftOut
 from trainer.reports.labels import (
     Description,
@@ -16,11 +17,16 @@ from trainer.reports.labels import (
     description_of,
     hash_length,
     in_common,
+    named,
     phrase,
 )
 from trainer.reports.methods import place
+from trainer.reports.metrics import Metric
 from trainer.reports.overview import overviews
-from trainer.reports.published import published_for, quoted_beside
+from trainer.reports.picking import names_in, picked
+from trainer.reports.published import comparable, published_for, quoted_beside
+from trainer.reports.sensitivity import sensitivities
+from trainer.reports.soups import is_soup
 from trainer.reports.table import ReportRow, ReportTable, ScoreKind, TableLayout
 from trainer.runs.run import Run, RunState
 from trainer.runs.search import (
@@ -58,24 +64,30 @@ def build_report(
     *,
     oracle: bool = False,
     published: bool = False,
-    names: Mapping[Path, str] | None = None,
+    metric: Metric | None = None,
+    rows: Sequence[str] = (),
+    against: str | None = None,
 ) -> Report:
     """`oracle` adds the held-out scores of a search's candidates, and `published` the papers' other
-    rows. `names` are a sweep's own for the rows, by their runs' folders."""
+    rows. `rows` and `against` name rows as a user does."""
     runs, repeats = inventory.distinct()
     # Equal hashes are equal weights, so one run can vouch for another that read them from a file.
     weights = {weights for run in runs for weights in run.published_weights}
-    maker = _TableMaker(runs, weights, oracle, published, names or {})
+    maker = _TableMaker(runs, weights, oracle, published, metric)
     shown = [run for run in runs if not is_validator_only(run)]
     groups = grouped(shown, lambda run: run.table_key)
     examples = [group[0] for group in groups]
-    tables = [
-        table
-        for group in groups
-        for table in maker.tables(_dataset_name(group[0], examples), group)
-    ]
+    datasets = [(_dataset_name(group[0], examples), group) for group in groups]
+    tables = [table for dataset in datasets for table in maker.tables(*dataset)]
+    if rows:
+        names = names_in(rows, [called(row) for table in tables for row in table.rows])
+        maker = dataclasses.replace(maker, picking=names)
+        tables = [table for dataset in datasets for table in maker.tables(*dataset)]
     tables.sort(key=lambda table: (table.dataset.casefold(), table.protocol, table.sources))
-    return Report(tables, inventory.unreadable, repeats, overviews(tables))
+    every = [*tables, *overviews(tables)]
+    if against is not None:
+        every = compared(every, against)
+    return Report(every[: len(tables)], inventory.unreadable, repeats, every[len(tables) :])
 
 
 @dataclass(frozen=True)
@@ -84,42 +96,65 @@ class _TableMaker:
     published_weights: Collection[str]
     oracle: bool
     published: bool
-    names: Mapping[Path, str]
+    metric: Metric | None
+    picking: Sequence[str] = ()  # names of rows; with none, all are shown
 
     def tables(self, dataset: str, runs: list[Run]) -> Iterator[ReportTable]:
         """A column that is a mean over test domains is followed by a table of those."""
-        yield self._table(dataset, runs)
-        splits = grouped(sorted(runs, key=lambda run: run.split), lambda run: run.split)
-        if runs[0].protocol == CHOSEN_DOMAINS and len(splits) > 1:
-            for of_split in splits:
-                if len(of_split[0].test_domains) > 1:
-                    yield dataclasses.replace(self._table(dataset, of_split), is_detail=True)
+        table = self._table(dataset, runs)
+        if table is None:
+            return
+        yield table
+        if table.protocol == CHOSEN_DOMAINS and len(table.test_domains) > 1:
+            for split in table.test_domains:
+                of_split = [run for run in runs if run.split == split]
+                if len(of_split[0].test_domains) > 1 and (detail := self._table(dataset, of_split)):
+                    yield dataclasses.replace(detail, is_detail=True, sensitivities=[])
 
-    def _table(self, dataset: str, runs: list[Run]) -> ReportTable:
-        first, layout = runs[0], TableLayout(runs)
-        rows = self._rows(runs, layout)
+    def _table(self, dataset: str, runs: list[Run]) -> ReportTable | None:
+        """None if no row of it was picked."""
+        layout = TableLayout(runs, self.metric)
+        rows = self._labelled(self._rows(runs, layout))
+        numbers = _in_order(rows)
+        if self.picking:
+            offered = [called(rows[number]) for number in numbers]
+            numbers = [numbers[position] for position in picked(self.picking, offered)]
+            if not numbers:
+                return None
+            # The picked rows alone decide the columns, the seeds and the caption.
+            paths = {run.path for number in numbers for run in rows[number].all_runs}
+            layout = TableLayout([run for run in runs if run.path in paths], self.metric)
+            rows = [
+                dataclasses.replace(row, label_among_all=before.label, chosen=before.chosen)
+                for row, before in zip(self._rows(runs, layout), rows, strict=True)
+            ]
+        rows = [rows[number] for number in numbers]
         labels = Labels([row.description for row in rows])
-        rows = [
-            dataclasses.replace(row, label=label)
-            for row, label in zip(rows, labels.labels, strict=True)
-        ]
-        by_setup = {row.runs[0].setup_key(): row.label for row in rows if row.search is None}
-        rows = [dataclasses.replace(row, chosen=self._choices(row, by_setup)) for row in rows]
-        # Sorting would part a row of `choose = true` from its candidates.
-        rules = {row.search.rule for row in rows if row.search}
-        if rules and SelectionRule.MEAN_VALIDATION not in rules:
-            rows.sort(key=lambda row: place(row.description.example))
+        rows = _with_labels(rows, labels)
+        first, quoted = runs[0], quoted_beside(rows) if self.published else []
         return ReportTable(
             dataset=dataset,
             protocol=first.protocol,
             metric=first.metric,
+            shown=self.metric,
+            summary=layout.summary,
             sources=len(first.train_domains),
             test_domains=layout.splits,
-            shared=[counted(first.images, "image"), *labels.shared],
+            shared=[*([counted(first.images, "image")] if first.images else []), *labels.shared],
             columns=layout.columns,
-            rows=rows,
-            quoted=quoted_beside(rows) if self.published else [],
+            rows=[
+                dataclasses.replace(row, in_paper=comparable(row.in_paper, layout, self.metric))
+                for row in rows
+            ],
+            quoted=list(filter(None, (comparable(row, layout, self.metric) for row in quoted))),
+            unswept=layout.unswept,
+            sensitivities=sensitivities(_on_grids(rows), self.published_weights),
         )
+
+    def _labelled(self, rows: list[ReportRow]) -> list[ReportRow]:
+        rows = _with_labels(rows, Labels([row.description for row in rows]))
+        by_setup = {row.runs[0].setup_key(): row.label for row in rows if row.search is None}
+        return [dataclasses.replace(row, chosen=self._choices(row, by_setup)) for row in rows]
 
     def _rows(self, runs: list[Run], layout: TableLayout) -> list[ReportRow]:
         """Without labels. A search follows its candidates if they have rows of their own."""
@@ -131,21 +166,20 @@ class _TableMaker:
         described = describe(pools, [search.pools for search in grids], self.published_weights)
         rows = []
         for pool in pools:
-            about = dataclasses.replace(described[pool[0].setup_key()], name=self._name(pool))
+            about = named(described[pool[0].setup_key()], pool)
             rows.append(self._pool_row(pool, about, layout, competes=pool[0].path in competing))
             for search in grids:
                 if search.pools[-1] is pool:
-                    rivals = [described[rival[0].setup_key()] for rival in search.pools]
+                    rivals = [named(described[one[0].setup_key()], one) for one in search.pools]
                     rows.append(self._search_row(search, rivals, layout))
         for search in searches:
             if search.rule in DOMAINBED_RULES:
-                rivals = [description_of(run, self.published_weights) for run in search.runs]
+                rivals = [self._described(run) for run in search.runs]
                 rows.append(self._search_row(search, rivals, layout))
         return rows
 
-    def _name(self, runs: list[Run]) -> str | None:
-        names = dict.fromkeys(self.names[run.path] for run in runs if run.path in self.names)
-        return " / ".join(names) or None
+    def _described(self, run: Run) -> Description:
+        return named(description_of(run, self.published_weights), [run])
 
     def _pool_row(
         self, pool: Pool, about: Description, layout: TableLayout, *, competes: bool
@@ -172,13 +206,10 @@ class _TableMaker:
         about = in_common(rivals, _HOW_CHOSEN[search.rule].format(size))
         picks = search.picks()
         winners = [pick.run for pick in picks]
-        cells, gaps, in_paper = layout.cells(winners), [], None
+        cells, in_paper = layout.cells(winners), None
+        gaps = [gap for gap in layout.gaps(winners) if gap.state is RunState.UNRECORDED]
         if search.rule in DOMAINBED_RULES:
             about.traits.pop("track_test", None)  # the rule's own doing
-            cells = {
-                column: dataclasses.replace(cell, as_domainbed=True)
-                for column, cell in cells.items()
-            }
             # A finished run that nothing could pick waits for those that score it.
             waiting = [
                 dataclasses.replace(run, state=RunState.UNFINISHED) if run.is_finished else run
@@ -187,7 +218,7 @@ class _TableMaker:
             gaps = layout.gaps(winners + waiting)
         if search.is_drawn:
             first = search.runs[0]
-            about = dataclasses.replace(about, name=self._name([first]))
+            about = named(about, [first])
             if search.rule is SelectionRule.TRAINING_DOMAIN:  # as the paper's baselines were
                 in_paper = published_for(first, self.published_weights, len(search.candidates))
         kind = ScoreKind.ORACLE if search.rule is SelectionRule.ORACLE else ScoreKind.MEASURED
@@ -219,18 +250,41 @@ class _TableMaker:
             name = f"draw {pick.number}"
         else:
             own = description_of(pick.run, self.published_weights)
-            name = self._name([pick.run]) or own.label(without=[*about.traits, "track_test"])
+            given = pick.run.row_name
+            name = given.text if given else own.label(without=[*about.traits, "track_test"])
         return f"{name} at step {pick.step:,}" if pick.step else name
 
     def _shared_choice(self, search: Search, pick: Pick, labels: Mapping[str, str]) -> str:
         is_paper_grid = len({pool[0].setup_key(*PAPER_GRID) for pool in search.pools}) == 1
-        if is_paper_grid and not self.names:
+        if is_paper_grid and not pick.run.row_name:
             name = ", ".join(phrase(key, pick.run.setup.get(key)) for key in PAPER_GRID)
         else:
             name = labels[pick.run.setup_key()]
         if pick.compared < len(search.candidates):
             return f"{name} (of {pick.compared} finished)"
         return name
+
+
+def _with_labels(rows: list[ReportRow], labels: Labels) -> list[ReportRow]:
+    pairs = zip(rows, labels.labels, strict=True)
+    return [dataclasses.replace(row, label=label) for row, label in pairs]
+
+
+def _in_order(rows: list[ReportRow]) -> list[int]:
+    """The rows' places. Sorting would part a row of `choose = true` from its candidates."""
+    places = list(range(len(rows)))
+    rules = {row.search.rule for row in rows if row.search}
+    if rules and SelectionRule.MEAN_VALIDATION not in rules:
+        places.sort(key=lambda number: place(rows[number].description.example))
+    return places
+
+
+def _on_grids(rows: list[ReportRow]) -> list[Run]:
+    """The rows' runs, each once. A random search's draws change many settings at a time."""
+    kept = [row for row in rows if not (row.search and row.search.is_drawn)]
+    return list(
+        {run.path: run for row in kept for run in row.all_runs if not is_soup(run)}.values()
+    )
 
 
 def _dataset_name(run: Run, tables: list[Run]) -> str:

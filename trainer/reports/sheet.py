@@ -6,13 +6,16 @@ from dataclasses import dataclass
 from featcache.errors import one_line
 from featcache.text import counted, percent
 from trainer.recipe import CHOSEN_DOMAINS
+from trainer.reports.comparison import LEVEL
 from trainer.reports.labels import in_sentences
 from trainer.reports.methods import block
+from trainer.reports.metrics import ACCURACY, CALIBRATION_ERROR, WORST_DOMAIN
 from trainer.reports.published import SOURCE
 from trainer.reports.report import Report
 from trainer.reports.table import (
     Cells,
     Column,
+    Difference,
     Estimate,
     PublishedRow,
     ReportRow,
@@ -27,7 +30,10 @@ NOTHING = "-"
 visible = one_line
 
 _PROTOCOLS = {"leave-one-out": "leave one domain out", "official": "official split"}
+_FEWEST_SEEDS = 3
+_OF_A_DIFFERENCE = ("difference", f"{1 - LEVEL:.0%} interval", "p")
 _GAPS = {
+    RunState.UNRECORDED: "not recorded",
     RunState.UNFINISHED: "unfinished",
     RunState.PLANNED: "not started",
     RunState.ABSENT: "no run",
@@ -73,8 +79,9 @@ def sheet_of(table: ReportTable) -> Sheet:
     published = {column for row in _with_quoted(table) for column in row.published}
     beside = published.pop() if len(published) == 1 and has_ours else None
     header = ["method", "seeds", *(visible(column.title) for column in table.columns)]
+    header += _OF_A_DIFFERENCE if table.against else ()
     blocks = grouped(table.rows, lambda row: block(row.description.example))
-    best = {pair for rows in blocks for pair in _best(rows, table.columns)}
+    best = {pair for rows in blocks for pair in _best(rows, table)}
     lines = []
     for row in table.rows:
         bold = frozenset(
@@ -83,6 +90,8 @@ def sheet_of(table: ReportTable) -> Sheet:
         for kind, cells in row.figures.items():
             seeds = _seeds(cells)
             texts = [str(seeds), *(_cell(cells.get(column), seeds) for column in table.columns)]
+            if table.against:
+                texts += _difference(None if kind is ScoreKind.VALIDATION else row.difference)
             if beside:
                 texts.append(_published_cell(row, beside))
             label = f"{row.label} ({kind})" if kind in _MARKED else row.label
@@ -107,19 +116,20 @@ def _with_quoted(table: ReportTable) -> list[ReportRow | PublishedRow]:
     return [*table.rows, *table.quoted]
 
 
-def _best(rows: list[ReportRow], columns: list[Column]) -> set[tuple[str, Column]]:
+def _best(rows: list[ReportRow], table: ReportTable) -> set[tuple[str, Column]]:
     """As rounded, so figures that read alike are marked alike. An oracle does not compete."""
-    best = set()
-    for column in columns:
+    best, best_of = set(), min if table.compared.lower_is_better else max
+    for column in table.columns:
         cells = {row.label: row.figures.get(ScoreKind.MEASURED, {}).get(column) for row in rows}
         shown = {label: float(percent(cell.mean)) for label, cell in cells.items() if cell}
         if len(shown) > 1:
-            best |= {(label, column) for label in shown if shown[label] == max(shown.values())}
+            best |= {(label, column) for label in shown if shown[label] == best_of(shown.values())}
     return best
 
 
 def _published_line(row: PublishedRow, table: ReportTable, beside: Column | None) -> Line:
     figures = [_published_cell(row, column) for column in table.columns]
+    figures += _difference(None) if table.against else []
     if beside:
         figures = [*[""] * len(figures), _published_cell(row, beside)]
     return Line(visible(f"{row.label} (published)"), ["", *figures], "published")
@@ -157,6 +167,17 @@ def _cell(estimate: Estimate | None, row_seeds: int) -> str:
     return text if len(estimate.by_seed) == row_seeds else f"{text} ({len(estimate.by_seed)})"
 
 
+def _difference(difference: Difference | None) -> list[str]:
+    if difference is None:
+        return [""] * len(_OF_A_DIFFERENCE)
+    mean = f"{100 * difference.mean:+z.1f}"
+    if difference.interval is None or difference.p_value is None:
+        return [mean, NOTHING, NOTHING]
+    low, high = difference.interval
+    p_value = "<0.001" if difference.p_value < 0.001 else f"{difference.p_value:.3f}"
+    return [mean, f"[{100 * low:+.1f}, {100 * high:+.1f}]", p_value]
+
+
 def _published_cell(row: ReportRow | PublishedRow, column: Column) -> str:
     return f"{row.published[column]:.1f}" if column in row.published else ""
 
@@ -171,13 +192,17 @@ def _title(table: ReportTable) -> str:
 
 
 def _caption(table: ReportTable) -> str:
-    subject = "Accuracy on each held-out domain"
+    metric = table.shown or ACCURACY
+    is_worst = metric is WORST_DOMAIN
+    title = ACCURACY.title if is_worst else metric.title
+    subject = f"{title[0].upper()}{title[1:]} on each held-out domain"
     if table.is_overview:
-        subject = "Each dataset's mean held-out accuracy"
+        subject = f"Each dataset's {'worst' if is_worst else 'mean'} held-out {title}"
     elif table.protocol == "official":
         subject = "Scores on the test part"
     elif table.protocol == CHOSEN_DOMAINS and len(table.test_domains) > 1:
-        subject = "Mean accuracy over each run's test domains (sources → tests)"
+        subject = f"{'Worst' if is_worst else 'Mean'} {title} over each run's test domains"
+        subject += " (sources → tests)"
     caption = f"{subject} in percent"
     if any(_seeds(cells) > 1 for row in table.rows for cells in row.figures.values()):
         caption += ": mean ± standard error over seeds"
@@ -191,6 +216,14 @@ def _caption(table: ReportTable) -> str:
 def _notes(table: ReportTable) -> list[str]:
     kinds = {kind for row in table.rows for kind in row.figures}
     notes = [note for kind, note in _MARKED.items() if kind in kinds]
+    if table.shown is CALIBRATION_ERROR:
+        notes.append(
+            "Calibration error is the ECE after temperature scaling on source validation. Lower "
+            "is better."
+        )
+    if table.unswept:
+        notes.append(f"Not swept, and so left out of every figure: {', '.join(table.unswept)}.")
+    notes += _comparison_notes(table)
     lines = (cells for row in table.rows for cells in row.figures.values())
     if any(len({len(cell.by_seed) for cell in cells.values()}) > 1 for cells in lines):
         notes.append(
@@ -209,10 +242,7 @@ def _notes(table: ReportTable) -> list[str]:
         elif skipped:
             notes.append(f"{label}. {skipped}")
     if any(row.domainbed_rule for row in table.rows):
-        notes.append(
-            "In a row that is the best of several, each seed chose its own, and the deviation "
-            "behind the error divides by n, as DomainBed's does."
-        )
+        notes.append("In a row that is the best of several, each seed chose its own.")
     if any("our definition" in row.label for row in table.rows):
         notes.append("Our definition marks a method that the paper names without a formula.")
     published = [row for row in _with_quoted(table) if row.published]
@@ -220,6 +250,43 @@ def _notes(table: ReportTable) -> list[str]:
         mean = " Their mean over datasets is computed here." if table.is_overview else ""
         notes.append(published_note(*published) + mean)
     return notes
+
+
+def _comparison_notes(table: ReportTable) -> list[str]:
+    if not table.against:
+        return []
+    tests = sum(row.difference is not None for row in table.rows)
+    corrected = f", with Bonferroni's correction for {tests} rows" if tests > 1 else ""
+    notes = [
+        f"Differences in {table.compared.title} are from {table.against}, in points. The interval "
+        f"and p are of a two-sided paired t-test over seeds{corrected}. Where an interval holds 0, "
+        "these seeds cannot tell the rows apart."
+    ]
+    remarked = [row for row in table.rows if difference_note(row, table)]
+    for rows in grouped(remarked, lambda row: difference_note(row, table)):
+        notes.append(f"{'; '.join(row.label for row in rows)}: {difference_note(rows[0], table)}")
+    return notes
+
+
+def difference_note(row: ReportRow, table: ReportTable) -> str:
+    """What must be said wherever the row's difference is shown."""
+    difference = row.difference
+    if difference is None:
+        is_expected = table.against and row.label != table.against and row.held_out is not None
+        return f"No seed has the same domains as in {table.against}." if is_expected else ""
+    seeds, sentences = len(difference.by_seed), []
+    is_partial = len(difference.domains) < sum(column.is_domain for column in table.columns)
+    if is_partial:
+        sentences.append(f"Compared on {', '.join(difference.domains)} only.")
+    if seeds < _FEWEST_SEEDS:
+        sentences.append(
+            f"Too few seeds to tell: {seeds} in common. Train {_FEWEST_SEEDS} or more."
+        )
+    elif difference.p_value is None:
+        sentences.append("Every seed differs by the same amount, which leaves no spread to test.")
+    elif seeds < _seeds(row.held_out or {}):
+        sentences.append(f"Compared over {seeds} seeds.")
+    return " ".join(sentences)
 
 
 def skipped_note(row: ReportRow) -> str:

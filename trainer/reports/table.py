@@ -9,6 +9,8 @@ from enum import StrEnum
 
 from trainer.recipe import CHOSEN_DOMAINS
 from trainer.reports.labels import Description
+from trainer.reports.metrics import ACCURACY, F1, WORST_DOMAIN, Metric
+from trainer.reports.sensitivity import Sensitivity
 from trainer.runs.run import Run, RunState
 from trainer.runs.search import DOMAINBED_RULES, Pick, Search, SelectionRule
 
@@ -28,14 +30,13 @@ class Column:
 
 
 MEAN, WORST, MACRO_F1 = Column("mean"), Column("worst domain"), Column("macro F1")
-_OFFICIAL = {Column("accuracy"): "accuracy", WORST: "worst_domain_accuracy", MACRO_F1: "macro_f1"}
+_OFFICIAL = {ACCURACY: Column("accuracy"), WORST_DOMAIN: WORST, F1: MACRO_F1}
 _WILDS_SETS = ("Camelyon17", "iWildCam")
 
 
 @dataclass(frozen=True)
 class Estimate:
     by_seed: dict[int, float]  # 0 to 1
-    as_domainbed: bool = False  # whose deviation divides by n, not n - 1
 
     @property
     def mean(self) -> float:
@@ -44,11 +45,24 @@ class Estimate:
     @property
     def standard_error(self) -> float | None:
         count = len(self.by_seed)
-        deviation = statistics.pstdev if self.as_domainbed else statistics.stdev
-        return deviation(self.by_seed.values()) / math.sqrt(count) if count > 1 else None
+        return statistics.stdev(self.by_seed.values()) / math.sqrt(count) if count > 1 else None
 
 
 Cells = dict[Column, Estimate]  # only those with a seed
+
+
+@dataclass(frozen=True)
+class Difference:
+    """A row less another, paired by seed. The interval and p are corrected for the table's rows."""
+
+    by_seed: dict[int, float]
+    domains: list[str]  # that both rows have
+    interval: tuple[float, float] | None  # None where no test can be made
+    p_value: float | None
+
+    @property
+    def mean(self) -> float:
+        return statistics.fmean(self.by_seed.values())
 
 
 @dataclass(frozen=True)
@@ -78,10 +92,18 @@ class ReportRow:
     search: Search | None = None  # if the row is of a search's winners
     picks: list[Pick] = field(default_factory=list)
     chosen: dict[str, str] | None = None  # those in words, for each held-out domain
+    label_among_all: str = ""  # before `--rows` left others out
+    joins: list[Description] = field(default_factory=list)  # in an overview: its row by dataset
+    difference: Difference | None = None
 
     @property
     def domainbed_rule(self) -> SelectionRule | None:
         return self.search.rule if self.search and self.search.rule in DOMAINBED_RULES else None
+
+    @property
+    def all_runs(self) -> list[Run]:
+        """With those that lost a search."""
+        return self.search.runs if self.search else self.runs
 
     @property
     def published(self) -> dict[Column, float]:
@@ -101,15 +123,25 @@ class ReportRow:
 class ReportTable:
     dataset: str
     protocol: str
-    metric: str
+    metric: str  # that its runs validated by
+    shown: Metric | None  # None for the benchmark's usual columns
+    summary: Column  # that rows are compared by
     sources: int  # how many domains each run trained on
     test_domains: list[str]  # the splits that a complete row has
     shared: list[str]  # phrases that hold for every row, or say for which they do
     columns: list[Column]
     rows: list[ReportRow]
     quoted: list[PublishedRow] = field(default_factory=list)  # with no measured row beside them
+    unswept: list[str] = field(default_factory=list)  # domains that are in no mean
+    sensitivities: list[Sensitivity] = field(default_factory=list)
+    against: str | None = None  # the label of the row that differences are from
     is_detail: bool = False  # one column of another table, by test domain
     is_overview: bool = False  # its columns are datasets
+
+    @property
+    def compared(self) -> Metric:
+        """The metric of its summary."""
+        return self.shown or (F1 if self.summary == MACRO_F1 else ACCURACY)
 
     @property
     def is_one_split(self) -> bool:
@@ -120,49 +152,77 @@ class ReportTable:
 class TableLayout:
     """The columns and seeds of a table of these runs."""
 
-    def __init__(self, runs: list[Run]) -> None:
+    def __init__(self, runs: list[Run], metric: Metric | None = None) -> None:
         self._example = first = runs[0]
-        is_each = first.protocol == "leave-one-out"
-        self.splits = first.domains if is_each else sorted({run.split for run in runs})
+        self._asked, self._metric = metric, metric or ACCURACY
+        held_out = {run.split for run in runs}
+        self.splits, self.unswept = sorted(held_out), list[str]()
+        if first.protocol == "leave-one-out":
+            # Only a sweep records what is still to come. Any other run may be the first of all.
+            if any(run.is_swept for run in runs):
+                self.unswept = [name for name in first.domains if name not in held_out]
+            self.splits = [name for name in first.domains if name not in self.unswept]
         self._seeds = sorted({run.seed for run in runs})
         self._is_one_split = first.protocol == CHOSEN_DOMAINS and len(self.splits) == 1
+
+    @property
+    def summary(self) -> Column:
+        if self._example.protocol == "official":
+            usual = F1 if self._example.metric == F1.key else ACCURACY
+            return self._official[self._asked or usual]
+        return WORST if self._metric is WORST_DOMAIN else MEAN
 
     @property
     def columns(self) -> list[Column]:
         first = self._example
         if first.protocol == "official":
-            has_f1 = first.metric == "macro_f1"
-            return [column for column in _OFFICIAL if column != MACRO_F1 or has_f1]
+            return list(self._official.values())
         names = first.test_domains if self._is_one_split else self.splits
-        summaries = [MEAN, WORST] if first.benchmark in _WILDS_SETS else [MEAN]
+        has_worst = first.benchmark in _WILDS_SETS and self._metric is ACCURACY
+        summaries = [MEAN, WORST] if has_worst else [self.summary]
         return [*(Column(name, is_domain=True) for name in names), *summaries]
+
+    @property
+    def _official(self) -> dict[Metric, Column]:
+        if self._asked:
+            return {self._asked: _OFFICIAL.get(self._asked, Column(self._asked.title))}
+        has_f1 = self._example.metric == F1.key
+        return {metric: _OFFICIAL[metric] for metric in _OFFICIAL if metric is not F1 or has_f1}
 
     def cells(self, runs: list[Run], part: str = "test") -> Cells:
         """Of the `test` or the `val` part."""
-        first = self._example
+        first, metric = self._example, self._metric
         if first.protocol == "official":
             tested = Column(first.test_domain, is_domain=True)
             by_column = {
-                column: by_domain(runs, f"{part}_{_OFFICIAL[column]}") for column in self.columns
+                column: by_domain(runs, f"{part}_{metric.key}")
+                for metric, column in self._official.items()
             }
             return {column: cells[tested] for column, cells in by_column.items() if cells}
         if self._is_one_split and part == "test":
-            scores = [(run.seed, *pair) for run in runs for pair in run.test_by_domain.items()]
+            scores = [(run.seed, *pair) for run in runs for pair in metric.by_domain(run).items()]
             return _with_summaries(scores, len(first.test_domains))
-        name = "test_accuracy" if part == "test" else f"val_{first.metric}"
-        scores = [(run.seed, run.split, run.scores[name]) for run in runs if name in run.scores]
+        validated = f"val_{self._asked.key if self._asked else first.metric}"
+        found = [
+            (run, metric.of(run) if part == "test" else run.scores.get(validated)) for run in runs
+        ]
+        scores = [(run.seed, run.split, score) for run, score in found if score is not None]
         return _with_summaries(scores, len(self.splits))
 
     def gaps(self, runs: list[Run]) -> list[Gap]:
         """Where several runs share a place, the furthest along counts."""
-        furthest_last = sorted(runs, key=lambda run: run.state.rank, reverse=True)
-        states = {(run.split, run.seed): run.state for run in furthest_last}
+        furthest_last = sorted(runs, key=lambda run: self._state(run).rank, reverse=True)
+        states = {(run.split, run.seed): self._state(run) for run in furthest_last}
         places = [
             Gap(split, seed, states.get((split, seed), RunState.ABSENT))
             for split in self.splits
             for seed in self._seeds
         ]
         return [gap for gap in places if gap.state is not RunState.FINISHED]
+
+    def _state(self, run: Run) -> RunState:
+        lacks_score = run.is_finished and self._metric.of(run) is None
+        return RunState.UNRECORDED if lacks_score else run.state
 
 
 def domain_columns(run: Run) -> list[Column]:

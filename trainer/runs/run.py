@@ -1,6 +1,7 @@
 """A run's record, typed. It is upgraded and checked once, so a bad one can spoil nothing else."""
 
 import json
+import statistics
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any, Self
 from trainer.recipe import CHOSEN_DOMAINS
 from trainer.runs.folder import Record, RunError, RunFolder
 from trainer.runs.naming import DECIDING
+from trainer.runs.row_name import RowName
 
 # Runs are pooled only if they agree in all of these, and in their recipe but for the seed.
 _SETUP = {name: kind for name, kind in DECIDING.items() if name not in ("test_domain", "recipe")}
@@ -21,15 +23,20 @@ _ADDED_KEYS: Record = {
     # Not None, which would vouch that the weights are the published ones.
     "weights_file": "unknown",
     "anchor_weights_file": "unknown",
+    "title": None,
+    "test_balanced_accuracy": None,
+    "calibration": None,
 }
 
-_TEST_SCORES = ("test_accuracy", "test_macro_f1", "test_worst_domain_accuracy")
+# Older runs and soups lack some of these, and a run that diverged has no calibration error.
+_FURTHER_SCORES = ("macro_f1", "worst_domain_accuracy", "balanced_accuracy", "calibration_error")
 
 
 class RunState(StrEnum):
     """In order of progress, furthest first."""
 
     FINISHED = "finished"
+    UNRECORDED = "unrecorded"  # finished, but without the score that a table shows
     UNFINISHED = "unfinished"
     PLANNED = "planned"
     ABSENT = "absent"
@@ -59,9 +66,13 @@ class Run:
     published_weights: frozenset[str]  # hashes that this run knows to come from no user's file
     searches: frozenset[str]  # the names of its search markers
     scores: dict[str, float]  # 0 to 1; empty until finished
-    test_by_domain: dict[str, float]  # accuracy; empty until finished
+    test_by_domain: dict[str, dict[str, float]]  # by domain, then such as `accuracy`
+    title: str | None  # its method's
     record: Record  # as it is stored, for `--json`
     is_also_plain: bool = False  # a copy of it is in no search
+    is_swept: bool = False  # it has a job, so the runs that were planned with it are known
+    row_name: RowName | None = None
+    members: tuple["Run", ...] = ()  # of a soup, if they were found
 
     @classmethod
     def read(cls, folder: RunFolder, planned: Record | None = None) -> Self:
@@ -71,6 +82,10 @@ class Run:
         else:
             state = RunState.UNFINISHED if folder.has_begun else RunState.PLANNED
             stored = planned or folder.read_settings()
+        return cls.of(folder, state, stored)
+
+    @classmethod
+    def of(cls, folder: RunFolder, state: RunState, stored: Record) -> Self:
         try:
             return cls._parse(folder, state, stored)
         except (ValueError, TypeError) as error:
@@ -86,8 +101,8 @@ class Run:
         train_domains, test_domains = _train_and_test_domains(record)
         scores, test_by_domain = {}, {}
         if state is RunState.FINISHED:
-            scores = _scores(record)
-            test_by_domain = {name: _accuracy_on(record, name) for name in test_domains}
+            test_by_domain = {name: _scores_on(record, name) for name in test_domains}
+            scores = _scores(record, test_by_domain)
         return cls(
             path=folder.path,
             state=state,
@@ -108,6 +123,7 @@ class Run:
             searches=folder.searches,
             scores=scores,
             test_by_domain=test_by_domain,
+            title=_typed(record, "title", str | None),
             record=stored,
         )
 
@@ -181,17 +197,41 @@ def _train_and_test_domains(record: Record) -> tuple[tuple[str, ...], tuple[str,
     return tuple(sources), tuple(targets)
 
 
-def _scores(record: Record) -> dict[str, float]:
-    tests = () if record["protocol"] == "all-domains" else _TEST_SCORES
-    names = (*tests, "val_accuracy", f"val_{record['metric']}")
-    return {name: _fraction(record, name) for name in names}
+def _scores(record: Record, by_domain: dict[str, dict[str, float]]) -> dict[str, float]:
+    scores = {name: _fraction(record, name) for name in ("val_accuracy", f"val_{record['metric']}")}
+    if record["protocol"] == "all-domains":
+        return scores
+    tests = _test_scores(record)
+    if len(by_domain) > 1:  # a mean over domains as the others are, where the record pools them
+        tests.pop("calibration_error", None)
+        if all("calibration_error" in of_domain for of_domain in by_domain.values()):
+            errors = (of_domain["calibration_error"] for of_domain in by_domain.values())
+            tests["calibration_error"] = statistics.fmean(errors)
+    return scores | {f"test_{name}": score for name, score in tests.items()}
 
 
-def _accuracy_on(record: Record, domain: str) -> float:
+def _test_scores(record: Record) -> dict[str, float]:
+    calibration = _typed(record, "calibration", dict | None) or {}
+    further = {name: record.get(f"test_{name}") for name in _FURTHER_SCORES}
+    further["calibration_error"] = calibration.get("test_error_after")
+    needed = {name: _fraction(record, f"test_{name}") for name in ("accuracy", record["metric"])}
+    return _recorded(further) | needed
+
+
+def _scores_on(record: Record, domain: str) -> dict[str, float]:
     if record["protocol"] != CHOSEN_DOMAINS:
-        return _fraction(record, "test_accuracy")
-    by_domain = _typed(record, "test_by_domain", dict)
-    return _fraction(_typed(by_domain, domain, dict), "accuracy")
+        return _test_scores(record)
+    stored = _typed(_typed(record, "test_by_domain", dict), domain, dict)
+    of_the_only = _test_scores(record) if len(record["test_domains"]) == 1 else {}
+    return of_the_only | _recorded(stored) | {"accuracy": _fraction(stored, "accuracy")}
+
+
+def _recorded(scores: Record) -> dict[str, float]:
+    return {
+        name: score
+        for name in _FURTHER_SCORES
+        if isinstance(score := scores.get(name), int | float) and 0 <= score <= 1
+    }
 
 
 def _recipe(record: Record, name: str) -> Record:

@@ -129,8 +129,12 @@ class Search:
             accuracies = {name: best.in_split[name] for name in run.test_domains}
         except (RunError, OSError, LookupError, ValueError, TypeError, AttributeError):
             return None
+        if best.step is None:
+            return Pick(run, number, None, score)
+        # A checkpoint logged its accuracy alone.
         scores = {"test_accuracy": statistics.fmean(accuracies.values())}
-        at_best = dataclasses.replace(run, scores=scores, test_by_domain=accuracies)
+        by_domain = {name: {"accuracy": accuracy} for name, accuracy in accuracies.items()}
+        at_best = dataclasses.replace(run, scores=scores, test_by_domain=by_domain)
         return Pick(at_best, number, best.step, score)
 
     def _scored_checkpoints(self, number: int, run: Run) -> list[tuple[float, _HeldOutScores]]:
@@ -178,7 +182,8 @@ def _best_over_seeds(picks: list[Pick]) -> list[Pick]:
 
 def _checkpoints(run: Run) -> list[_HeldOutScores]:
     if run.setup["selection"] not in _OFFER_EVERY_CHECKPOINT:
-        return [_HeldOutScores(None, run.test_by_domain, _accuracies(run.record, "smaller"))]
+        in_split = {name: scores["accuracy"] for name, scores in run.test_by_domain.items()}
+        return [_HeldOutScores(None, in_split, _accuracies(run.record, "smaller"))]
     return [
         _HeldOutScores(line["step"], _accuracies(line, "larger"), _accuracies(line, "smaller"))
         for line in RunFolder(run.path).read_metrics()

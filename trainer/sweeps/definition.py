@@ -1,8 +1,9 @@
 """A sweep file, checked and multiplied out. It needs no torch, so a mistake is refused at once."""
 
+import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from featcache.errors import SettingsError
 from featcache.settings import BuildSettings, flag, nearest, no_such_setting, several
 from trainer.config.settings import FLAG_TYPES, SHORT_FORMS, TEACHER_KEYS, TrainSettings, read_toml
+from trainer.recipe import Recipe
 from trainer.runs.search import DOMAINBED_RULES, SelectionRule
 
 Values = dict[str, Any]
@@ -38,6 +40,7 @@ class Combination:
     shared: Values  # the rest, left out where they have none
     shown: tuple[str, ...]  # the keys that tell it from others of its name
     flagged: frozenset[str] = frozenset()  # the keys that the command line set
+    variant: str | None = None  # its name in the file, which it loses with its method
 
     @property
     def values(self) -> Values:
@@ -56,9 +59,10 @@ class Sweep:
     device: str
     rule: SelectionRule | None = None  # one of DomainBed's, in place of `choose`
     draws: int | None = None  # of each combination; without any, the rows compete under the rule
+    rows: tuple[str, ...] = ()  # as `--rows` gave them; with none, all are trained
 
 
-def read_sweep(file_or_preset: str, flags: Mapping[str, Any]) -> Sweep:
+def read_sweep(file_or_preset: str, flags: Mapping[str, Any], rows: Sequence[str] = ()) -> Sweep:
     """`flags` override the file, and replace the grid's axes of their names. Several values
     of a flag are an axis, but several domains are those of one run."""
     path = _locate(file_or_preset)
@@ -78,7 +82,8 @@ def read_sweep(file_or_preset: str, flags: Mapping[str, Any]) -> Sweep:
             raise SettingsError(
                 "it is empty. A sweep has settings, a [grid] or [[variant]] tables."
             )
-        return _sweep(document | {k: flags[k] for k in flags if k not in settings}, overrides, axes)
+        search = {key: value for key, value in flags.items() if key not in settings}
+        return dataclasses.replace(_sweep(document | search, overrides, axes), rows=tuple(rows))
     except SettingsError as error:
         raise SettingsError(f"{file_or_preset}: {error}") from error
 
@@ -112,22 +117,31 @@ def _sweep(document: Values, overrides: Values, axes: dict[str, list[Any]]) -> S
         )
 
     combinations = []
+    in_file = document.get("grid", {}).get("algorithm", [common.get("algorithm", Recipe.algorithm)])
     varying = [key for key in grid if key not in axes or len(axes[key]) > 1]
     for point in itertools.product(*grid.values()):
         shared = common | dict(zip(grid, point, strict=True)) | overrides
-        for name, values in variants:
+        for variant, values in variants:
+            # "ERM" is no name for the runs of another method.
+            methods = [values["algorithm"]] if "algorithm" in values else in_file
+            is_replaced = "algorithm" in flagged and not _is_among(shared["algorithm"], methods)
+            name = None if is_replaced else variant
             own = {key: value for key, value in values.items() if key not in flagged}
             changed = [key for key in values if key in flagged and shared[key] != values[key]]
-            apart = [key for key in varying if key not in (*_REPEATS, *own)]
+            apart = [key for key in varying if key not in (*_REPEATS, *values)]
             said = changed if name else values
             shown = tuple(key for key in dict.fromkeys([*said, *apart]) if key not in _PLACES)
             rest = {key: value for key, value in shared.items() if key not in own}
-            combinations.append(Combination(name, own, rest, shown, frozenset(flagged)))
+            combinations.append(Combination(name, own, rest, shown, frozenset(flagged), variant))
     whole = {
         key: value for key, value in (common | overrides).items() if key in _OF_THE_WHOLE_SWEEP
     }
     settings = TrainSettings(use_cache=True, **whole)
     return Sweep(combinations, choose, settings.out, settings.device, rule, draws)
+
+
+def _is_among(algorithm: str, others: list[Any]) -> bool:
+    return any(Path(algorithm.lower()) == Path(str(other).lower()) for other in others)
 
 
 def _search(document: Values) -> tuple[bool, SelectionRule | None, int | None]:

@@ -20,12 +20,13 @@ from trainer.data.splits import ALL_DOMAINS
 from trainer.jobs.job import Job
 from trainer.jobs.order import JobOrder
 from trainer.runs.folder import RunError
+from trainer.runs.row_name import RowName
 from trainer.runs.search import DOMAINBED_RULES, SearchMarker, SelectionRule
 from trainer.sweeps.caches import NeededCache, choose_caches, request_key
 from trainer.sweeps.defaults import completed
 from trainer.sweeps.definition import EACH_DOMAIN, Sweep
 from trainer.sweeps.draws import draws_of, setup_key, under_rule, validators_of
-from trainer.sweeps.rows import SweepRow, fitted
+from trainer.sweeps.rows import SweepRow, fitted, picked_rows
 
 NativePrecision = Callable[[], str]
 
@@ -62,25 +63,26 @@ class Plan:
     runs: dict[Job, JobOrder] = field(default_factory=dict)
     caches: dict[Path, NeededCache] = field(default_factory=dict)
     markers: dict[Job, set[SearchMarker]] = field(default_factory=dict)
+    names: dict[Job, RowName] = field(default_factory=dict)
+    is_ordered: bool = False  # by `--rows`
 
     def add(
         self,
         specs: list[RunSpec],
         caches: _RowCaches,
         label: str | None = None,
-        *,
-        is_named: bool = False,
+        name: RowName | None = None,
     ) -> None:
-        """A job for each run, unless an earlier row came to the same."""
-        paths = {name: absolute(needed.cache.path) for name, needed in caches.needed.items()}
-        for name, path in paths.items():
-            self.caches.setdefault(path, caches.needed[name])
+        """A job for each run, unless an earlier row came to the same. The first name counts."""
+        paths = {key: absolute(needed.cache.path) for key, needed in caches.needed.items()}
+        for key, path in paths.items():
+            self.caches.setdefault(path, caches.needed[key])
         builds = tuple(
             path.name
             for path, needed in self.caches.items()
             if needed.build and path in paths.values()
         )
-        settings = {"device": self.device} | {name: str(path) for name, path in paths.items()}
+        settings = {"device": self.device} | {key: str(path) for key, path in paths.items()}
         for spec in specs:
             order = JobOrder(
                 settings=spec.given | settings | spec.own_settings,
@@ -89,11 +91,14 @@ class Plan:
                 record=spec.record(),
                 builds=builds,
                 label=label,
-                is_named=is_named,
+                is_named=name is not None,
                 cache_request=caches.requests.get("cache"),
                 teacher_request=caches.requests.get("teacher"),
             )
-            self.runs.setdefault(Job.training(spec.folder), order)
+            job = Job.training(spec.folder)
+            if name and job not in self.names:
+                self.runs[job], self.names[job] = order, name
+            self.runs.setdefault(job, order)
 
     def mark(self, specs: list[RunSpec], marker: SearchMarker) -> None:
         for spec in specs:
@@ -128,13 +133,13 @@ class Plan:
 
 def plan_sweep(sweep: Sweep, native_precision: NativePrecision) -> Plan:
     rule = SelectionRule.MEAN_VALIDATION if sweep.choose else sweep.rule
-    plan = Plan(absolute(sweep.out), sweep.device, rule)
+    plan = Plan(absolute(sweep.out), sweep.device, rule, is_ordered=bool(sweep.rows))
     resolved = _resolve_rows(sweep, native_precision)
     if rule and rule in DOMAINBED_RULES:
         _add_domainbed_searches(plan, resolved, rule, sweep.draws)
         return plan
     for entry in resolved:
-        plan.add(entry.specs, entry.caches, entry.row.label, is_named=entry.row.is_named)
+        plan.add(entry.specs, entry.caches, entry.row.label, entry.row.name)
     if rule:
         marker = SearchMarker(digest(sorted(job.name for job in plan.runs))[:10], rule)
         plan.markers = {job: {marker} for job in plan.runs}
@@ -152,7 +157,8 @@ def _resolve_rows(sweep: Sweep, native_precision: NativePrecision) -> list[_Reso
             readers["teacher"] = portable(row.teacher)
         return readers
 
-    rows = [portable(row) for row in fitted(completed(sweep.combinations))]
+    # All rows settle the defaults, so that a picked one has the runs that it has among them.
+    rows = [portable(row) for row in picked_rows(fitted(completed(sweep.combinations)), sweep.rows)]
     if any(row.settings.protocol == ALL_DOMAINS for row in rows):
         raise SettingsError(f"--protocol {ALL_DOMAINS} has no test to compare. Use `dccl train`.")
     readers = [cache_readers(row) for row in rows]
@@ -189,7 +195,7 @@ def _add_domainbed_searches(
         for marker, specs in candidates:
             label = f"{row.label}, draw {marker.number}" if draws and marker.number else row.label
             validators = validators_of(specs, rule, caches.resolve)
-            plan.add(specs + validators, caches, label, is_named=row.is_named)
+            plan.add(specs + validators, caches, label, row.name)
             plan.mark(specs, marker)
             plan.mark(validators, marker._replace(only_validates=True))
 

@@ -11,6 +11,7 @@ from trainer.jobs.status import statuses_of, tally
 from trainer.reports.formats.json import pick_record
 from trainer.reports.inventory import Inventory
 from trainer.reports.report import Report, build_report
+from trainer.reports.table import ReportRow, ReportTable
 from trainer.runs.folder import Record, RunFolder
 from trainer.runs.search import DOMAINBED_RULES, Search, SelectionRule, grouped, markers_of
 from trainer.sweeps.plan import Plan
@@ -55,16 +56,32 @@ def report(plan: Plan) -> Report:
         inventory.add(RunFolder(order.output), order.record)
     # A run may be in other searches too. Those of `choose = true` keep its test score hidden.
     own = {plan.runs[job].output: markers for job, markers in plan.markers.items()}
+    names = {plan.runs[job].output: name for job, name in plan.names.items()}
     for number, run in enumerate(inventory.runs):
         markers = own.get(run.path) or {
             marker for marker in markers_of(run) if marker.rule is SelectionRule.MEAN_VALIDATION
         }
         searches = frozenset(marker.name for marker in markers)
-        inventory.runs[number] = dataclasses.replace(run, searches=searches)
-    names = {
-        order.output: order.label for order in plan.runs.values() if order.is_named and order.label
-    }
-    return build_report(inventory, names=names)
+        inventory.runs[number] = dataclasses.replace(
+            run, searches=searches, row_name=names.get(run.path)
+        )
+    built = build_report(inventory)
+    return _in_order(built, plan) if plan.is_ordered else built
+
+
+def _in_order(built: Report, plan: Plan) -> Report:
+    """As planned, with a search's row after its candidates."""
+    places = {order.output: number for number, order in enumerate(plan.runs.values())}
+
+    def place(row: ReportRow) -> tuple[int, bool]:
+        return max(places[run.path] for run in row.all_runs), row.search is not None
+
+    def ordered(tables: list[ReportTable]) -> list[ReportTable]:
+        return [dataclasses.replace(table, rows=sorted(table.rows, key=place)) for table in tables]
+
+    return dataclasses.replace(
+        built, tables=ordered(built.tables), overviews=ordered(built.overviews)
+    )
 
 
 def finished_results(plan: Plan) -> list[Record]:

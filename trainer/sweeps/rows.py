@@ -5,7 +5,7 @@ to any row is still an error.
 """
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,10 @@ from trainer.config.objective import unused_settings
 from trainer.config.resolver import cache_request
 from trainer.config.settings import FLAG_TYPES, TEACHER_KEYS, TrainSettings, takes_cache
 from trainer.method_table import PROBE
+from trainer.methods.registry import find_method
 from trainer.recipe import Recipe
+from trainer.reports.picking import Called, method_names, names_in, picked
+from trainer.runs.row_name import RowName
 from trainer.sweeps.definition import CACHE_KEYS, Combination, Values
 
 log = logging.getLogger(__name__)
@@ -34,7 +37,8 @@ class SweepRow:
     settings: TrainSettings
     cache_settings: Values
     values: Values = field(default_factory=dict)  # all that the user gave it
-    is_named: bool = False  # or else its label only spells out settings
+    name: RowName | None = None  # or else its label only spells out settings
+    variant: str | None = None  # its name in the file
 
     @property
     def teacher(self) -> "SweepRow | None":
@@ -67,7 +71,9 @@ def fitted(combinations: list[Combination]) -> list[SweepRow]:
         settings = TrainSettings.from_mapping(_of_training(values))
         label = combination.label(values) or settings.algorithm or Recipe.algorithm
         of_cache = {key: values[key] for key in CACHE_KEYS if key in values}
-        rows.append(SweepRow(label, settings, of_cache, values, is_named=bool(combination.name)))
+        stands_for = tuple(dict.fromkeys([*combination.own, *combination.shown]))
+        row_name = RowName(label, stands_for) if combination.name else None
+        rows.append(SweepRow(label, settings, of_cache, values, row_name, combination.variant))
     for setting, reason in reasons.items():
         if setting not in taken:
             raise SettingsError(reason)
@@ -75,6 +81,21 @@ def fitted(combinations: list[Combination]) -> list[SweepRow]:
         name = flag(key) if key in (*FLAG_TYPES, *CACHE_KEYS, *TEACHER_KEYS) else key
         log.info(f"{name} applies to some rows only; the others go without it.")
     return rows
+
+
+def picked_rows(rows: list[SweepRow], given: Sequence[str]) -> list[SweepRow]:
+    """Those that `--rows` names, in its order."""
+    if not given:
+        return rows
+    called = [_called(row) for row in rows]
+    return [rows[place] for place in picked(names_in(given, called), called)]
+
+
+def _called(row: SweepRow) -> Called:
+    algorithm = row.settings.algorithm or Recipe.algorithm
+    found = find_method(algorithm)
+    methods = (found.title or found.name, found.name, *method_names(algorithm))
+    return Called(row.label, (row.variant,) if row.variant else (), methods)
 
 
 def _unused(values: Values) -> dict[str, str]:

@@ -47,6 +47,8 @@ def _run(
             assert job.run is not None
             for marker in plan.markers.get(job, ()):
                 job.run.enter_search(marker.name)
+            if job in plan.names:
+                plan.names[job].write(job.run)
             if job not in runs and not job.is_recorded:
                 job.write_order(order)
                 job.end(JobState.FINISHED)

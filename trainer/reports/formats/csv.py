@@ -8,8 +8,16 @@ from collections.abc import Iterator
 from featcache.text import inert, percent
 from trainer.reports.labels import in_sentences
 from trainer.reports.report import Report
-from trainer.reports.sheet import left_out, published_note, skipped_note
-from trainer.reports.table import MEAN, Column, Estimate, PublishedRow, ReportRow, ReportTable
+from trainer.reports.sheet import difference_note, left_out, published_note, skipped_note
+from trainer.reports.table import (
+    MEAN,
+    Column,
+    Estimate,
+    PublishedRow,
+    ReportRow,
+    ReportTable,
+    ScoreKind,
+)
 
 log = logging.getLogger(__name__)
 
@@ -17,15 +25,21 @@ _HEADER = (
     *("dataset", "protocol", "method", "column", "source"),
     *("percent", "standard_error", "seeds", "note", "settings"),
 )
+_OF_A_DIFFERENCE = ("difference", "interval_low", "interval_high", "p_value")
 
 
 def render(report: Report) -> str:
     file = io.StringIO()
-    writer = csv.DictWriter(file, _HEADER, lineterminator="\n")
+    tables, header = (*report.tables, *report.overviews), list(_HEADER)
+    header += ["metric"] if any(table.shown for table in tables) else []
+    header += ["against", *_OF_A_DIFFERENCE] if any(table.against for table in tables) else []
+    writer = csv.DictWriter(file, header, lineterminator="\n")
     writer.writeheader()
-    for table in (*report.tables, *report.overviews):
+    for table in tables:
         for line in _lines(table):
-            writer.writerow({name: inert(cell) for name, cell in line.items()})
+            # A negative figure is no formula.
+            texts = {name: inert(line[name]) for name in line if name not in _OF_A_DIFFERENCE}
+            writer.writerow(line | texts)
     for title, items in left_out(report).items():
         for item in items:
             log.warning(f"{title}: {item}")
@@ -44,9 +58,12 @@ def _lines(table: ReportTable) -> Iterator[dict[str, str]]:
                 "method": row.label,
                 "column": column.title,
             }
+            place |= {"metric": table.shown.name} if table.shown else {}
             if isinstance(row, ReportRow):
                 for kind, cells in row.figures.items():
                     line = _measured(row, column, cells.get(column))
+                    if column == table.summary and kind is not ScoreKind.VALIDATION:
+                        line |= _compared(row, table, line["note"])
                     yield place | line | {"source": kind, "settings": in_sentences(table.shared)}
             if column in row.published:
                 figure = f"{row.published[column]:.1f}"
@@ -55,6 +72,19 @@ def _lines(table: ReportTable) -> Iterator[dict[str, str]]:
                     "percent": figure,
                     "note": published_note(row),
                 }
+
+
+def _compared(row: ReportRow, table: ReportTable, note: str) -> dict[str, str]:
+    """What the line of a row's summary adds."""
+    unswept = f"not swept: {', '.join(table.unswept)}" if table.unswept else ""
+    line = {"note": "; ".join(filter(None, [note, unswept, difference_note(row, table)]))}
+    difference = row.difference
+    if table.against and difference:
+        line |= {"against": table.against, "difference": percent(difference.mean)}
+        if difference.interval:
+            line["interval_low"], line["interval_high"] = map(percent, difference.interval)
+            line["p_value"] = f"{difference.p_value:.3g}"
+    return line
 
 
 def _measured(row: ReportRow, column: Column, estimate: Estimate | None) -> dict[str, str]:

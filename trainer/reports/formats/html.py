@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import jinja2
 
 from trainer.reports import charts
-from trainer.reports.curves import Plot, plots_of
+from trainer.reports.curves import Plot, plots_of, sensitivity_plot
 from trainer.reports.inventory import LeftOut
 from trainer.reports.report import Report
 from trainer.reports.sheet import Sheet, left_out, sheet_of, visible
@@ -24,6 +24,7 @@ class Section:
     across: int  # panels side by side
     convergence: list[charts.Chart]
     terms: list[charts.Chart]
+    sensitivities: list[tuple[charts.Chart, dict[int, str]]]  # each with its legend
 
 
 def render(report: Report) -> str:
@@ -38,10 +39,12 @@ def render(report: Report) -> str:
         keep_trailing_newline=True,
     )
     environment.filters["visible"] = visible
+    lines = [len(table.rows) for table in report.tables]
+    lines += [len(swept.lines) for table in report.tables for swept in table.sensitivities]
     return environment.get_template("page.html.jinja").render(
         sections=sections,
         left_out=left_out(dataclasses.replace(report, unreadable=unreadable)),
-        most_lines=max((len(table.rows) for table in report.tables), default=0),
+        most_lines=max(lines, default=0),
     )
 
 
@@ -51,10 +54,17 @@ def _section(table: ReportTable, unreadable: list[LeftOut]) -> Section:
     size = _PANEL_SIZES[across]
 
     def drawn(every: list[Plot]) -> list[charts.Chart]:
-        return [charts.draw(plot.title, plot.panels, size, plot.scale) for plot in every]
+        return [charts.draw(plot, size) for plot in every]
 
+    swept = [sensitivity_plot(table, sensitivity) for sensitivity in table.sensitivities]
     return Section(
-        table, sheet_of(table), plots.legend, across, drawn(plots.convergence), drawn(plots.terms)
+        table,
+        sheet_of(table),
+        plots.legend,
+        across,
+        drawn(plots.convergence),
+        drawn(plots.terms),
+        [(charts.draw(plot, size), legend) for plot, legend in swept],
     )
 
 

@@ -4,8 +4,16 @@ import dataclasses
 import json
 
 from trainer.reports.report import Report
-from trainer.reports.sheet import published_note
-from trainer.reports.table import Cells, Column, PublishedRow, ReportRow, ReportTable, ScoreKind
+from trainer.reports.sheet import difference_note, published_note
+from trainer.reports.table import (
+    Cells,
+    Column,
+    Estimate,
+    PublishedRow,
+    ReportRow,
+    ReportTable,
+    ScoreKind,
+)
 from trainer.runs.folder import Record
 from trainer.runs.search import Pick
 
@@ -25,9 +33,19 @@ def _table(table: ReportTable) -> Record:
         "dataset": table.dataset,
         "protocol": table.protocol,
         "test_domains": table.test_domains,
+        "metric": table.compared.name,
+        "against": table.against,
         "shared": table.shared,
         "rows": [_row(row, table) for row in table.rows],
         "published_rows": [{"label": row.label, **(_published(row) or {})} for row in table.quoted],
+        "sensitivity": [
+            {"setting": swept.setting, "label": label, "test_domain": domain, "value": value}
+            | _estimate(Estimate(by_seed))
+            for swept in table.sensitivities
+            for label, by_domain in swept.lines.items()
+            for domain, points in by_domain.items()
+            for value, by_seed in points.items()
+        ],
     }
 
 
@@ -38,6 +56,7 @@ def _row(row: ReportRow, table: ReportTable) -> Record:
         "setup": row.runs[0].setup if row.chosen is None and not table.is_overview else None,
         "chosen": row.chosen,
         **_estimates(row.held_out or {}, table),
+        "difference": _difference(row, table),
         "oracle": ScoreKind.ORACLE in row.figures,
         "validation": None if validation is None else _estimates(validation, table),
         "published": _published(row),
@@ -49,6 +68,13 @@ def _row(row: ReportRow, table: ReportTable) -> Record:
             for run in row.runs
         ],
     }
+
+
+def _difference(row: ReportRow, table: ReportTable) -> Record | None:
+    if row.difference is None:
+        return None
+    note = difference_note(row, table)
+    return {"mean": row.difference.mean, **dataclasses.asdict(row.difference), "note": note}
 
 
 def pick_record(pick: Pick) -> Record:
@@ -70,11 +96,12 @@ def _published(row: ReportRow | PublishedRow) -> Record | None:
 
 
 def _estimates(cells: Cells, table: ReportTable) -> Record:
-    known = {
-        column: {"mean": cell.mean, "standard_error": cell.standard_error, "by_seed": cell.by_seed}
-        for column, cell in cells.items()
-    }
+    known = {column: _estimate(cell) for column, cell in cells.items()}
     return _by_kind({column: known.get(column) for column in table.columns})
+
+
+def _estimate(cell: Estimate) -> Record:
+    return {"mean": cell.mean, "standard_error": cell.standard_error, "by_seed": cell.by_seed}
 
 
 def _by_kind(values: dict[Column, object]) -> Record:

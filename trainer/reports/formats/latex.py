@@ -21,6 +21,7 @@ _ESCAPES = str.maketrans(
         "±": r"$\pm$",
     }
 )
+_MINUS = re.compile(r"(?:^|(?<= )|(?<=\{\[\}))-(?=\d+\.\d)")
 
 
 def render(report: Report) -> str:
@@ -59,4 +60,5 @@ def _table(sheet: Sheet) -> list[str]:
 
 
 def _escaped(text: str) -> str:
-    return re.sub("-(?=-)", "-{}", text.translate(_ESCAPES))  # or two hyphens make a dash
+    text = re.sub("-(?=-)", "-{}", text.translate(_ESCAPES))  # or two hyphens make a dash
+    return _MINUS.sub("$-$", text)

@@ -9,7 +9,7 @@ import matplotlib
 from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.figure import Figure
 
-from trainer.reports.curves import Plot, plots_of
+from trainer.reports.curves import Plot, plots_of, sensitivity_plot
 from trainer.reports.inventory import LeftOut
 from trainer.reports.report import Report
 from trainer.reports.sheet import visible
@@ -31,6 +31,8 @@ def render(report: Report) -> bytes:
     for table in report.tables:
         plots = plots_of(table, unreadable)
         pages += [(table.dataset, plot, plots.legend) for plot in plots.convergence + plots.terms]
+    for table in report.tables:
+        pages += [(table.dataset, *sensitivity_plot(table, swept)) for swept in table.sensitivities]
     for folder in (*report.unreadable, *unreadable):
         log.warning(visible(f"Unreadable: {folder.path}: {folder.reason}"))
     if not pages:
@@ -50,7 +52,10 @@ def draw(dataset: str, plot: Plot, legend: dict[int, str]) -> Figure:
     figure.suptitle(visible(f"{dataset}. {plot.title}"))
     lines = {}
     for place, (domain, curves) in enumerate(plot.panels.items(), 1):
-        axes = figure.add_subplot(down, across, place, title=visible(domain), xlabel="step")
+        axes = figure.add_subplot(down, across, place, title=visible(domain))
+        axes.set_xlabel(visible(plot.x_title))
+        if plot.ticks:
+            axes.set_xticks(list(plot.ticks), list(plot.ticks.values()))
         axes.spines[["top", "right"]].set_visible(False)
         for number, curve in curves.items():
             (lines[number],) = axes.plot(
@@ -59,8 +64,11 @@ def draw(dataset: str, plot: Plot, legend: dict[int, str]) -> Figure:
                 color=f"C{number % _COLOURS}",
                 linestyle=_DASHES[(number + number // _COLOURS) % len(_DASHES)],
                 linewidth=1.1,
-                marker="." if len(curve) == 1 else "",
+                marker="." if len(curve) == 1 or plot.ticks else "",
             )
+            for x, error in plot.errors.get((domain, number), {}).items():
+                low, high = (plot.scale * (curve[x] + sign * error) for sign in (-1, 1))
+                axes.vlines(x, low, high, color=lines[number].get_color(), linewidth=0.7)
     numbers = sorted(lines)
     figure.legend(
         [lines[number] for number in numbers],
