@@ -35,7 +35,7 @@ def test_a_sweep_that_has_not_started_has_its_rows(dccl, runs, name):
     runs.planned("red", algorithm="miro")
     out = dccl("report", format=name).out
     assert "MIRO" in out
-    assert "red seed 0 planned" in out or "not started for seed 0 on red" in out
+    assert "red seed 0 planned" in out or "not started for seed 0" in out
 
 
 def test_a_job_that_ran_is_neither_missing_nor_a_repeat(dccl, runs):

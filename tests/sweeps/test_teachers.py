@@ -54,9 +54,9 @@ def test_a_teachers_cache_is_built_before_the_runs_that_it_teaches(
     assert f"taught, {marks}" in again.out
     (table,) = dccl("report", "--json").json["tables"]
     probe, plain, taught = (row["label"] for row in table["rows"])
-    assert (probe, plain) == ("Linear probe", "ERM")
-    assert taught.startswith(f"ERM, {marks}")
-    assert table["shared"][-1].startswith("Except for Linear probe: 4 steps")
+    assert (probe, plain) == ("frozen", "plain")
+    assert taught.startswith(f"taught, {marks}")
+    assert table["shared"][-1].startswith("Except for frozen: 4 steps")
     assert "damaged" not in dccl("report", format="html").out
 
 

@@ -78,12 +78,10 @@ class Description:
             words = [self.method, *own.values()]
         else:
             said = self.name.replace(f"={self.example.setup['backbone']}", own.get("backbone", ""))
-            beside = [trait for trait in own if trait not in (*self.implied, *_BESIDE_A_NAME)]
-            words = [
-                self.name,
-                *(own[trait] for trait in beside),
-                *(own[trait] for trait in _BESIDE_A_NAME if own.get(trait, "") not in said),
-            ]
+            words = [self.name]
+            for trait, phrased in own.items():
+                is_said = phrased in said if trait in _BESIDE_A_NAME else trait in self.implied
+                words += [] if is_said else [phrased]
         label = ", ".join(filter(None, words))
         return label if self.method or self.name else label[:1].upper() + label[1:]
 
