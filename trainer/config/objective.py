@@ -39,7 +39,7 @@ class Objective:
     recipe: Recipe
     in_effect: dict[str, Any]  # the settings and options that matter to this method, as recorded
     departures: dict[str, Any]  # those of them that are not the paper's
-    title: str | None
+    title: str | None  # of a user's method, for reports, which never load it
 
     @property
     def needs(self) -> Needs:
@@ -113,7 +113,8 @@ def resolve_objective(settings: TrainSettings, benchmark: str | None = None) -> 
     in_effect = recorded_recipe({name: values[name] for name in values if name in used}, neutral)
     usual = _defaults(found, benchmark)
     departures = {name: value for name, value in in_effect.items() if value != usual[name]}
-    return Objective(method, found.files_hash, recipe, in_effect, departures, found.title)
+    title = str(found.title) if found.files_hash and found.title else None
+    return Objective(method, found.files_hash, recipe, in_effect, departures, title)
 
 
 def describe_methods(algorithms: list[str]) -> list[dict[str, Any]]:

@@ -96,7 +96,7 @@ class RunSpec:
         return {
             "algorithm": objective.recipe.algorithm,
             "method_hash": objective.files_hash,
-            "title": str(objective.title) if objective.title else None,
+            "title": objective.title,
             "dataset": index.name,
             "source": str(index.source),
             "benchmark": index.benchmark,
