@@ -87,6 +87,7 @@ def count_step(cache, batch_size=32):
         _on_meta_in_bf16(stack)
         spec = resolve(TrainSettings(cache=cache, batch_size=batch_size, resident=False))[0]
         learner, batches = assemble(spec)
+        learner.encode.joins_views = True  # as on a GPU
         average = WeightSum(learner.predicting_parameters())
         for step in (1, 2):  # the first also makes Adam's state
             with Count() as count:

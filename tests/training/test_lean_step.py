@@ -16,7 +16,7 @@ from trainer.engine import compiler, timers
 @pytest.mark.slow
 def test_an_eager_step_of_resnet50_stays_within_its_budget(tmp_path):
     count = count_step(resnet50_cache(tmp_path, image_size=32))
-    assert 1000 < count["kernels"] <= 2000
+    assert 1000 < count["kernels"] <= 1500
     assert 1 < count["copies_from_the_host"] <= 8
 
 
