@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from featcache.backbones.batch_norm import Folded, alike_convolutions, fold, fold_batch_norms
-from featcache.backbones.description import Shapes, full_name
+from featcache.backbones.description import CORRECTED, Shapes, full_name
 from featcache.backbones.layers import layer_names, patch_size
 from featcache.backbones.weights import network_with, pretrained_network, weights_hash
 from featcache.device.runtime import Runtime
@@ -62,9 +62,8 @@ class Backbone(nn.Module):
         self.normalization = {key: list(network.pretrained_cfg[key]) for key in ("mean", "std")}
         for buffer, values in zip(("mean", "deviation"), self.normalization.values(), strict=True):
             self.register_buffer(buffer, torch.tensor(values).view(1, 3, 1, 1), persistent=False)
-        self._layers = {
-            layer: _LayerOutput(_is_channels_last(network)) for layer in layer_names(network)
-        }
+        layers = layer_names(network, is_corrected=name.endswith(CORRECTED))
+        self._layers = {layer: _LayerOutput(_is_channels_last(network)) for layer in layers}
         hooks = [
             network.get_submodule(layer).register_forward_hook(hook)
             for layer, hook in self._layers.items()
@@ -153,7 +152,10 @@ def load_backbone(
     folded: bool = True,
     quiet: bool = False,
 ) -> Backbone:
-    """A timm model with its pre-trained weights, or those of a file, on the CPU."""
+    """A timm model with its pre-trained weights, or those of a file, on the CPU.
+
+    `name` is a stored one. That of a user goes through `stored_name` first.
+    """
     backbone = _prepared(name, pretrained_network(name, weights, image_size), image_size, folded)
     if not quiet:
         backbone.warn_unless_patches_fit()

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 HUB, LOCAL = "hf-hub", "local-dir"
+# A stored name ends in CORRECTED where we depart from timm's network, for its authors' embedding
+# or for five layers. Any other stored name means timm's, which a user asks for with AS_IN_TIMM.
+CORRECTED, AS_IN_TIMM = "+dccl", "+timm"
 
 # The papers use torchvision's first ImageNet weights, which timm's bare name does not mean.
 _PAPER_NAMES = {"resnet50": "resnet50.tv_in1k"}
@@ -19,15 +22,27 @@ def split_source(backbone: str) -> tuple[str | None, str]:
 
 def full_name(backbone: str) -> str:
     """One spelling for each network, which means the same in any working folder."""
-    source, place = split_source(backbone)
+    name = timm_name(backbone)
+    suffix = backbone.removeprefix(name)
+    source, place = split_source(name)
     if source is None:
-        return _PAPER_NAMES.get(backbone, backbone)
-    return f"{source}:{Path(place).expanduser().resolve() if source == LOCAL else place}"
+        return _PAPER_NAMES.get(name, name) + suffix
+    return f"{source}:{Path(place).expanduser().resolve() if source == LOCAL else place}{suffix}"
+
+
+def timm_name(backbone: str) -> str:
+    return backbone.removesuffix(CORRECTED).removesuffix(AS_IN_TIMM)
+
+
+def may_mean(given: str, stored: str) -> bool:
+    """A name without a suffix takes a cache or a model as it was made."""
+    given = full_name(given)
+    return stored in (given.removesuffix(AS_IN_TIMM), given + CORRECTED)
 
 
 def short_name(backbone: str) -> str:
     """Fit for a folder's name: without its source, its owner or folders, and its weights' tag."""
-    last = re.split("[:/]", backbone)[-1]
+    last = re.split("[:/]", timm_name(backbone))[-1]
     return re.sub(r"[^\w-]+", "_", last.partition(".")[0] or last)[:80]
 
 

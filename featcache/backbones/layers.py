@@ -5,8 +5,17 @@ import math
 from timm.models import RegNet, ResNet, VisionTransformer
 from torch import nn
 
+# The families, by timm's module, of which it names every block as a stage, and the first layer of
+# each. Where the patch embedding gives more than a tensor, the first block stands for it.
+FIRST_LAYERS = {
+    **dict.fromkeys(("beit", "cait", "convit", "eva"), "patch_embed"),
+    **dict.fromkeys(("vision_transformer_relpos", "vision_transformer_sam"), "patch_embed"),
+    **dict.fromkeys(("convmixer", "mlp_mixer"), "stem"),
+    **dict.fromkeys(("deepseek_vit", "gemma4_vit", "naflexvit", "qwen3_vit", "xcit"), "blocks.0"),
+}
 
-def layer_names(network: nn.Module) -> tuple[str, ...]:
+
+def layer_names(network: nn.Module, is_corrected: bool) -> tuple[str, ...]:
     """None at all, where timm names no stages."""
     if isinstance(network, ResNet):
         # timm's own first stage is before the pooling; the method's is after it.
@@ -14,13 +23,20 @@ def layer_names(network: nn.Module) -> tuple[str, ...]:
     if isinstance(network, RegNet):
         return ("stem", "s1", "s2", "s3", "s4")
     if isinstance(network, VisionTransformer):
-        depth = len(network.blocks)
-        ends = sorted({math.ceil(depth * quarter / 4) - 1 for quarter in (1, 2, 3, 4)})
-        return ("patch_embed", *(f"blocks.{end}" for end in ends))
+        return _quarters("patch_embed", len(network.blocks))
 
     stages = tuple(stage["module"] for stage in getattr(network, "feature_info", ()))
     modules = dict(network.named_modules())
-    return stages if all(stage in modules for stage in stages) else ()
+    if not all(stage in modules for stage in stages):
+        return ()
+    first = FIRST_LAYERS.get(type(network).__module__.rpartition(".")[2])
+    # GT sums over the layers, so it would weigh more with one for every block.
+    return _quarters(first, len(stages)) if is_corrected and first and stages else stages
+
+
+def _quarters(first: str, depth: int) -> tuple[str, ...]:
+    ends = (math.ceil(depth * quarter / 4) - 1 for quarter in (1, 2, 3, 4))
+    return tuple(dict.fromkeys([first, *(f"blocks.{end}" for end in ends)]))
 
 
 def patch_size(network: nn.Module) -> int:

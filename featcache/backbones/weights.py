@@ -4,7 +4,7 @@ import hashlib
 import logging
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
@@ -15,7 +15,14 @@ import timm
 import torch
 from torch import Tensor, nn
 
-from featcache.backbones.description import full_name
+from featcache.backbones.description import CORRECTED, full_name, split_source, timm_name
+from featcache.backbones.loading import (
+    blank,
+    learnt,
+    still_blank,
+    timm_loading_onto_blanks,
+    unprefixed,
+)
 from featcache.backbones.sources import blueprint, first_line
 from featcache.errors import DcclError, SettingsError
 from featcache.settings import several
@@ -48,9 +55,11 @@ def pretrained_network(backbone: str, weights: Path | None, image_size: int) -> 
     if stood_in and name in stood_in:
         return untrained_network(name, image_size)
     try:
-        if name != "resnet18":
-            return _created(name, pretrained=True, **options)
+        if timm_name(name) != "resnet18":
+            return _published(name, options)
         file = huggingface_hub.hf_hub_download(_RESNET18_REPOSITORY, "model.safetensors")
+    except SettingsError:
+        raise
     except Exception as error:  # the hub's clients raise many kinds
         untrained = untrained_network(name, image_size)  # which may be what failed
         if misfit := re.search(r"in loading state_dict for .*\s+(.{1,160})", str(error)):
@@ -68,6 +77,33 @@ def pretrained_network(backbone: str, weights: Path | None, image_size: int) -> 
         stood_in.add(name)
         return untrained
     return _from_file(name, image_size, Path(file))
+
+
+def _published(name: str, options: dict[str, Any]) -> nn.Module:
+    with timm_loading_onto_blanks() as keys:
+        network = _created(name, pretrained=True, **options)
+    _refuse_blanks(network, f"The weights of {name}")
+    if split_source(name)[0]:
+        # A deeper network's weights fill this one too. Parts of a head are rightly left over.
+        stacks = tuple(
+            f"{child}."
+            for child, module in network.named_children()
+            if isinstance(module, nn.Sequential | nn.ModuleList) and learnt(module)
+        )
+        if extra := [key for key in _extra(network, keys) if key.startswith(stacks)]:
+            raise SettingsError(
+                f"The weights of {name} are of a larger network: {len(extra)} tensors have no "
+                f"place, such as {extra[0]}. Check the architecture in its config.json."
+            )
+    return network
+
+
+def _refuse_blanks(network: nn.Module, weights: str) -> None:
+    if blanks := still_blank(network):
+        raise SettingsError(
+            f"{weights} do not fill the network: {len(blanks)} tensors are missing or NaN, such "
+            f"as {blanks[0]}. Check that the file is whole, and of this architecture."
+        )
 
 
 @contextmanager
@@ -97,7 +133,7 @@ def network_with(name: str, state: dict[str, Tensor], image_size: int) -> nn.Mod
 def _created(name: str, **options: Any) -> nn.Module:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        return timm.create_model(name, **options)
+        return timm.create_model(timm_name(name), **options)
 
 
 def weights_hash(network: nn.Module) -> str:
@@ -111,7 +147,9 @@ def weights_hash(network: nn.Module) -> str:
 
 def network_options(name: str, image_size: int) -> dict[str, Any]:
     """The arguments that make the network from timm's architecture."""
-    _, arguments, has_fixed_size = blueprint(full_name(name))
+    _, arguments, has_fixed_size, authors_arguments = blueprint(full_name(name))
+    if name.endswith(CORRECTED):
+        arguments = arguments | authors_arguments
     return arguments | {"num_classes": 0} | ({"img_size": image_size} if has_fixed_size else {})
 
 
@@ -119,17 +157,22 @@ def _from_file(name: str, image_size: int, path: Path) -> nn.Module:
     network = untrained_network(name, image_size)
     if not path.is_file():
         raise SettingsError(f"--weights {path}: there is no such file.")
+    blank(network)
+    state = None
     try:
         if path.suffix == ".npz":  # from JAX, which each family reads in its own way
             timm.models.load_checkpoint(network, str(path))
-            return network
-        state = _read_state(path)
+        else:
+            state = _read_state(path)
     except Exception as error:  # an unpickler raises many kinds
         raise SettingsError(
             f"--weights {path} is no readable state dict (.safetensors, .pth or .npz) of {name}: "
             + first_line(error).partition(" No automatic")[0]
         ) from error
-    return _filled(network, name, state, str(path))
+    if state is not None:
+        _filled(network, name, unprefixed(state, network), str(path))
+    _refuse_blanks(network, f"The weights in {path}")
+    return network
 
 
 def _read_state(path: Path) -> dict[str, Tensor]:
@@ -159,21 +202,21 @@ def _filled(network: nn.Module, name: str, state: dict[str, Tensor], origin: str
             f"--weights {origin} does not fit {name}: {len(wrong)} tensors are missing, extra or "
             f"of another shape, such as {wrong[0]}. Name its architecture with --backbone."
         )
-    network.load_state_dict({key: state[key] for key in _learnt(network)}, strict=False)
+    network.load_state_dict({key: state[key] for key in learnt(network)}, strict=False)
     return network
 
 
-def _learnt(network: nn.Module) -> dict[str, Tensor]:
-    return {key: value for key, value in network.state_dict().items() if value.is_floating_point()}
+def _misfits(network: nn.Module, state: dict[str, Tensor]) -> list[str]:
+    return [
+        key
+        for key, value in learnt(network).items()
+        if getattr(state.get(key), "shape", None) != value.shape
+    ] + _extra(network, state)
 
 
-def _misfits(network: Any, state: dict[str, Tensor]) -> list[str]:
-    """timm would leave a missing tensor random, since the classifier is missing anyway."""
+def _extra(network: Any, keys: Iterable[str]) -> list[str]:
+    """The keys that are neither the network's nor a classifier's."""
     own = network.state_dict().keys() | dict(network.named_buffers()).keys()
     heads = several(network.pretrained_cfg.get("classifier"))
     classifiers = (*_CLASSIFIER_PREFIXES, *(f"{head}." for head in heads))
-    return [
-        key
-        for key, value in _learnt(network).items()
-        if getattr(state.get(key), "shape", None) != value.shape
-    ] + [key for key in state if key not in own and not key.startswith(classifiers)]
+    return [key for key in keys if key not in own and not key.startswith(classifiers)]

@@ -22,8 +22,10 @@ from featcache.durable import discard_partials, write_whole
 from featcache.errors import CacheError, busy
 from featcache.locks import locked
 from featcache.progress import track
+from featcache.settings import several
 
 _FILES_AT_ONCE = 4
+_OBJECT_STORES = {"s3", "gs", "abfs"}
 
 
 class CopyEndpoint(Protocol):
@@ -73,6 +75,8 @@ class LocalEndpoint:
 
 
 class RemoteEndpoint:
+    """It asks for nothing outside its own folder, to which a key may be limited."""
+
     def __init__(self, address: str, system: fsspec.AbstractFileSystem, root: str) -> None:
         self._address = address
         self._system = system
@@ -80,31 +84,40 @@ class RemoteEndpoint:
 
     def names(self) -> list[str]:
         with _explained(self._address):
-            # Making a folder in a bucket that was misspelt would make the bucket.
-            if (bucket := self._root.partition("/")[0]) and not self._system.exists(bucket):
-                raise FileNotFoundError(f"there is no {bucket}, or it is closed to you")
-            if not self._system.exists(self._root):
-                return []
-            found = self._system.ls(self._root, detail=False)
+            found = self._listed(self._root)
         if self._root in found:
             return [self._root.rpartition("/")[2]]  # a file, which lists itself
         return [name for path in found if (name := path.removeprefix(self._root).strip("/"))]
 
     def read(self, name: str) -> bytes | None:
+        path = f"{self._root}/{name}"
         with _explained(self._address):
             try:
-                return bytes(self._system.cat_file(f"{self._root}/{name}"))
+                return bytes(self._system.cat_file(path))
             except FileNotFoundError:
+                return None
+            except PermissionError:
+                # To a key that may not list the whole bucket, S3 says this of a missing file too.
+                if path in self._listed(path.rpartition("/")[0]):
+                    raise
                 return None
 
     def write(self, name: str, content: bytes) -> None:
         path = f"{self._root}/{name}"
         with _explained(self._address):
-            self._system.makedirs(path.rpartition("/")[0], exist_ok=True)
+            # These have no folders: making one asks for the bucket, or makes a misspelt one.
+            if _OBJECT_STORES.isdisjoint(several(self._system.protocol)):
+                self._system.makedirs(path.rpartition("/")[0], exist_ok=True)
             self._system.pipe_file(path, content)
 
     def writing(self) -> AbstractContextManager[None]:
         return nullcontext()
+
+    def _listed(self, folder: str) -> list[str]:
+        try:
+            return list(self._system.ls(folder, detail=False))
+        except FileNotFoundError:
+            return []
 
 
 @contextmanager

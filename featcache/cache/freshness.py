@@ -32,12 +32,9 @@ _TOLERANCES = {"fp32": 0.05, "fp16": 0.05, "bf16": 0.25}
 
 
 def source_changes(
-    cache: Cache, listing: Listing | None = None, *, rehash: bool = False
+    cache: Cache, listing: Listing | None = None, *, rehash: bool = False, strict: bool = False
 ) -> list[str]:
-    """How the images differ from those cached: `listing`, else the source if it is still there.
-
-    A file with the size and time that the cache noted is taken on trust, unless `rehash`.
-    """
+    """How the images differ from those cached: `listing`, else the source if it is still there."""
     index = cache.index
     if listing is None:
         if not is_reachable(index.source):
@@ -46,11 +43,7 @@ def source_changes(
             listing = list_dataset(str(index.source), Path(), use=Use.DEPLOY, quiet=True)
         except DatasetError as error:
             return [str(error)] if has_source(cache) else []
-    if rehash:
-        files = index.files.copy()
-        files["size"] = -1
-        index = dataclasses.replace(index, files=files)
-    return changes(index, listing)
+    return changes(index, listing, rehash=rehash, strict=strict)
 
 
 def has_source(cache: Cache) -> bool:
@@ -61,13 +54,23 @@ def has_source(cache: Cache) -> bool:
 
 
 def warn_if_dark(cache: Cache) -> None:
-    """The first release took 65535 for white, whatever the camera's range."""
+    """For a cache that the user named. The first release took 65535 for white, for any camera."""
     if dark := dark_images(cache.index):
-        log.warning(
-            f"The cache {cache.path} holds 16-bit images that come out dark: {some(dark, 3)}. "
-            "Build it again, which fits the range to the dataset, or names the images to rescale:\n"
-            f"  {_with_source(cache, cache.index).build_command(cache.path)}"
-        )
+        log.warning(_darkness(cache, dark))
+
+
+def refuse_if_dark(cache: Cache) -> None:
+    # With one bright image outside the sample, a new build would be the same as this one.
+    if dark_images(cache.index) and (dark := dark_images(cache.index, every=True)):
+        raise CacheError(_darkness(cache, dark))
+
+
+def _darkness(cache: Cache, dark: list[str]) -> str:
+    return (
+        f"The cache {cache.path} holds 16-bit images that come out dark: {some(dark, 3)}. "
+        "Build it again, which fits the range to the dataset, or names the images to rescale:\n"
+        f"  {_with_source(cache, cache.index).build_command(cache.path)}"
+    )
 
 
 def _with_source(cache: Cache, listing: Listing | None) -> Manifest:

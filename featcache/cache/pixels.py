@@ -37,13 +37,13 @@ def cache_pixels(cache: Cache) -> ReadCanvases:
     side = cache.identity.canvas_size
 
     def read(row: int) -> NDArray[np.uint8]:
-        # A file may change while a run goes on, or change and keep its size and time.
+        # A file may change while a run goes on, or in a way that `stat` does not show.
         path = index.root / index.paths[row]
         canvas = read_if_unchanged(path, index.files["hash"][row], side, index.decoding)
         if canvas is None:
             raise CacheError(
-                f"The cache {cache.path} is stale: {path} has changed. Undo that, or touch "
-                f"the file and build a cache of the images as they are:\n  {cache.build_command}"
+                f"The cache {cache.path} is stale: {path} has changed. Undo that, or "
+                f"build a cache of the images as they are:\n  {cache.build_command}"
             )
         return canvas
 

@@ -4,15 +4,16 @@ import dataclasses
 import functools
 import logging
 import shlex
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from featcache.backbones.backbone import load_backbone
-from featcache.backbones.description import full_name
+from featcache.backbones.description import CORRECTED, full_name, may_mean
+from featcache.cache.format.identity import Identity
 from featcache.cache.format.manifest import Manifest
-from featcache.cache.freshness import source_changes, stale, warn_if_dark
+from featcache.cache.freshness import refuse_if_dark, source_changes, stale, warn_if_dark
 from featcache.cache.library import survey
 from featcache.cache.reader import Cache, finished_cache, open_cache
 from featcache.datasets.index import Listing
@@ -24,6 +25,8 @@ from featcache.settings import flag
 log = logging.getLogger(__name__)
 
 _NO_VIEWS = "it was made with --views 0"
+# These say that mirroring or colour changes the label, which holds for every method.
+RESTRAINTS = {"augment": "none", "flip": False}
 
 
 class SeveralCachesError(CacheError):
@@ -43,6 +46,15 @@ class CacheRequest:
     augment: str | None = None  # None also says that the run takes no anchors
     flip: bool | None = None
     views: int | None = None  # at least; 0 asks for the plain embeddings, which every cache has
+    unsaid: tuple[str, ...] = ()  # those of `RESTRAINTS` that the cache may impose
+    needs_probes: bool = False  # GT does. Without, it is another loss, so the cache must be named
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The fields that are flags of a build too."""
+        values = dataclasses.asdict(self)
+        del values["unsaid"], values["needs_probes"]
+        return values
 
     @functools.cached_property
     def listing(self) -> Listing | None:
@@ -53,7 +65,7 @@ class CacheRequest:
 
     @property
     def build_command(self) -> str:
-        values = dataclasses.asdict(self) | {"dataset": self.dataset or "NAME_OR_FOLDER"}
+        values = self.settings | {"dataset": self.dataset or "NAME_OR_FOLDER"}
         defaults = {
             "cache_dir": Path("caches"),
             "data_dir": Path("data"),
@@ -67,6 +79,35 @@ class CacheRequest:
             for word in ([flag(f"no_{name}")] if value is False else [flag(name), str(value)])
         ]
         return shlex.join(["dccl", "cache", "build", *words])
+
+
+def imposed(identity: Identity, unsaid: Collection[str]) -> dict[str, Any]:
+    """The settings that a run takes from this cache, of those that were not given."""
+    return {
+        name: value
+        for name, value in RESTRAINTS.items()
+        if name in unsaid and identity.views and getattr(identity, name) == value
+    }
+
+
+def least_imposing(caches: Sequence[Cache], unsaid: Collection[str]) -> list[Cache]:
+    """Those that impose only what all of them do: a default stays while any cache has it."""
+    each = [imposed(cache.identity, unsaid).keys() for cache in caches]
+    least = [
+        cache
+        for cache, names in zip(caches, each, strict=True)
+        if all(names <= other for other in each)
+    ]
+    if caches and not least:
+        raise _several(caches, "Choose with --augment and --flip or --no-flip")
+    return least
+
+
+def _several(caches: Sequence[Cache], remedy: str) -> SeveralCachesError:
+    return SeveralCachesError(
+        f"Several caches fit this run:\n{first_few([_line(cache) for cache in caches])}\n"
+        f"{remedy}, or name one with --cache PATH."
+    )
 
 
 def named_cache(path: Path, request: CacheRequest) -> Cache:
@@ -112,16 +153,16 @@ def select_cache(
     if request.backbone and not request.weights:
         # A bare name means the published weights, if any cache has them.
         fitting = [cache for cache in fitting if not cache.manifest.origin.weights_file] or fitting
+    names = {cache.identity.backbone for cache in fitting}
+    fitting = [cache for cache in fitting if cache.identity.backbone + CORRECTED not in names]
+    if len({_subject(cache) for cache in fitting}) == 1:
+        fitting = least_imposing(fitting, request.unsaid)
     if len({_kind(cache, request) for cache in fitting}) > 1:
-        raise SeveralCachesError(
-            f"Several caches fit this run:\n{first_few([_line(cache) for cache in fitting])}\n"
-            "Narrow it with --dataset, --backbone or --image-size, or name one with --cache PATH."
-        )
+        raise _several(fitting, "Narrow it with --dataset, --backbone or --image-size")
     best, *others = sorted(fitting, key=lambda cache: _merit(cache, request), reverse=True)
     if others:
         log.info(f"These caches fit too:\n{first_few([_line(cache) for cache in others])}")
     best.refuse_if_any(best.wrong_sizes())
-    warn_if_dark(best := at_its_source(best, request.listing))
     return best
 
 
@@ -145,18 +186,39 @@ def _sort_out(
         elif not manifest.identity.views and request.views != 0:
             # It is often of a large teacher, which nobody means to tune without saying so.
             misfits.append(f"{folder.name}: {_NO_VIEWS}, so a run takes it only by --cache")
+        elif request.needs_probes and not manifest.identity.probes and "probes" not in stored:
+            misfits.append(
+                f"{folder.name}: it was made with --probes 0, which changes GT, so a run takes it "
+                "only by --cache"
+            )
         else:
             try:
                 cache = finished_cache(folder, manifest)
-                if differences := source_changes(cache, request.listing):
+                if differences := source_changes(cache, request.listing, strict=True):
                     raise stale(cache, differences, request.listing)
-                fitting.append(cache)
+                fitting.append(at_its_source(cache, request.listing))
             except CacheError as error:
                 if is_meant:
                     refusals.append(error)
                 else:
                     misfits.append(f"{folder.name}: it is of other images")
-    return fitting, refusals, misfits
+    return _without_dark(fitting, refusals), refusals, misfits
+
+
+def _without_dark(caches: list[Cache], refusals: list[CacheError]) -> list[Cache]:
+    """Beside a cache whose decoding is fitted to the same images, no file need be read to tell."""
+    identities = [cache.identity for cache in caches]
+    refitted = {identity.images for identity in identities if "bit" in identity.decoding}
+    bright = []
+    for cache in caches:
+        if cache.identity.decoding == "viewer" and cache.identity.images in refitted:
+            continue
+        try:
+            refuse_if_dark(cache)
+            bright.append(cache)
+        except CacheError as error:
+            refusals.insert(0, error)
+    return bright
 
 
 def _is_of_dataset(manifest: Manifest, request: CacheRequest) -> bool:
@@ -170,10 +232,12 @@ def _is_of_dataset(manifest: Manifest, request: CacheRequest) -> bool:
 
 def _misfits(manifest: Manifest, request: CacheRequest) -> list[str]:
     identity = manifest.identity
+    taken = imposed(identity, request.unsaid)
+    is_named = request.backbone is None or may_mean(request.backbone, identity.backbone)
     wanted = {
-        "backbone": request.backbone and full_name(request.backbone),
+        "backbone": None if is_named else full_name(str(request.backbone)),
         "image_size": request.image_size,
-        "augment": request.augment if identity.views else None,
+        "augment": request.augment if identity.views and "augment" not in taken else None,
     }
     problems = [
         f"it was made with {flag(name)} {getattr(identity, name)}, not {value}"
@@ -182,8 +246,8 @@ def _misfits(manifest: Manifest, request: CacheRequest) -> list[str]:
     ]
     if request.augment and not identity.views:
         problems.append(f"{_NO_VIEWS}, so it holds no anchors")
-    elif request.flip not in (None, identity.flip) and identity.views:
-        has_it = "without --no-flip" if identity.flip else "with --no-flip, so give that here too"
+    elif request.flip not in (None, identity.flip) and identity.views and "flip" not in taken:
+        has_it = "without --no-flip" if identity.flip else "with --no-flip"
         problems.append(f"it was made {has_it}")
     if identity.views < (request.views or 0):
         problems.append(f"it was made with --views {identity.views}, not {request.views}")
@@ -209,18 +273,21 @@ def _has_weights(manifest: Manifest, weights: Path) -> bool:
     return backbone.pretrained_hash == identity.weights
 
 
+def _subject(cache: Cache) -> object:
+    identity = cache.identity
+    return identity.images, identity.backbone, identity.weights, identity.image_size
+
+
 def _kind(cache: Cache, request: CacheRequest) -> object:
     """Caches of one kind stand in for each other."""
-    identity = cache.identity
     if request.augment is None:
-        return identity.images, identity.backbone, identity.weights, identity.image_size
-    return dataclasses.replace(identity, views=0, decoding="").hash
+        return _subject(cache)
+    return dataclasses.replace(cache.identity, views=0).hash
 
 
-def _merit(cache: Cache, request: CacheRequest) -> tuple[bool, int, bool]:
-    """Of two decodings of the same images, the one that is not fitted to their range is dark."""
+def _merit(cache: Cache, request: CacheRequest) -> tuple[int, bool]:
     views = cache.identity.views if request.augment else 0
-    return cache.identity.decoding != "viewer", views, cache.manifest.has_pixels
+    return views, cache.manifest.has_pixels
 
 
 def _line(cache: Cache) -> str:

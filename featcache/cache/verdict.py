@@ -83,9 +83,6 @@ def _check_source(cache: Cache, settings: SharedSettings, verdict: Verdict) -> N
     verdict.changes = source_changes(cache, listing, rehash=True)
     if verdict.changes:
         verdict.source = "changed"
-        error = stale(cache, verdict.changes, listing)
-        if source_changes(cache, listing):
-            raise error
-        raise CacheError(f"{error}\nThose files kept their sizes and times, so touch them first.")
+        raise stale(cache, verdict.changes, listing)
     verdict.source = "unchanged" if has_source(at_its_source(cache, listing)) else "gone"
     warn_if_dark(cache)

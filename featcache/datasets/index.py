@@ -29,6 +29,7 @@ FILE_FACTS = np.dtype(
         ("modified_ns", "<i8"),
     ]
 )
+STAMP = np.dtype([("inode", "<u8"), ("changed_ns", "<i8")])
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,6 +91,7 @@ class Index(Listing):
 
     files: NDArray[np.void]
     skipped: tuple[str, ...] = ()
+    stamps: NDArray[np.void] | None = None  # a `STAMP` for each; earlier versions kept none
 
     @cached_property
     def fingerprint(self) -> str:

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -26,6 +25,7 @@ from featcache.datasets.images import (
 from featcache.datasets.index import FILE_FACTS, Decoding, Index, Listing
 from featcache.datasets.layouts.file_names import loose_path
 from featcache.datasets.levels import Flaw, Levels, fitted_decoding
+from featcache.datasets.stamps import read_stamps, suspects
 from featcache.device.prefetch import map_rows
 from featcache.errors import DatasetError, one_line
 from featcache.text import counted, some
@@ -45,10 +45,18 @@ class _Examined(NamedTuple):
 
 
 def index_dataset(
-    listing: Listing, *, skip_unreadable: bool = False, known: Iterable[Index] = ()
+    listing: Listing,
+    *,
+    skip_unreadable: bool = False,
+    known: Iterable[Index] = (),
+    rehash: bool = False,
 ) -> Index:
-    """Hash every image and make sure that it decodes, unless a `known` index vouches for it."""
-    files, unreadable, levels = _examine(listing, known)
+    """Hash every image and make sure that it decodes, unless a `known` index vouches for it.
+
+    With `rehash`, it vouches only for a file that is read and has the same hash.
+    """
+    stamps = read_stamps(listing.root, listing.paths)  # first, so that a later change shows
+    files, unreadable, levels = _examine(listing, known, rehash)
     decoding = fitted_decoding(listing.decoding, levels.values())
     readable = replace(listing.without(unreadable), decoding=decoding)
     if reasons := {listing.paths[row]: reason for row, reason in unreadable.items()}:
@@ -59,6 +67,7 @@ def index_dataset(
         **vars(readable),
         files=np.delete(files, list(unreadable)),
         skipped=tuple(listing.paths[row] for row in unreadable),
+        stamps=np.delete(stamps, list(unreadable)),
     )
     if decoding != listing.decoding:
         log.info(f"The 16-bit images use part of their range, so they are decoded as {decoding}.")
@@ -97,11 +106,15 @@ def unreadable_error(readable: Listing, reasons: Mapping[str, str]) -> DatasetEr
     return DatasetError(f"{found}\nFix them, {remove}, or leave them out with --skip-unreadable.")
 
 
-def changes(index: Index, listing: Listing) -> list[str]:
+def changes(
+    index: Index, listing: Listing, *, rehash: bool = False, strict: bool = False
+) -> list[str]:
     """How the dataset differs from its index, a line a file. Moving or touching is no change.
 
-    Nor is a file that the version which made the index could not read. A warning names it.
+    Nor, unless `strict`, is a file that an earlier version's index could not hold: a warning names
+    it. With `rehash`, no file is taken on trust.
     """
+    is_lenient = index.stamps is None and not strict
     skipped = set(index.skipped)
     skipped_rows = [row for row, path in enumerate(listing.paths) if path in skipped]
     overlooked: set[str] = set()
@@ -112,7 +125,8 @@ def changes(index: Index, listing: Listing) -> list[str]:
         # An indexed file that Pillow cannot open is still there, and is compared by its hash.
         unopened = {path for path, why in listing.left_out.items() if why == UNREADABLE_FORMAT}
         added, removed = now - before - skipped, before - now - unopened
-        overlooked = _overlooked(index, listing, added)
+        if is_lenient:
+            overlooked = _overlooked(index, listing, added)
         if added - overlooked or removed:
             return _lines("added", added - overlooked) + _lines("removed", removed)
         differing = set(_labels(index)) ^ set(_labels(listing))
@@ -121,30 +135,28 @@ def changes(index: Index, listing: Listing) -> list[str]:
     repaired: set[str] = set()
     for path in {listing.paths[row] for row in skipped_rows}:
         if isinstance(outcome := _read_facts(listing, path), _Examined):
-            (overlooked if outcome.is_newly_readable else repaired).add(path)
-    touched = np.flatnonzero(~_are_untouched(listing.root, index.paths, index.files)).tolist()
-    rehashed = map_rows(
-        lambda row: _has_hash(listing.root / index.paths[row], index.files[row]["hash"]),
-        touched,
-        f"Comparing {one_line(listing.name)}",
-    )
-    changed = {index.paths[row] for row, same in rehashed if not same}
+            (overlooked if is_lenient and outcome.is_newly_readable else repaired).add(path)
+    is_touched, is_restamped = suspects(index, listing.root)
+    doubted = is_touched | is_restamped | rehash
+    changed = {index.paths[row] for row in _changed(index, listing, doubted)}
     if overlooked and not (changed or relabelled or repaired):
         log.warning(
             f"The cache of {one_line(listing.name)} was built without "
             f"{counted(len(overlooked), 'image')} that can now be read: "
-            f"{some(sorted(overlooked))}. To use them too, remove that cache and build it again."
+            f"{some(sorted(overlooked))}. To use them too, build it again."
         )
     return _lines("changed", changed) + _lines("relabelled", relabelled) + _lines("added", repaired)
 
 
-def dark_images(index: Index) -> list[str]:
-    """A sample of its 16-bit images, if it decodes them from a range that none of those fills."""
+def dark_images(index: Index, *, every: bool = False) -> list[str]:
+    """Its 16-bit images, if it decodes them from a range that none of those fills.
+
+    An index keeps no levels, and reading `every` file would hold up each run, so it takes a sample.
+    """
     if index.decoding != "viewer":
         return []
-    # An index keeps no levels, and reading every file would hold up each run.
     paths = [path for path in index.paths if not path.lower().endswith((".jpg", ".jpeg"))]
-    sample = paths[:: len(paths) // _SAMPLED_FOR_DARKNESS + 1]
+    sample = paths if every else paths[:: len(paths) // _SAMPLED_FOR_DARKNESS + 1]
     dark = []
     for path in (path for path in sample if is_deep(index.root / path)):
         outcome = _read_facts(index, path)
@@ -180,7 +192,7 @@ def _overlooked(index: Index, listing: Listing, added: set[str]) -> set[str]:
 
 
 def _examine(
-    listing: Listing, known: Iterable[Index]
+    listing: Listing, known: Iterable[Index], rehash: bool
 ) -> tuple[NDArray[np.void], dict[int, str], dict[str, Levels]]:
     """Each row's facts, the reason for each row that cannot be read, and the levels of note."""
     files = np.zeros(len(listing), FILE_FACTS)
@@ -188,7 +200,7 @@ def _examine(
     is_plain = listing.decoding == "plain"
     for index in known:
         if (index.root, index.decoding == "plain") == (listing.root, is_plain):
-            for row, facts in _untouched(index, listing, np.flatnonzero(unread).tolist()):
+            for row, facts in _unchanged(index, listing, np.flatnonzero(unread).tolist(), rehash):
                 # An index keeps no levels, and those of the deep images decide the decoding.
                 if is_plain or not is_deep(listing.root / listing.paths[row]):
                     files[row], unread[row] = facts, False
@@ -242,28 +254,31 @@ def _has_hash(path: Path, expected: NDArray[np.uint8]) -> bool:
         return False
 
 
-def _untouched(index: Index, listing: Listing, rows: list[int]) -> Iterator[tuple[int, np.void]]:
+def _changed(index: Index, listing: Listing, doubted: NDArray[np.bool_]) -> list[int]:
+    """Those of the index's doubted rows whose files have another hash."""
+    rehashed = map_rows(
+        lambda row: _has_hash(listing.root / index.paths[row], index.files[row]["hash"]),
+        np.flatnonzero(doubted).tolist(),
+        f"Comparing {one_line(listing.name)}",
+    )
+    return [row for row, is_same in rehashed if not is_same]
+
+
+def _unchanged(
+    index: Index, listing: Listing, rows: list[int], rehash: bool
+) -> Iterator[tuple[int, np.void]]:
+    """Those of the listing's rows that the index has the facts of."""
     known_rows = {path: row for row, path in enumerate(index.paths)}
     rows = [row for row in rows if listing.paths[row] in known_rows]
-    paths = [listing.paths[row] for row in rows]
-    files = index.files[[known_rows[path] for path in paths]]
-    return compress(zip(rows, files, strict=True), _are_untouched(listing.root, paths, files))
-
-
-def _are_untouched(root: Path, paths: list[str], files: NDArray[np.void]) -> NDArray[np.bool_]:
-    """Whether each file still has the size and the time that `files` gives."""
-    prefix = os.path.join(root, "")  # noqa: PTH118
-
-    def is_untouched(path: str, size: int, modified_ns: int) -> bool:
-        try:
-            # Making a `Path` takes longer than the system call.
-            status = os.stat(prefix + path)  # noqa: PTH116
-        except OSError:
-            return False
-        return status.st_size == size and status.st_mtime_ns == modified_ns
-
-    sizes, times = files["size"].tolist(), files["modified_ns"].tolist()
-    return np.fromiter(map(is_untouched, paths, sizes, times), bool, len(paths))
+    if not rows:
+        return iter(())
+    theirs = [known_rows[listing.paths[row]] for row in rows]
+    is_same = np.zeros(len(index), bool)
+    is_same[theirs] = True
+    is_touched, is_restamped = suspects(index, listing.root)
+    is_same &= ~is_touched  # read anew, for its new time
+    is_same[_changed(index, listing, is_same if rehash else is_same & is_restamped)] = False
+    return compress(zip(rows, index.files[theirs], strict=True), is_same[theirs])
 
 
 def _labels(listing: Listing) -> Iterator[tuple[str, str, str, int | None]]:

@@ -7,16 +7,23 @@ from pathlib import Path
 import pytest
 import s3fs
 from moto.server import ThreadedMotoServer
+from werkzeug import Request, Response
 
 from tests.caches.files import SHARD, edit_manifest, flip_a_bit, shard_stamps, stamps, values
 from tests.caches.processes import Started, signal_self_at_shard
 
 
 @pytest.fixture
-def s3(monkeypatch, tmp_path):
-    """A server on loopback with the bucket `lab`, and an environment that knows no other."""
+def server():
     server = ThreadedMotoServer("127.0.0.1", port=0, verbose=False)
     server.start()
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def s3(server, monkeypatch, tmp_path):
+    """A server on loopback with the bucket `lab`, and an environment that knows no other."""
     for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
         monkeypatch.delenv(name)
     for name, value in {
@@ -33,7 +40,7 @@ def s3(monkeypatch, tmp_path):
     system = s3fs.S3FileSystem(skip_instance_cache=True, use_listings_cache=False)
     system.mkdir("lab")
     yield system
-    server.stop()
+    system.rm("lab", recursive=True)  # moto's servers share their buckets
 
 
 @pytest.fixture
@@ -137,6 +144,36 @@ def test_a_cache_goes_to_s3_and_back(s3, cache, copy, refusal):
     before = s3.find("lab")
     for destination in ("s3://lab", "s3://lab/caches", "s3://lab/thesis.pdf"):
         assert "holds something other than this cache" in refusal(cache, destination)
-    assert "there is no misspelt" in refusal(cache, "s3://misspelt/shapes")
+    assert "bucket does not exist" in refusal(cache, "s3://misspelt/shapes")
     assert "is no cache" in refusal("s3://lab/absent", "nothing")
     assert (s3.find("lab"), s3.ls("")) == (before, ["lab"])
+
+
+def limited_to(prefix, app):
+    """A policy on `lab/<prefix>*`, under which a missing file is forbidden too."""
+
+    @Request.application
+    def guarded(request):
+        is_listing = request.path.rstrip("/") == "/lab" and request.method == "GET"
+        key = request.args.get("prefix", "") if is_listing else request.path.removeprefix("/lab/")
+        if key.startswith(prefix):
+            response = Response.from_app(app, request.environ)
+            if response.status_code != 404:
+                return response
+        return Response("<Error><Code>AccessDenied</Code><Message>Denied</Message></Error>", 403)
+
+    return guarded
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("destination", ["s3://lab/team", "s3://lab/team/caches/shapes"])
+def test_a_key_that_is_limited_to_a_prefix_copies_within_it(
+    s3, server, cache, copy, refusal, monkeypatch, destination
+):
+    with monkeypatch.context() as policy:
+        policy.setattr(server._server, "app", limited_to("team/", server._server.app))
+        assert copy(cache, destination) == (10, 0)
+        assert copy(cache, destination) == (0, 10)
+        assert copy(destination, "back") == (10, 0)
+        assert "Cannot use s3://lab/others: Denied" in refusal(cache, "s3://lab/others")
+    assert values("back") == values(cache)

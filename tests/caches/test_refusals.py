@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from safetensors.numpy import load_file
 
+from featcache import CachedDataset, CacheError
 from tests.caches.files import SHARD, edit_manifest, flip_a_bit, make_read_only, remedy, stamps
 from tests.caches.processes import Started, obey_permissions
 
@@ -114,13 +115,14 @@ def test_the_remedy_for_a_stale_cache_works(dccl, build, train, shapes):
     assert train(use_cache=True).json[0]["images"] == 53
 
 
-def test_without_pixels_a_change_that_keeps_size_and_time_is_noticed(build, train, shapes):
-    cache = build(pixels=False)
-    image = shapes / "red/bar/000.png"
+def test_without_pixels_a_change_after_the_start_is_noticed(build, shapes):
+    data = CachedDataset(build(pixels=False), device="cpu")
+    image = shapes / "blue/bar/000.png"
     status = image.stat()
     flip_a_bit(image)
     os.utime(image, ns=(status.st_atime_ns, status.st_mtime_ns))
-    assert f"is stale: {image} has changed" in train(cache=cache, fails=True).err
+    with pytest.raises(CacheError, match=f"is stale: {image} has changed"):
+        data.batch([0])
 
 
 def test_a_touched_dataset_is_not_stale(build, train, shapes):

@@ -111,7 +111,6 @@ def test_verify_rehashes_the_source_wherever_it_is(dccl, build, shapes):
     outcome = dccl("cache", "verify", cache, "--json", dataset=moved, fails=True)
     assert outcome.json["changes"] == ["changed: red/bar/000.png"]
     assert "is stale" in outcome.err
-    assert "touch them first" in outcome.err
 
 
 def test_remove_keeps_the_pixels_that_another_cache_uses(dccl, build):

@@ -9,6 +9,7 @@ import xxhash
 
 from featcache.datasets import indexer
 from featcache.datasets.indexer import changes, index_dataset
+from featcache.datasets.stamps import read_stamps
 from featcache.errors import DatasetError
 from tests.datasets import miniatures
 from tests.datasets.miniatures import encoded, folders, listed, noise, put, rows_of
@@ -84,9 +85,19 @@ def test_a_jpeg_cut_short_is_kept_and_named(root, caplog):
     assert "field/cat/cut.jpg" in caplog.text
 
 
+def restamped(index):
+    """As on a file system whose stamps do not show a change."""
+    return replace(index, stamps=read_stamps(index.root, index.paths))
+
+
 def test_a_known_index_spares_only_untouched_files(root):
     known = index_dataset(listed(root))
     overwrite_unnoticed(root / "field/cat/0.png")
+    with pytest.raises(DatasetError, match=r"field/cat/0\.png"):
+        index_dataset(listed(root), known=[known])
+    known = restamped(known)
+    with pytest.raises(DatasetError, match=r"field/cat/0\.png"):
+        index_dataset(listed(root), known=[known], rehash=True)
     put(root, "field/cat/00.png")
     put(root, "studio/dog/2.png", encoded(noise("new", (5, 7))))
     index = index_dataset(listed(root), known=[known])
@@ -107,6 +118,7 @@ def test_moving_and_touching_change_nothing(spoilt, tmp_path):
 def test_only_touched_files_are_hashed_again(root):
     index = index_dataset(listed(root))
     overwrite_unnoticed(root / "field/cat/0.png")
+    index = restamped(index)
     put(root, "studio/dog/1.png", encoded(noise("other", (7, 7))))
     assert changes(index, listed(root)) == ["changed: studio/dog/1.png"]
 

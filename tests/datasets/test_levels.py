@@ -69,7 +69,10 @@ def test_a_dark_cache_of_the_release_is_named_and_gives_way_to_its_rebuild(
     flags = brief | {"steps": 1, "algorithm": algorithm, "test_domain": "a"}
     assert "come out dark" in dccl("cache", "verify", dark, sample=0).err
     assert "come out dark" in dccl("train", cache=dark, **flags).err
-    said = dccl("train", "--use-cache", **flags).err
+    said = dccl("train", "--use-cache", fails=True, **flags).err
+    assert "come out dark" in said
+    planned = dccl("sweep", "main", "--dry-run", "--json", **tiny).json["caches"]
+    assert str(Path(dark).absolute()) not in [cache["path"] for cache in planned]
     remedy = next(line for line in said.splitlines() if line.startswith("  dccl cache build"))
     bright = dccl(*shlex.split(remedy)[1:], "--json", views=1, device="cpu").json["path"]
     said = dccl("train", "--use-cache", **flags).err
@@ -88,6 +91,14 @@ def test_a_model_of_a_dark_cache_is_scored_on_what_it_saw(dccl, tiny, brief, tmp
     assert "come out dark" in dccl("evaluate", run, dataset=root, predictions="files.csv").err
     assert Path("files.csv").read_text() == Path("cached.csv").read_text()
     assert "using little of the range" in dccl("predict", run, root / "a/cat/1.tif").err
+
+
+def test_a_cache_is_not_refused_as_dark_on_a_sample(dccl, tiny, tmp_path):
+    root = scans(tmp_path / "scans", 4095, images=9)
+    put(root, "a/cat/1.tif", ramp(0, 2**16 - 1))
+    path = dccl("cache", "build", "--json", dataset=root, views=0, **tiny).json["path"]
+    assert dark_images(open_cache(path).index)
+    assert dccl("probe", "--json", test_domain="a").json[0]["cache"]["path"] == path
 
 
 def test_dim_images_beside_ones_of_the_whole_range_make_no_dark_cache(tmp_path):

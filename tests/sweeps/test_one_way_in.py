@@ -27,7 +27,7 @@ VERSIONED = METHOD + "    results_version = 1"
 @pytest.mark.slow
 def test_train_and_sweep_both_refuse_to_guess_between_caches(dccl, shapes, tiny, sweep_file):
     first = dccl("cache", "build", "--json", dataset=shapes, views=2, probes=3, **tiny).json
-    dccl("cache", "build", dataset=shapes, views=3, probes=0, **tiny)
+    dccl("cache", "build", dataset=shapes, views=3, probes=1, **tiny)
     path = sweep_file("use_cache = true")
     for command in (["train", "--use-cache"], ["sweep", path, "--dry-run"]):
         assert "Several caches fit" in dccl(*command, fails=True).err

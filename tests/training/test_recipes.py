@@ -172,11 +172,3 @@ def test_a_classifier_without_a_bias_starts_from_a_probe(train):
     )
     run = train(algorithm="unbiased.py", probe_init=True, steps=1)
     assert run.metrics[0]["losses"]["ce"] < np.log(3)
-
-
-def test_a_run_that_flips_is_told_of_a_cache_that_does_not(dccl, train, shapes, tiny):
-    built = dccl("cache", "build", "--json", dataset=shapes, views=1, flip=False, **tiny)
-    flags = {"cache": built.json["path"], "steps": 1}
-    assert "Add --no-flip" in train(algorithm="erm", **flags).messages
-    assert "give that here too" in train(fails=True, **flags)
-    assert "--no-flip" not in train(flip=False, **flags).messages

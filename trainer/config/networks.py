@@ -7,10 +7,13 @@ from functools import cached_property
 from pathlib import Path
 
 from featcache.backbones.backbone import Backbone, backbone_with, load_backbone
+from featcache.backbones.description import CORRECTED
+from featcache.backbones.sources import stored_name
 from featcache.backbones.weights import untrained_network
 from featcache.cache.freshness import network_of
 from featcache.cache.reader import Cache
 from featcache.errors import SettingsError
+from featcache.hashing import digest
 from featcache.text import some
 
 
@@ -38,7 +41,7 @@ class Networks:
             return self.tuned  # the weights that it once came from play no part
         if self.cache and not self.anchor_backbone:
             return network_of(self.cache, self.weights)
-        return load_backbone(self.backbone, self.image_size, self.weights)
+        return load_backbone(stored_name(self.backbone), self.image_size, self.weights)
 
     @cached_property
     def frozen(self) -> Backbone:
@@ -47,7 +50,9 @@ class Networks:
             return self.pretrained
         if self.cache:
             return network_of(self.cache, self.anchor_weights)
-        return load_backbone(self.anchor_backbone, self.image_size, self.anchor_weights)
+        return load_backbone(
+            stored_name(self.anchor_backbone), self.image_size, self.anchor_weights
+        )
 
     @cached_property
     def for_checks(self) -> Backbone:
@@ -63,7 +68,12 @@ class Networks:
         cached = self.cache and self.cache.identity
         if cached and not self.anchor_backbone:
             return cached.backbone, cached.weights, None
-        other = self.anchor_backbone and (cached.weights if cached else self.frozen.pretrained_hash)
+        other = None
+        if self.anchor_backbone:
+            name = cached.backbone if cached else self.frozen.name
+            other = cached.weights if cached else self.frozen.pretrained_hash
+            if name.endswith(CORRECTED):  # the recipe has only the name as it was given
+                other = digest([other, CORRECTED])
         return self.pretrained.name, self.pretrained.pretrained_hash, other
 
     @property

@@ -53,6 +53,10 @@ class Objective:
         return self.in_effect.get("anchor_backbone")
 
     @property
+    def takes_gt(self) -> bool:
+        return bool(self.in_effect.keys() & {"w_gt", "paper_beta"})
+
+    @property
     def hashed(self) -> dict[str, Any]:
         """An option at its default is left out, so that adding one starts no run over."""
         return without_defaults(self.in_effect, _option_defaults(self.method))

@@ -1,14 +1,17 @@
 """The one way in: flags, a TOML file, a sweep's row, a job and Python all come through here."""
 
 import dataclasses
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-from featcache.backbones.description import full_name
+from featcache.backbones.description import may_mean
+from featcache.backbones.sources import given_name
 from featcache.backbones.weights import weights_hash
 from featcache.cache.freshness import warn_if_dark
 from featcache.cache.library import known_indexes
 from featcache.cache.reader import Cache, open_cache
-from featcache.cache.select import CacheRequest, select_cache
+from featcache.cache.select import RESTRAINTS, CacheRequest, imposed, select_cache
 from featcache.datasets.index import Index, Listing
 from featcache.datasets.indexer import index_dataset
 from featcache.datasets.listings import Use
@@ -21,7 +24,7 @@ from featcache.settings import DEFAULT_BACKBONE, DEFAULT_IMAGE_SIZE, several
 from trainer.config.checks import check_fine_tuning, check_splits
 from trainer.config.memo import Memo
 from trainer.config.networks import Networks
-from trainer.config.objective import Objective, resolve_objective
+from trainer.config.objective import Objective, resolve_objective, unused_settings
 from trainer.config.settings import TEACHER_WEIGHT, TrainSettings, is_probe
 from trainer.config.spec import Machine, RunSpec, images_a_step
 from trainer.config.teacher import Teacher
@@ -50,8 +53,13 @@ def resolve(
     start = memo.once(("start", init), lambda: load_model(init, on_cpu)) if init else None
     settings = _like_the_start(settings, start) if start else settings
     request = cache_request(settings)
-    if settings.takes_cache and cache is None:
+    if cache:
+        # A sweep settles these for all rows. Its job names the cache, and must not take them.
+        recipe = resolve_objective(settings, cache.index.benchmark).recipe
+        given |= {name: getattr(recipe, name) for name in imposed(cache.identity, request.unsaid)}
+    elif settings.takes_cache:
         cache = select_cache(request, settings.cache)
+        settings = dataclasses.replace(settings, **imposed(cache.identity, request.unsaid))
     images = (settings.dataset, settings.data_dir, settings.skip_unreadable)
     listing = cache.index if cache else memo.once(("listing", images), lambda: _listed(settings))
     protocol = choose_protocol(listing, settings.protocol)
@@ -118,17 +126,17 @@ def resolve(
 
 def _like_the_start(settings: TrainSettings, start: Model) -> TrainSettings:
     backbone = start.only_network("--init").backbone
-    if settings.backbone and full_name(settings.backbone) != backbone.name:
+    if settings.backbone and not may_mean(settings.backbone, backbone.name):
         raise SettingsError(f"--init {settings.init} is a {backbone.name}. Drop --backbone.")
+    settings = dataclasses.replace(settings, backbone=given_name(backbone.name))
     if settings.takes_cache:
-        return dataclasses.replace(settings, backbone=backbone.name)
+        return settings
     if settings.weights and not resolve_objective(settings).needs.anchors:
         raise SettingsError("--weights has no effect: --init gives the weights. Leave it out.")
     # The anchors stay those of the pre-trained weights.
     file = start.record.get("weights_file")
     return dataclasses.replace(
         settings,
-        backbone=backbone.name,
         weights=settings.weights or (Path(file) if file else None),
         image_size=settings.image_size or backbone.image_size,
     )
@@ -176,7 +184,15 @@ def cache_request(settings: TrainSettings) -> CacheRequest:
         augment=objective.recipe.augment if objective.needs.anchors else None,
         flip=objective.recipe.flip if objective.needs.anchors else None,
         views=0 if is_probe(settings.as_mapping()) else None,
+        unsaid=unsaid_restraints(settings.as_mapping()),
+        needs_probes=objective.needs.anchors and objective.takes_gt,
     )
+
+
+def unsaid_restraints(values: Mapping[str, Any]) -> tuple[str, ...]:
+    """Of --no-flip and --augment none, those that these settings leave to a cache."""
+    unused = unused_settings({**values, **RESTRAINTS})
+    return tuple(name for name in RESTRAINTS if name not in values and name not in unused)
 
 
 def _listed(settings: TrainSettings) -> Listing:

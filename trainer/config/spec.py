@@ -75,7 +75,7 @@ class RunSpec:
     @property
     def has_pooled_gt(self) -> bool:
         """Without probes a cache keeps only the maps' means, and GT compares those."""
-        takes_gt = self.objective.in_effect.keys() & {"w_gt", "paper_beta"}
+        takes_gt = self.objective.takes_gt
         is_cached = self.cache and self.objective.needs.anchors
         return bool(takes_gt and is_cached and self.cache and not self.cache.identity.probes)
 

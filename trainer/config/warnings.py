@@ -41,7 +41,6 @@ def training_warnings(specs: list[RunSpec]) -> Iterator[str]:
         )
     if start := specs[0].start:
         yield from _of_start(start, specs)
-    yield from _of_views(specs[0])
     if specs[0].has_pooled_gt:
         yield (
             "The cache has --probes 0, so GT compares only the means of the maps. That is not the "
@@ -75,19 +74,6 @@ def _of_overlap(spec: RunSpec, splits: Splits, memo: Memo) -> Iterator[str]:
         yield (
             f"The training images include copies of {counted(leaks, 'test image')}, which flatters "
             "the test accuracy. `dccl data check` names them."
-        )
-
-
-def _of_views(spec: RunSpec) -> Iterator[str]:
-    """A run without anchors takes any cache's pixels, and draws views of its own."""
-    if spec.cache is None or not (cached := spec.cache.identity).views:
-        return
-    if spec.objective.recipe.flip and not cached.flip:
-        yield "The cache was built with --no-flip, but this run mirrors its views. Add --no-flip."
-    if cached.augment == "none" != spec.objective.recipe.augment:
-        yield (
-            "The cache was built with --augment none, but this run jitters colours. Add "
-            "--augment none."
         )
 
 

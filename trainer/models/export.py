@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import fuse_linear_bn_eval
 
-from featcache.backbones.description import LOCAL, split_source
+from featcache.backbones.description import LOCAL, split_source, timm_name
 from featcache.backbones.sources import blueprint
 from featcache.backbones.weights import network_options
 from featcache.durable import is_vacant, placed_whole
@@ -93,7 +93,7 @@ def _as_timm(model: Model, head: nn.Module | None) -> tuple[nn.Module, Record]:
     backbone, side = model.network.backbone, model.image_size
     outputs = 0 if head else len(model.classes)
     options: Record = network_options(backbone.name, side) | {"num_classes": outputs}
-    timm_model: Any = timm.create_model(backbone.name, **options).eval()
+    timm_model: Any = timm.create_model(timm_name(backbone.name), **options).eval()
     heads = timm_model.pretrained_cfg["classifier"]
     try:
         _copy_weights(model, timm_model, [] if head else list(several(heads)))

@@ -1,14 +1,16 @@
 """The caches that a sweep's rows read: those that exist and fit, and those to build."""
 
 import dataclasses
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from featcache.backbones.description import full_name
+from featcache.backbones.sources import stored_name
 from featcache.cache.build.plan import BuildPlan, plan_build, plan_cache
 from featcache.cache.reader import Cache
-from featcache.cache.select import CacheRequest, SeveralCachesError, select_cache
-from featcache.errors import CacheError
+from featcache.cache.select import RESTRAINTS, CacheRequest, SeveralCachesError, select_cache
+from featcache.errors import CacheError, SettingsError
 from featcache.hashing import digest
 from featcache.settings import BuildSettings
 from trainer.config.resolver import cache_request
@@ -28,7 +30,7 @@ def request_key(row: SweepRow) -> str:
     """The same for rows that ask the same of a cache. Jobs store it, so it must not change."""
     request = {
         name: str(value)
-        for name, value in dataclasses.asdict(_request(row)).items()
+        for name, value in _request(row).settings.items()
         if (name, value) not in _NEUTRAL
     }
     return digest([request, row.cache_settings, str(row.settings.cache)])[:16]
@@ -39,14 +41,17 @@ def choose_caches(rows: list[SweepRow], earlier: dict[str, Path]) -> dict[str, N
     chosen: dict[str, NeededCache] = {}
     by_images: dict[CacheRequest, NeededCache] = {}
     plans: dict[BuildSettings, BuildPlan] = {}
+    with_gt = {request_key(row) for row in rows if _request(row).needs_probes}
     # A row that reads only pixels, or only embeddings, comes later and shares another's cache.
     for row in sorted(rows, key=lambda row: (_request(row).views == 0, not _request(row).augment)):
         key = request_key(row)
         if key in chosen:
             continue
-        request = _request(row)
+        request = dataclasses.replace(_request(row), needs_probes=False)
         chosen[key] = (
-            _existing(row, request, earlier.get(key))
+            _existing(
+                row, dataclasses.replace(request, needs_probes=key in with_gt), earlier.get(key)
+            )
             or by_images.get(dataclasses.replace(request, views=None))
             or _to_build(row, request, plans)
         )
@@ -57,20 +62,26 @@ def choose_caches(rows: list[SweepRow], earlier: dict[str, Path]) -> dict[str, N
 
 
 def _request(row: SweepRow) -> CacheRequest:
+    """It leaves nothing to the cache: `completed` has settled that for all rows."""
     request = cache_request(row.settings)
-    return dataclasses.replace(request, backbone=request.backbone and full_name(request.backbone))
+    backbone = request.backbone and full_name(request.backbone)
+    return dataclasses.replace(request, backbone=backbone, unsaid=())
 
 
 def _existing(row: SweepRow, request: CacheRequest, earlier: Path | None) -> NeededCache | None:
     # All rows of a sweep take the same weights, which are settled by now.
     stored = row.cache_settings | ({} if request.weights else {"weights_file": None})
+    if request.backbone:
+        # And the same network, be their caches old, yet to be built or none.
+        with suppress(SettingsError):  # a probe on a cache needs no config.json
+            stored["backbone"] = stored_name(request.backbone)
     try:
         cache = select_cache(request, row.settings.cache, stored=stored, earlier=earlier)
     except SeveralCachesError as error:
         raise CacheError(
             f"{error} A sweep also takes --views, --probes and --view-seed."
         ) from error
-    except CacheError:  # none fits, or one is stale, unfinished or damaged
+    except CacheError:  # none fits, or one is stale, dark, unfinished or damaged
         if row.settings.cache:
             raise
         return None
@@ -83,8 +94,12 @@ def _to_build(
     """`plans` spares reading every image again for a cache that differs only in its jitter."""
     if row.cache_settings.keys() & {"probes", "view_seed"}:  # these say how to store views
         request = dataclasses.replace(request, views=None)
+    # A later command reads these off the cache, even if this row takes only its pixels.
+    restraints = {
+        name: value for name, value in RESTRAINTS.items() if getattr(row.settings, name) == value
+    }
     settings = BuildSettings(
-        **dataclasses.asdict(request) | row.cache_settings,
+        **request.settings | restraints | row.cache_settings,
         skip_unreadable=row.settings.skip_unreadable,
         device=row.settings.device,
         precision=row.settings.precision,

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from featcache.backbones.backbone import Backbone
-from featcache.backbones.description import full_name
+from featcache.backbones.sources import stored_name
 from featcache.backbones.weights import untrained_network
 from featcache.cache.build.plan import pixels_by_default, stored_shapes, views_and_probes
 from featcache.cache.format.identity import table_kinds
@@ -35,7 +35,7 @@ def estimate_build(settings: BuildSettings) -> dict[str, object]:
         listing = list_dataset(settings.dataset, settings.data_dir, use=Use.DEPLOY)
         dataset, benchmark, images = listing.name, listing.benchmark, len(listing)
 
-    name = full_name(settings.backbone or DEFAULT_BACKBONE)
+    name = stored_name(settings.backbone or DEFAULT_BACKBONE)
     size = settings.image_size or DEFAULT_IMAGE_SIZE
     backbone, side = Backbone(name, untrained_network(name, size), size), canvas_size(size)
     backbone.warn_unless_patches_fit()

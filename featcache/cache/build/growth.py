@@ -73,7 +73,7 @@ def superseded(plan: BuildPlan) -> list[Path]:
         is_alike = dataclasses.replace(other.identity, images=ours.identity.images) == ours.identity
         with suppress(CacheError):
             is_of_here = other.manifest.origin.source == ours.origin.source
-            if is_alike and is_of_here and source_changes(other, plan.index):
+            if is_alike and is_of_here and source_changes(other, plan.index, strict=True):
                 stale.append(other.path)
     return stale
 

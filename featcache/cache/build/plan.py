@@ -11,6 +11,7 @@ import numpy as np
 
 from featcache.backbones.backbone import Backbone, load_backbone
 from featcache.backbones.description import Shapes, short_name
+from featcache.backbones.sources import stored_name
 from featcache.cache.format.identity import SHARD_ROWS, Identity, plan_tables
 from featcache.cache.format.index_file import encode_index, encode_views
 from featcache.cache.format.layout import INDEX, VIEWS
@@ -55,13 +56,15 @@ def plan_build(settings: BuildSettings) -> BuildPlan:
     runtime = Runtime.choose("auto" if settings.scheduler else settings.device, settings.precision)
     listing = list_dataset(settings.dataset, settings.data_dir, use=Use.DEPLOY)
     image_size = settings.image_size or DEFAULT_IMAGE_SIZE
-    backbone = load_backbone(settings.backbone or DEFAULT_BACKBONE, image_size, settings.weights)
+    name = stored_name(settings.backbone or DEFAULT_BACKBONE)
+    backbone = load_backbone(name, image_size, settings.weights)
     views, probes = views_and_probes(settings, listing.benchmark)
     shapes = stored_shapes(backbone, views)
     index = index_dataset(
         listing,
         skip_unreadable=settings.skip_unreadable,
         known=known_indexes(settings.cache_dir, listing),
+        rehash=True,
     )
     identity = Identity(
         images=index.fingerprint,

@@ -214,9 +214,7 @@ def _decoded(task: ShardTask, places: Rows) -> list[tuple[int, NDArray[np.uint8]
             )
         side = task.identity.canvas_size
         if (canvas := read_if_unchanged(path, task.hashes[place], side, task.decoding)) is None:
-            raise DatasetError(
-                f"{path} changed after it was indexed. Touch it, and run the same command again."
-            )
+            raise DatasetError(f"{path} changed after it was indexed. Run the same command again.")
         return place, canvas
 
     return list(prefetched(decode, places.tolist(), loader_threads()))

@@ -22,6 +22,8 @@ def encode_index(index: Index) -> bytes:
     }
     if index.parts is not None:
         columns["parts"] = index.parts
+    if index.stamps is not None:
+        columns["stamps"] = index.stamps
     buffer = io.BytesIO()
     np.savez(buffer, **columns)
     return buffer.getvalue()
@@ -42,6 +44,7 @@ def decode_index(content: bytes, manifest: Manifest) -> Index:
             labels=columns["labels"],
             parts=columns.get("parts"),
             files=columns["files"],
+            stamps=columns.get("stamps"),
             skipped=tuple(manifest.skipped),
         )
 

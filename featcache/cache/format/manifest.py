@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import Any, BinaryIO
 
 import xxhash
 
-from featcache.backbones.description import Shapes
+from featcache.backbones.description import AS_IN_TIMM, CORRECTED, Shapes
 from featcache.cache.format.identity import FORMAT_VERSION, PIXELS, Identity
 from featcache.cache.format.layout import INDEX, MANIFEST, VIEWS, has_layout, is_own
 from featcache.durable import write_whole
@@ -112,7 +113,7 @@ class Manifest:
         flags = {
             "--dataset": origin.source,
             "--cache-dir": folder.resolve().parent,
-            "--backbone": identity.backbone,
+            "--backbone": identity.backbone + (AS_IN_TIMM if self._may_be_corrected_now else ""),
             "--weights": origin.weights_file,
             "--image-size": identity.image_size,
             **(of_views if identity.views else {"--views": 0}),
@@ -124,6 +125,15 @@ class Manifest:
         words += ["--pixels" if self.has_pixels else "--no-pixels"]
         words += ["--skip-unreadable"] if self.skipped else []
         return shlex.join(["dccl", "cache", "build", *words])
+
+    @property
+    def _may_be_corrected_now(self) -> bool:
+        """Told without timm, which is slow to import. A needless suffix changes nothing."""
+        name, taps = self.identity.backbone, self.shapes.taps
+        taps_every_block = "blocks.0" in taps and "patch_embed" not in taps
+        is_of_one_width = len(set(taps.values())) == 1
+        is_affected = re.search("dinov3|_clip_", name) or (taps_every_block and is_of_one_width)
+        return bool(is_affected) and not name.endswith(CORRECTED)
 
     def summary(self, folder: Path) -> dict[str, Any]:
         """What `dccl cache info` shows."""
