@@ -19,9 +19,12 @@ def learnt(network: nn.Module) -> dict[str, Tensor]:
     return {key: value for key, value in network.state_dict().items() if value.is_floating_point()}
 
 
-def blank(network: nn.Module) -> None:
-    for tensor in learnt(network).values():
-        tensor.fill_(float("nan"))
+def blank(network: Any) -> None:
+    # These two were published without timm's last norm, whose scale of 1 and shift of 0 must stay.
+    has_no_last_norm = network.pretrained_cfg.get("tag") in ("fcmae", "msft_florence2")
+    for key, tensor in learnt(network).items():
+        if not (has_no_last_norm and key.startswith("head.norm.")):
+            tensor.fill_(float("nan"))
 
 
 def still_blank(network: nn.Module) -> list[str]:

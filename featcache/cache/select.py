@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import logging
 import shlex
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from featcache.backbones.description import CORRECTED, full_name, may_mean
 from featcache.cache.format.identity import Identity
 from featcache.cache.format.manifest import Manifest
 from featcache.cache.freshness import refuse_if_dark, source_changes, stale, warn_if_dark
-from featcache.cache.library import survey
+from featcache.cache.library import readable_manifests, survey
 from featcache.cache.reader import Cache, finished_cache, open_cache
 from featcache.datasets.index import Listing
 from featcache.datasets.listings import Use
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 _NO_VIEWS = "it was made with --views 0"
 # These say that mirroring or colour changes the label, which holds for every method.
-RESTRAINTS = {"augment": "none", "flip": False}
+RESTRAINTS: dict[str, Any] = {"augment": "none", "flip": False}
 
 
 class SeveralCachesError(CacheError):
@@ -118,7 +118,8 @@ def named_cache(path: Path, request: CacheRequest) -> Cache:
     if problems:
         raise CacheError(
             f"The cache {path} does not fit this run: {'; '.join(problems)}. "
-            f"Change the flags, or build one that does:\n  {request.build_command}"
+            "Change the flags, or build one that does:\n"
+            f"  {_build_command(request, [cache.manifest])}"
         )
     if differences := source_changes(cache, request.listing):
         raise stale(cache, differences, request.listing)
@@ -145,17 +146,18 @@ def select_cache(
     if not fitting:
         if refusals:
             raise refusals[0]
+        command = _build_command(request, readable_manifests(request.cache_dir).values())
         raise CacheError(
             f"No cache in {request.cache_dir} fits this run."
             + (f"\n{first_few(misfits)}\n" if misfits else " ")
-            + f"Build one:\n  {request.build_command}"
+            + f"Build one:\n  {command}"
         )
     if request.backbone and not request.weights:
         # A bare name means the published weights, if any cache has them.
         fitting = [cache for cache in fitting if not cache.manifest.origin.weights_file] or fitting
     names = {cache.identity.backbone for cache in fitting}
     fitting = [cache for cache in fitting if cache.identity.backbone + CORRECTED not in names]
-    if len({_subject(cache) for cache in fitting}) == 1:
+    if request.augment or len({_subject(cache) for cache in fitting}) == 1:
         fitting = least_imposing(fitting, request.unsaid)
     if len({_kind(cache, request) for cache in fitting}) > 1:
         raise _several(fitting, "Narrow it with --dataset, --backbone or --image-size")
@@ -164,6 +166,17 @@ def select_cache(
         log.info(f"These caches fit too:\n{first_few([_line(cache) for cache in others])}")
     best.refuse_if_any(best.wrong_sizes())
     return best
+
+
+def _build_command(request: CacheRequest, others: Iterable[Manifest]) -> str:
+    """With the restraints that all other caches of these images have."""
+    each = [
+        set(imposed(other.identity, request.unsaid).items())
+        for other in others
+        if other.identity.views and _is_of_dataset(other, request)
+    ]
+    shared = dict(set.intersection(*each)) if each else {}
+    return dataclasses.replace(request, **shared).build_command
 
 
 def _sort_out(

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.caches.files import remedy
 from trainer.config.resolver import resolve
 from trainer.config.settings import TrainSettings
 from trainer.sweeps.definition import read_sweep
@@ -51,6 +52,12 @@ def test_what_is_not_given_comes_from_the_cache(build, algorithm):
     for unsaid in (resolved(algorithm=algorithm), resolved(algorithm=algorithm, cache=cache)):
         assert views_of(unsaid) == (False, "none")
         assert unsaid.folder.path == said.folder.path
+
+
+def test_the_command_for_a_missing_cache_keeps_the_others_restraint(build, train):
+    cache = build(views=1, flip=False)
+    for flags in ({"use_cache": True}, {"cache": cache}):
+        assert "--no-flip" in remedy(train(algorithm="miro", fails=True, **flags))
 
 
 def test_what_is_given_wins_and_a_probe_has_no_views(dccl, build):

@@ -69,6 +69,15 @@ def test_so_are_published_weights_and_timm_is_left_as_it_was(state, monkeypatch)
     assert _builder.load_pretrained is timm.models.load_pretrained
 
 
+def test_only_weights_published_without_the_last_norm_may_lack_it(random_weights):
+    state = load_file(random_weights("test_convnext"))
+    state = {key: value for key, value in state.items() if not key.startswith("head.")}
+    backbone = load_backbone(local("test_convnext", state, classifier="head.fc", tag="fcmae"), 32)
+    assert backbone.network.head.norm.weight.eq(1).all()
+    with pytest.raises(DcclError, match=r"such as head\.norm"):
+        load_backbone(local("test_convnext", state, classifier="head.fc"), 32)
+
+
 def test_a_folder_with_a_deeper_networks_weights_is_refused(state):
     state["layer1.1.conv1.weight"] = torch.zeros(1)
     with pytest.raises(DcclError, match=r"of a larger network.*layer1\.1"):
