@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from cli.options import Answer, given, with_json, with_options
-from cli.terminal import JsonFlag, fits_on_a_line, print_json, print_table, say
+from cli.terminal import JsonFlag, fits_on_a_line, print_json, print_table, prints_aside, say
 from featcache.text import percent, some
 from trainer.models.settings import AnswerSettings, UseSettings
 
@@ -85,7 +85,8 @@ def predict(
     settings = UseSettings.from_mapping(given(flags))
     from trainer.models.predict import as_csv, cells, predict
 
-    predictions = predict(run, images, settings, asked)
+    with prints_aside():
+        predictions = predict(run, images, settings, asked)
     if as_json or form is PredictionFormat.JSON:
         print_json(predictions)
     elif form is PredictionFormat.CSV:

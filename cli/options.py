@@ -9,7 +9,7 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
-from cli.terminal import JsonFlag, print_json
+from cli.terminal import JsonFlag, print_json, prints_aside
 from featcache.settings import SettingRule, Settings, flag, value_type
 from trainer.config.settings import SHORT_FORMS
 
@@ -49,10 +49,14 @@ def with_json(command: Callable[..., Answer]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def run(as_json: bool, **arguments: Any) -> None:
-        for result in command(**arguments):
-            if as_json:
-                return print_json(result)
-        return None
+        answer = command(**arguments)
+        if not as_json:
+            for _ in answer:
+                pass
+            return
+        with prints_aside():
+            result = next(answer)
+        print_json(result)
 
     return _extended(run, [_keyword("as_json", JsonFlag, False)])
 

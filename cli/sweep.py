@@ -8,7 +8,7 @@ from rich.filesize import decimal
 
 from cli.options import SetOption, given, with_options, with_short_forms
 from cli.service import DetachFlag, SchedulerOption, WorkersOption, show_submitted
-from cli.terminal import JsonFlag, print_json, print_table, say
+from cli.terminal import JsonFlag, print_json, print_table, prints_aside, say
 from featcache.errors import one_line
 from featcache.settings import BuildSettings
 from trainer.config.settings import TrainSettings, with_assignments
@@ -68,7 +68,8 @@ def sweep(
     from trainer.reports.formats import text
     from trainer.sweeps import results, runner
 
-    plan = runner.run_sweep(definition, cluster)
+    with prints_aside():
+        plan = runner.run_sweep(definition, cluster)
     if dry_run:
         (print_json if as_json else _show_listing)(results.listing(plan))
         return

@@ -2,8 +2,9 @@
 
 import json
 import logging
+import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, redirect_stdout, suppress
 from typing import Annotated
 
 import typer
@@ -38,6 +39,11 @@ def say(value: object, style: str = "") -> None:
 
 def tell(value: object, style: str = "") -> None:
     messages.print(plain(value, style), soft_wrap=True)
+
+
+def prints_aside() -> AbstractContextManager[object]:
+    """Within this, what a user's method prints goes with the messages, and spoils no result."""
+    return redirect_stdout(sys.stderr)
 
 
 def print_json(value: object) -> None:

@@ -33,6 +33,7 @@ class Recipe:
     flip: bool = True
     train_only: str | None = None
     domains_per_step: int | None = None
+    clip_gradients: float | None = None
     config: Any = None  # the method's options, as its `Config`
 
     if not TYPE_CHECKING:  # so that mypy holds our own methods to `config`

@@ -7,7 +7,8 @@ keep their names and values, so saved weights stay in timm's usual form.
 
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import cast
 
 import torch
@@ -61,6 +62,25 @@ class FoldedNorm(nn.BatchNorm2d):
 
     def forward(self, input: Tensor) -> Tensor:
         return cast(Tensor, self.act(input))
+
+
+class _UnfoldedNorm(FoldedNorm):
+    def forward(self, input: Tensor) -> Tensor:
+        return cast(Tensor, self.act(nn.BatchNorm2d.forward(self, input)))
+
+
+@contextmanager
+def norms_unfolded(network: nn.Module) -> Iterator[None]:
+    """Within this, each folded norm is a layer of its own again, with the same parameters."""
+    unfolded = {FoldedConvolution: nn.Conv2d, FoldedNorm: _UnfoldedNorm}
+    folded = {module: type(module) for module in network.modules() if type(module) in unfolded}
+    for module, kind in folded.items():
+        module.__class__ = unfolded[kind]
+    try:
+        yield
+    finally:
+        for module, kind in folded.items():
+            module.__class__ = kind
 
 
 def fold_batch_norms(network: nn.Module) -> None:

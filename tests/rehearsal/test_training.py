@@ -38,6 +38,8 @@ def test_no_methods_step_waits(train, algorithm):
         {"live": True, "precision": "fp16", "resident": False},
         {"algorithm": "mldg", "precision": "fp16", "optimizer": "adamw", "batch_size": 1},
         {"algorithm": "mixstyle", "set": "across_domains=true", "optimizer": "sgd", "warmup": 3},
+        {"algorithm": "sagnet", "precision": "fp16", "clip_gradients": 0.1},
+        {"algorithm": "erm", "precision": "bf16", "clip_gradients": 0.1},
     ],
     ids=str,
 )
@@ -58,6 +60,16 @@ def test_the_example_methods_step_does_not_wait(train, pytestconfig):
     path = pytestconfig.rootpath / "examples" / "methods" / "sam.py"
     with waits_refused_in_steps():
         assert is_trained_on_the_device(train(algorithm=path, precision="bf16", batch_size=2))
+
+
+@pytest.mark.parametrize("name", ["tent", "t3a"])
+def test_a_method_adapts_on_the_device(train, on_cuda, pytestconfig, name):
+    path = pytestconfig.rootpath / "examples" / "methods" / f"{name}.py"
+    with waits_refused_in_steps():
+        run = train(algorithm=path, precision="bf16", batch_size=2)
+    found = on_cuda("evaluate", run.result["path"], algorithm=path).json
+    reported = run.result["calibration"]["test_error_before"]
+    assert found["calibration"]["error_before"] == pytest.approx(reported, abs=0.01)
 
 
 def test_the_manuals_method_file_trains_without_waiting(train, pytestconfig):

@@ -4,6 +4,7 @@ import ast
 import re
 from pathlib import Path
 
+import pytest
 import torch
 
 import trainer
@@ -15,8 +16,10 @@ SAM = ROOT / "examples" / "methods" / "sam.py"
 STEM = "backbone.conv1.0.weight"
 
 
-def test_sam_imports_nothing_private():
-    nodes = [one for one in ast.walk(ast.parse(SAM.read_text())) if isinstance(one, ast.ImportFrom)]
+@pytest.mark.parametrize("path", sorted(SAM.parent.glob("*.py")), ids=lambda path: path.name)
+def test_an_example_imports_nothing_private(path):
+    tree = ast.parse(path.read_text())
+    nodes = [one for one in ast.walk(tree) if isinstance(one, ast.ImportFrom)]
     (ours,) = [node for node in nodes if node.module.startswith(("trainer", "featcache"))]
     assert ours.module == "trainer"
     assert {alias.name for alias in ours.names} <= set(trainer.__all__)

@@ -77,6 +77,9 @@ class TrainSettings(SharedSettings):
         None, "SGD has a momentum of 0.9.", choices=("adam", "adamw", "sgd")
     )
     weight_decay: float | None = setting(None, "On every tuned parameter.", minimum=0)
+    clip_gradients: float | None = setting(
+        None, "The largest norm of an update's gradients, taken together.", above=0
+    )
     dropout: float | None = setting(None, "On the embedding, in training.", minimum=0, maximum=0.95)
     schedule: str | None = setting(
         None, "Of the learning rate, after the warm-up.", choices=("constant", "cosine", "linear")

@@ -83,7 +83,8 @@ class RunSpec:
         anchors = backbone.shapes
         if self.networks.anchor_backbone:
             anchors = (self.cache.manifest if self.cache else self.networks.frozen).shapes
-        return Sizes(len(self.index.classes), backbone.shapes, anchors, self.split.sources)
+        names, sources = tuple(self.index.classes), self.split.sources
+        return Sizes(len(names), backbone.shapes, anchors, sources, names, len(self.index))
 
     @cached_property
     def folder(self) -> RunFolder:

@@ -41,6 +41,7 @@ class Unrendered(NamedTuple):
     canvases: Tensor
     labels: Tensor
     domains: Tensor
+    rows: Tensor
     tables: list[Tensor]  # of the fresh views, then of the anchored one
     fetched: Fetched | None
     targets: Tensor | None
@@ -74,7 +75,7 @@ class Batches:
             images = fresh.pop()
             anchored = Anchored(images, self.anchors.anchors(read.fetched, images))
         sources = len(read.labels) // self.recipe.batch_size
-        parts = (read.labels, read.domains, fresh, anchored, read.step - 1, sources)
+        parts = (read.labels, read.domains, fresh, anchored, read.step - 1, sources, read.rows)
         return Batch(*parts) if read.targets is None else TaughtBatch(*parts, targets=read.targets)
 
     def _read(self, step: int) -> Unrendered:
@@ -107,7 +108,16 @@ class Batches:
             canvases,
             upload(labels, self.device),
             upload(self.index.domain_ids[rows].astype(np.int64), self.device),
+            upload(rows.astype(np.int64), self.device),
             [view_table(view, self.device) for view in views],
             fetched,
             upload(taught.targets, self.device) if taught else None,
         )
+
+
+def seed_generators(seed: int, step: int, device: torch.device) -> None:
+    # The CPU's generator keeps only 32 bits of a seed.
+    mixed = (seed * 0x9E3779B1 + step) % 2**32
+    torch.default_generator.manual_seed(mixed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(mixed)

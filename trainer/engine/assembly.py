@@ -13,11 +13,10 @@ from featcache.text import counted
 from featcache.views.renderer import render_table
 from trainer.config.networks import tune_only
 from trainer.config.spec import RunSpec
-from trainer.data.batches import Batches
+from trainer.data.batches import Batches, seed_generators
 from trainer.engine.compiler import Compiler, compiling_pays
 from trainer.engine.encoder import Encoder, needs_checkpointing
 from trainer.engine.learner import Learner
-from trainer.engine.loop import seed_generators
 from trainer.engine.memory import refuse_unless_it_fits
 from trainer.engine.teacher import CachedTeacher
 from trainer.engine.warm_start import take_heads

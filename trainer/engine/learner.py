@@ -93,9 +93,13 @@ class Learner:
         return {name: torch.as_tensor(term).detach() for name, term in terms.items()}
 
     def _train_step(self, batch: Batch) -> dict[str, Tensor]:
-        optimizers = Optimizers(self._optimizers, self._scaler, self.teacher)
-        factor = rate_factor(self.method.recipe, batch.step)
-        with rates_scaled(self._optimizers.values(), factor), _training(self._live_norms):
+        recipe = self.method.recipe
+        optimizers = Optimizers(self._optimizers, self._scaler, self.teacher, recipe.clip_gradients)
+        with (
+            rates_scaled(self._optimizers.values(), rate_factor(recipe, batch.step)),
+            optimizers.clipping(),
+            _training(self._live_norms),
+        ):
             if self.teacher:
                 self.teacher.begin_step(batch)
             terms = dict(self.method.train_step(self.encode, batch, optimizers))

@@ -6,11 +6,10 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field
 
-import torch
 from torch import Tensor
 
 from featcache.progress import track
-from trainer.data.batches import Batches, Unrendered
+from trainer.data.batches import Batches, Unrendered, seed_generators
 from trainer.engine.learner import Learner
 from trainer.engine.selection import Selector
 from trainer.engine.signals import StoppedError, deferred_signals
@@ -152,11 +151,3 @@ class Loop:
                 f"Lower --lr from {self._recipe.lr:g}"
                 + (", or use --precision fp32." if is_half else ".")
             )
-
-
-def seed_generators(seed: int, step: int, device: torch.device) -> None:
-    # The CPU's generator keeps only 32 bits of a seed.
-    mixed = (seed * 0x9E3779B1 + step) % 2**32
-    torch.default_generator.manual_seed(mixed)
-    if device.type == "cuda":
-        torch.cuda.manual_seed(mixed)

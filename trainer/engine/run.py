@@ -12,19 +12,21 @@ from torch import nn
 
 from featcache.backbones.backbone import Frozen
 from featcache.cache.freshness import check_anchors
+from featcache.stores.table import Rows
 from trainer.config.resolver import resolve
 from trainer.config.settings import TrainSettings, is_probe
 from trainer.config.spec import RunSpec
-from trainer.data.batches import Batches
+from trainer.data.batches import Batches, seed_generators
 from trainer.engine.assembly import Inputs, assemble
 from trainer.engine.learner import Learner
-from trainer.engine.loop import Loop, seed_generators
+from trainer.engine.loop import Loop
 from trainer.engine.memory import explaining_memory, smaller_step
 from trainer.engine.outcome import conclude, oracle_line, validation_line
 from trainer.engine.probe import run_probe, start_from_probe
 from trainer.engine.selection import selector_for
-from trainer.engine.validation import Evaluator
+from trainer.models.adaptation import MethodPasses
 from trainer.models.model import Network
+from trainer.models.scores import GroupScores, scores_of
 from trainer.runs.folder import Record
 from trainer.runs.run import Run
 
@@ -87,9 +89,16 @@ def _run(spec: RunSpec, learner: Learner, batches: Batches) -> None:
     method, index, folder = learner.method, spec.index, spec.folder
     if method.recipe.probe_init and spec.cache:
         start_from_probe(cast(nn.Linear, method.classifier), spec.cache, spec.split.labelled, index)
-    score = Evaluator(
-        learner.backbone, method, index, batches.pixels, spec.runtime, batches.threads
-    ).score
+    passes = MethodPasses(learner.backbone, method, spec.runtime, batches.threads)
+    facts: Record = {}
+
+    def score(rows: Rows) -> GroupScores:
+        rows = np.sort(rows)  # neighbours share a shard
+        logits = passes.logits(batches.pixels, rows, index.domain_ids[rows])
+        if passes.adapts:  # which any pass may be the first to show, even the test
+            facts["adapts"] = True
+        return scores_of(logits, index, rows)
+
     loop = Loop(
         learner,
         selector_for(learner, spec.objective.selection),
@@ -111,13 +120,14 @@ def _run(spec: RunSpec, learner: Learner, batches: Batches) -> None:
         first, last = loop.selector.select()
         _refresh_norms(learner, batches)
         ends = [0, *(line["step"] for line in loop.progress.history)]
-        facts = {
+        facts |= {
             "steps_run": loop.progress.step,
             "selected_steps": [ends[first] + 1, ends[last + 1]],
             "resumed_from": resumed_from,
             "seconds_per_step": statistics.median(loop.progress.step_seconds),
         }
-        network = Network.of(learner.backbone, method, spec.sizes(learner.backbone))
+        sizes = spec.sizes(learner.backbone)
+        network = Network.of(learner.backbone, method, sizes, adapts=passes.adapts)
         conclude(spec, network, score, facts, started)
         folder.checkpoint.unlink(missing_ok=True)
 

@@ -1,7 +1,7 @@
 """What the one loop asks of a method, and what it hands it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
@@ -24,7 +24,8 @@ Distribution = Callable[[np.random.RandomState], Any]
 class Encode(Protocol):
     """Passes through the backbone that is being tuned, in the run's precision."""
 
-    backbone: Backbone
+    @property
+    def backbone(self) -> Backbone: ...
 
     def __call__(self, images: Tensor) -> Features: ...
 
@@ -62,6 +63,8 @@ class Batch:
     anchored: Anchored | None
     step: int = 0  # the steps taken before this one
     source_count: int = 1
+    # (B,): each image's number in the whole dataset, below `Sizes.images`
+    rows: Tensor = field(default_factory=lambda: torch.arange(0))
 
     @property
     def sources(self) -> Tensor:
@@ -80,6 +83,8 @@ class Sizes:
     backbone: Shapes
     anchors: Shapes  # the backbone's own, unless anchors come from another
     sources: tuple[str, ...] = ()  # the source domains' names, in a batch's order
+    class_names: tuple[str, ...] = ()  # in the labels' order
+    images: int = 0  # in the whole dataset
 
 
 class Method(nn.Module):
@@ -97,6 +102,7 @@ class Method(nn.Module):
     default_backbone: ClassVar[str | None] = None
     live_batch_norm: ClassVar[bool] = False  # the backbone's statistics are not frozen
     predicts_in_context: ClassVar[bool] = False  # an image's logits depend on its batch
+    adapts: ClassVar[bool] = False  # prediction learns from its images; also noticed if unsaid
     # What a random search draws, beyond the common space. None holds a setting at its default.
     search_space: ClassVar[Mapping[str, Distribution | None]] = {}
     search_names: ClassVar[Mapping[str, str]] = {}  # DomainBed's, which seed the draws
@@ -111,7 +117,8 @@ class Method(nn.Module):
         self.config = recipe.config
         self.classifier: nn.Module = nn.Linear(sizes.backbone.width, sizes.classes)
         self.weights: dict[str, float] = {}  # by loss term; 1 if absent
-        self.rate_factors: dict[str, float] = {}  # by the start of a parameter's name; 1 if absent
+        # By the start of a parameter's name, such as "head" or "backbone.layer4"; 1 if absent.
+        self.rate_factors: dict[str, float] = {}
         # The steps that `best-average` leaves out, and the same share of a shorter run.
         self.average_from = min(_AVERAGE_FROM, _AVERAGE_FROM * recipe.steps // Recipe.steps)
 
@@ -136,17 +143,23 @@ class Method(nn.Module):
 
     def build_optimizers(self, backbone: Backbone) -> dict[str, Optimizer]:
         """By name. All are checkpointed."""
-        by_factor: dict[float, list[nn.Parameter]] = {1: list(backbone.parameters())}
-        factors, taken = self.rate_factors, set(by_factor[1])
-        parameters = {
-            name: weight for name, weight in self.named_parameters() if weight not in taken
+        # The backbone's are named as in a saved model: by timm, after "backbone.".
+        names = {
+            weight: "backbone." + name.removeprefix("network.")
+            for name, weight in backbone.named_parameters()
         }
+        names |= {weight: name for name, weight in self.named_parameters() if weight not in names}
+        factors = self.rate_factors
         for start in factors:
-            if not any(name.startswith(start) for name in parameters):
-                raise SettingsError(f"The method has rate_factors for no parameter: {start!r}.")
-        for name, parameter in parameters.items():
-            factor = next((factors[start] for start in factors if name.startswith(start)), 1)
-            by_factor.setdefault(factor, []).append(parameter)
+            if not any(name.startswith(start) for name in names.values()):
+                raise SettingsError(
+                    f"The method has rate_factors for no parameter: {start!r}. The backbone's "
+                    f"have names such as {next(iter(names.values()))}."
+                )
+        by_factor: dict[float, list[nn.Parameter]] = {1: []}
+        for weight, name in names.items():
+            longest = max(filter(name.startswith, factors), key=len, default="")
+            by_factor.setdefault(factors.get(longest, 1), []).append(weight)
         lr = self.recipe.lr
         groups = [{"params": group, "lr": factor * lr} for factor, group in by_factor.items()]
         return {ADAM: Optimizers.new(self.recipe, groups)}
@@ -155,7 +168,7 @@ class Method(nn.Module):
         """Change `backbone.network`, timm's plain model, or keep a copy, before the first step."""
 
     def predict_logits(self, encode: Encode, images: Tensor) -> Tensor:
-        """For validation, the test and the saved model."""
+        """For validation, the test and the saved model. What it changes lasts for one domain."""
         logits: Tensor = self.classifier(encode(images).embedding)
         return logits
 

@@ -1,6 +1,7 @@
 """A run's optimizers, as a method that owns its update gets them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
 import torch
@@ -33,10 +34,13 @@ class Optimizers:
         by_name: dict[str, Optimizer],
         scaler: torch.GradScaler,
         hooks: UpdateHooks | None = None,
+        largest_norm: float | None = None,
     ) -> None:
         self._by_name = by_name
         self._scaler = scaler
         self._hooks = hooks
+        self._largest_norm = largest_norm
+        self._has_clipped = False  # the gradients at hand
 
     @staticmethod
     def new(recipe: Recipe, parameters: Iterable[Any], **changes: Any) -> Optimizer:
@@ -61,10 +65,13 @@ class Optimizers:
             loss, names = self._hooks.before_update(loss, names)
         self._forget_gradients()
         self._scaler.scale(loss).backward()
-        for name in names or self._by_name:
-            groups = self[name].param_groups
-            if any(parameter.grad is not None for group in groups for parameter in group["params"]):
-                self._scaler.step(self[name])
+        stepped = [self[name] for name in names or self._by_name]
+        if self._largest_norm:
+            _clip(stepped, self._largest_norm, self._scaler.scale(loss.new_ones(())))
+            self._has_clipped = True
+        for optimizer in stepped:
+            if _with_gradients([optimizer]):
+                self._scaler.step(optimizer)
         self._scaler.update()
         self._forget_gradients()
 
@@ -81,6 +88,49 @@ class Optimizers:
         for name in names or self._by_name:
             self[name].state.clear()
 
+    @contextmanager
+    def clipping(self) -> Iterator[None]:
+        """Within this, an optimizer that a method steps without `descend` is clipped too."""
+        with ExitStack() as hooks:
+            for optimizer in self._by_name.values() if self._largest_norm else ():
+                hooks.enter_context(optimizer.register_step_pre_hook(self._before_step))
+            yield
+
+    def _before_step(
+        self, optimizer: Optimizer, arguments: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+        largest_norm = self._largest_norm
+        if self._has_clipped or not largest_norm:
+            return None
+        closure = arguments[1] if len(arguments) > 1 else keywords.get("closure")
+        if closure is None:
+            _clip([optimizer], largest_norm)
+            return None
+
+        def clipped() -> Any:
+            loss = closure()
+            _clip([optimizer], largest_norm)
+            return loss
+
+        return (optimizer,), keywords | {"closure": clipped}
+
     def _forget_gradients(self) -> None:
+        self._has_clipped = False
         for optimizer in self._by_name.values():
             optimizer.zero_grad()
+
+
+def _with_gradients(optimizers: list[Optimizer]) -> dict[Tensor, Tensor]:
+    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+    weights = (weight for group in groups for weight in group["params"])
+    return {weight: weight.grad for weight in weights if weight.grad is not None}
+
+
+def _clip(optimizers: list[Optimizer], largest_norm: float, scale: Tensor | float = 1) -> None:
+    """The gradients keep the loss's `scale`, which the optimizers then take out."""
+    gradients = _with_gradients(optimizers)
+    if gradients:
+        norm = torch.nn.utils.get_total_norm(gradients.values()) / scale
+        # After an overflow every optimizer must skip. An infinite norm would zero some instead.
+        norm = norm.where(norm.isfinite(), torch.nan)
+        torch.nn.utils.clip_grads_with_norm_(list(gradients), largest_norm, norm)

@@ -182,6 +182,8 @@ def _network_with_method(
         Shapes(**stored["backbone"]),
         Shapes(**stored["anchors"]),
         tuple(stored["sources"]),
+        tuple(description["classes"]),
+        stored.get("images", 0),
     )
     architecture, image_size = description["backbone"], description["preprocessing"]["image_size"]
     untrained = Backbone(architecture, untrained_network(architecture, image_size), image_size)

@@ -9,7 +9,6 @@ from typing import Literal, NamedTuple, Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from featcache.backbones.backbone import Backbone, Frozen
@@ -24,13 +23,14 @@ from featcache.stores.table import Rows
 from trainer.data.splits import Split
 from trainer.methods.base import Method, Sizes, overrides
 from trainer.methods.pcl import PclClassifier
+from trainer.models.adaptation import MethodPasses
 from trainer.models.calibration import Calibration
-from trainer.models.passes import PlainPasses
+from trainer.models.passes import Domains, PlainPasses
+from trainer.models.snapshot import Snapshot
 from trainer.runs.folder import Record, RunError
 
 _ROUNDING = 0.01  # a GPU's against a CPU's, with much to spare
 
-Domains = NDArray[np.integer]
 ModelKind = Literal["run", "soup", "export"]
 
 
@@ -70,11 +70,12 @@ class Network:
     sizes: Sizes | None = None
 
     @classmethod
-    def of(cls, backbone: Backbone, method: Method, sizes: Sizes) -> Self:
+    def of(cls, backbone: Backbone, method: Method, sizes: Sizes, *, adapts: bool) -> Self:
         """What a run keeps: a plain network, if that predicts as the method does."""
         plain = cls(backbone, method.classifier, method.recipe.algorithm)
         needs_method = (
-            plain.classifier_kind == "other"
+            adapts
+            or plain.classifier_kind == "other"
             or overrides(type(method), "predict_logits")
             or method.predicts_in_context
             or (overrides(type(method), "edit_backbone") and _is_edited(backbone, method))
@@ -97,12 +98,6 @@ class Network:
         if self.method:
             modules["method"] = self.method
         return modules
-
-    def logits(self, encode: Frozen, images: Tensor) -> Tensor:
-        if self.method:
-            return self.method.predict_logits(encode, images)
-        logits: Tensor = self.classifier(encode(images).embedding)
-        return logits
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,9 +131,16 @@ class Model:
         return "viewer" if self.decoding == "plain" else self.decoding
 
     @property
+    def adapts(self) -> bool:
+        """Whether it learns from the images that it is given."""
+        is_seen_to = any(passes.adapts for passes in self._method_passes.values())
+        return is_seen_to or bool(self.record.get("adapts"))
+
+    @property
     def predicts_in_context(self) -> bool:
+        """Whether an image's answer depends on the others."""
         methods = (network.method for network in self.networks)
-        return any(method and method.predicts_in_context for method in methods)
+        return self.adapts or any(method and method.predicts_in_context for method in methods)
 
     @property
     def unlabelled(self) -> str | None:
@@ -175,15 +177,15 @@ class Model:
 
     @torch.no_grad()
     def __call__(self, images: Tensor) -> Answers:
-        answers = []
-        for network, encode in zip(self.networks, self._encoders, strict=True):
-            logits = network.logits(encode, images)
-            answers.append(Answers(logits, logits.amax(dim=1)))
-        return pooled(answers)
+        return _pooled_logits([self._of_batch(n, images) for n in range(len(self.networks))])
 
     def answers(self, pixels: ReadOnDevice, rows: Rows, domains: Domains) -> Answers:
         """In the batches that training evaluates in. `domains` has one for each of the rows."""
-        return Answers(*self._outputs(self, pixels, rows, domains))
+        if not self._method_passes:
+            return Answers(*self._outputs(self, pixels, rows, domains))
+        # One after another, so that each member of an ensemble answers as it does alone.
+        numbers = range(len(self.networks))
+        return _pooled_logits([self._of_rows(number, pixels, rows, domains) for number in numbers])
 
     def embeddings(self, pixels: ReadOnDevice, rows: Rows, domains: Domains) -> Tensor:
         """An ensemble's are those of its networks, side by side."""
@@ -191,7 +193,35 @@ class Model:
         def embed(images: Tensor) -> list[Tensor]:
             return [encode(images).embedding for encode in self._encoders]
 
-        return torch.cat(self._outputs(embed, pixels, rows, domains), dim=1)
+        # A method's hooks in the backbone run here too, and may change it.
+        trained = Snapshot(*(network.modules() for network in self.networks if network.method))
+        try:
+            return torch.cat(self._outputs(embed, pixels, rows, domains), dim=1)
+        finally:
+            trained.restore()
+
+    def _of_batch(self, number: int, images: Tensor) -> Tensor:
+        """The logits of one network."""
+        if number in self._method_passes:
+            return self._method_passes[number].of_batch(images)
+        logits: Tensor = self.networks[number].classifier(self._encoders[number](images).embedding)
+        return logits
+
+    @torch.no_grad()
+    def _of_rows(self, number: int, pixels: ReadOnDevice, rows: Rows, domains: Domains) -> Tensor:
+        if number in self._method_passes:
+            with track("Classifying", len(rows), "images") as advance:
+                return self._method_passes[number].logits(pixels, rows, domains, advance)
+        return self._outputs(lambda x: [self._of_batch(number, x)], pixels, rows, domains)[0]
+
+    @cached_property
+    def _method_passes(self) -> dict[int, MethodPasses]:
+        """Of the networks that predict with their method's code, by their places."""
+        return {
+            number: MethodPasses(network.backbone, network.method, self.runtime, loader_threads())
+            for number, network in enumerate(self.networks)
+            if network.method
+        }
 
     @cached_property
     def _encoders(self) -> list[Frozen]:
@@ -228,6 +258,10 @@ def pooled(answers: list[Answers]) -> Answers:
     return Answers(total - math.log(len(answers)), largest.mean(dim=0))
 
 
+def _pooled_logits(by_network: list[Tensor]) -> Answers:
+    return pooled([Answers(logits, logits.amax(dim=1)) for logits in by_network])
+
+
 @torch.no_grad()
 def _is_edited(backbone: Backbone, method: Method) -> bool:
     """An edit that acts only in training, as MixStyle's does, leaves a plain network."""
@@ -237,7 +271,9 @@ def _is_edited(backbone: Backbone, method: Method) -> bool:
         expected = backbone.unfolded()(images).embedding
     except SettingsError:  # it has other tensors
         return True
+    trained = Snapshot(backbone, method)
     actual = backbone(images.to(backbone.mean.device)).embedding.cpu()
+    trained.restore()
     if actual.shape != expected.shape:
         return True
     return bool((actual - expected).norm() > _ROUNDING * expected.norm())

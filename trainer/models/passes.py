@@ -17,6 +17,8 @@ from featcache.views.renderer import render
 
 _CONTEXT = 64  # images, as in DomainBed
 
+Domains = NDArray[np.integer]
+
 
 class PlainPasses:
     """`in_context` is for a model whose answer depends on the rest of the batch."""
@@ -36,7 +38,7 @@ class PlainPasses:
         compute: Callable[[Tensor], Sequence[Tensor]],
         pixels: ReadOnDevice,
         rows: Rows,
-        domains: NDArray[np.integer],
+        domains: Domains,
     ) -> list[Tensor]:
         """Each of the results of `compute`, for all rows in their order, on the CPU."""
         done: list[Rows] = []
@@ -63,7 +65,7 @@ def plain_images(canvases: Tensor, image_size: int) -> Tensor:
     return render(canvases, plain_views(*canvases.shape[:2]), image_size)
 
 
-def _contexts(domains: NDArray[np.integer], size: int) -> list[Rows]:
+def _contexts(domains: Domains, size: int) -> list[Rows]:
     # In a folder's order a batch is nearly one class, and would give the label away.
     by_domain = (np.flatnonzero(domains == domain) for domain in np.unique(domains))
     shuffled = (np.random.RandomState(0).permutation(places) for places in by_domain)

@@ -103,6 +103,7 @@ def make_soup(runs: Sequence[Path], out: Path, settings: UseSettings, *, ensembl
         "unlabelled": soup.unlabelled,
         "model_labelled": any(member.is_model_labelled for member in members),
         "networks": len(soup.networks),
+        **({"adapts": True} if any(member.adapts for member in members) else {}),
         "runs": [
             {"path": str(run), f"val_{metric}": alone[number], "chosen": number in chosen}
             for number, run in enumerate(runs)

@@ -30,6 +30,7 @@ _PHRASES = {
     "paper_lambda": "lambda {:g}",
     "paper_beta": "beta {:g}",
     "weight_decay": "weight decay {:g}",
+    "clip_gradients": "gradients clipped to {:g}",
     "schedule": "{} schedule",
     "warmup": "warm-up of {:,} steps",
     "train_only": "only {} tuned",
@@ -53,7 +54,8 @@ _OF_VALUES: dict[tuple[str, object], str] = {
 }
 _OF_ANCHORS = ("anchors", "cache")
 _OURS = "whose definition"
-_MARKS = (_OURS, "teacher", "model_labelled")  # always in the row's own label
+_ADAPTS = "how tested"
+_MARKS = (_OURS, "teacher", "model_labelled", _ADAPTS)  # always in the row's own label
 _BESIDE_A_NAME = ("backbone", *_MARKS, SEARCH)
 _ONLY_FOR, _EXCEPT_FOR = "Only for", "Except for"
 _SHORT_HASH = 6
@@ -132,13 +134,14 @@ def describe(
     pools: list[Pool], searches: list[list[Pool]], published_weights: Collection[str]
 ) -> dict[str, Description]:
     """By setup."""
-    rows = [pool[0] for pool in pools]
+    # Only a finished run knows whether its method adapts.
+    rows = [max(pool, key=_adapts) for pool in pools]
     # What a search varies is spelt out even at its default.
     spelt = {row.path: list(PAPER_GRID) for row in rows}
     for search in searches:
         varied = dict.fromkeys(name for pool in search for name in pool[0].departures)
         for pool in search:
-            spelt[pool[0].path] += varied
+            spelt[max(pool, key=_adapts).path] += varied
     described = [description_of(row, published_weights, spelt[row.path]) for row in rows]
     _tell_apart(described, ignoring=PAPER_GRID)  # whole grids, for their chosen rows
     _tell_apart(described)
@@ -150,6 +153,8 @@ def description_of(
 ) -> Description:
     setup = run.setup
     traits = {_OURS: "our definition"} if setup["algorithm"] in OUR_DEFINITIONS else {}
+    if _adapts(run):
+        traits[_ADAPTS] = "adapts on test images"
     traits["backbone"] = backbone_name(setup["backbone"])
     if setup["weights_hash"] not in published_weights:
         traits["weights_hash"] = f"weights {setup['weights_hash'][:_SHORT_HASH]}"
@@ -169,6 +174,10 @@ def description_of(
         views, probes = run.cache_size
         traits["cache"] = f"a cache of {counted(views, 'view')} and {counted(probes, 'probe')}"
     return Description(method_name(setup), traits, run)
+
+
+def _adapts(run: Run) -> bool:
+    return bool(run.record.get("adapts"))
 
 
 def in_common(candidates: Sequence[Description], how: str) -> Description:
