@@ -57,6 +57,45 @@ def test_rate_factors_reach_the_backbones_layers(train, tiny):
         assert moved[f"{name}.weight"].abs().max() == pytest.approx(rate, rel=0.01)
 
 
+FROZEN = """
+    def edit_backbone(self, backbone):
+        backbone.requires_grad_(False)
+"""
+IN_TURNS = """
+    def build_optimizers(self, backbone):
+        tuned = [weight for weight in backbone.parameters() if weight.requires_grad]
+        parts = {"backbone": tuned, "head": self.parameters()}
+        return {name: Optimizers.new(self.recipe, part) for name, part in parts.items()}
+    def train_step(self, encode, batch, optimizers):
+        optimizers.descend(encode(batch.fresh[0]).embedding.mean(), "backbone")
+        optimizers.descend(self(encode, batch)["ce"], "backbone")
+        weights = [*encode.backbone.parameters(), *self.parameters()]
+        *of_backbone, _, of_bias = optimizers.gradients(self(encode, batch)["ce"], weights)
+        assert of_bias.any() and not any(slope.any() for slope in of_backbone)
+        return super().train_step(encode, batch, optimizers)
+"""
+
+
+@pytest.mark.parametrize(
+    ("parent", "more", "precision"),
+    [("Dccl", "", "fp32"), ("Erm", IN_TURNS, "fp16")],
+    ids=["dccl", "own step"],
+)
+def test_a_wholly_frozen_backbone_trains_its_head(train, tiny, parent, more, precision):
+    flags = own(FROZEN + more, parent) | {"precision": precision, "batch_size": 1}
+    slow, fast = (train(**flags, lr=lr) for lr in (1e-4, 1e-2))
+    assert not any(change.any() for change in changes(fast, tiny).values())
+    assert not torch.equal(slow.weights["classifier.bias"], fast.weights["classifier.bias"])
+
+
+def test_a_loss_that_reaches_only_a_frozen_backbone_is_refused(train):
+    body = """
+    def forward(self, encode, batch):
+        return {"size": encode(batch.fresh[0]).embedding.mean()}
+"""
+    assert "nothing to train" in train(fails=True, **own(FROZEN + body))
+
+
 UPDATES = {
     "descend": "optimizers.descend(loss)",
     "by hand": "loss.backward(); optimizers['adam'].step()",

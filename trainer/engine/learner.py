@@ -18,7 +18,7 @@ from trainer.config.teacher import Teacher
 from trainer.engine.compiler import Compiler
 from trainer.engine.encoder import Encoder
 from trainer.engine.teacher import TERM, TeacherLoss
-from trainer.methods.base import Batch, Method, optimizers_of, overrides
+from trainer.methods.base import Batch, Method, is_tuned, optimizers_of, overrides
 from trainer.methods.optimizers import ADAM, Optimizers
 from trainer.methods.schedule import rate_factor, rates_scaled
 
@@ -60,6 +60,7 @@ class Learner:
             encode.forward = compiler(self.backbone)
         self._modules = nn.ModuleDict({"backbone": self.backbone, "method": method})
         self._optimizers = optimizers_of(method, self.backbone)
+        self._is_backbone_frozen = not is_tuned(self.backbone)
         self.teacher: TeacherLoss | None = None
         if teacher:
             self.teacher = TeacherLoss(teacher, encode, method.recipe, self._optimizers)
@@ -94,7 +95,13 @@ class Learner:
 
     def _train_step(self, batch: Batch) -> dict[str, Tensor]:
         recipe = self.method.recipe
-        optimizers = Optimizers(self._optimizers, self._scaler, self.teacher, recipe.clip_gradients)
+        optimizers = Optimizers(
+            self._optimizers,
+            self._scaler,
+            self.teacher,
+            largest_norm=recipe.clip_gradients,
+            is_backbone_frozen=self._is_backbone_frozen,
+        )
         with (
             rates_scaled(self._optimizers.values(), rate_factor(recipe, batch.step)),
             optimizers.clipping(),

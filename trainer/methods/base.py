@@ -138,7 +138,13 @@ class Method(nn.Module):
     def train_step(self, encode: Encode, batch: Batch, optimizers: Optimizers) -> dict[str, Tensor]:
         """One step of training. It gives the terms to log."""
         terms: dict[str, Tensor] = self(encode, batch)
-        optimizers.descend(weighted_sum(terms, self.weights))
+        loss = weighted_sum(terms, self.weights)
+        if not (loss.requires_grad or is_tuned(encode.backbone)):
+            raise SettingsError(
+                f"{self.recipe.algorithm} has nothing to train: its backbone is frozen, and its "
+                "loss reaches no parameter of its own. Give the classifier a loss term."
+            )
+        optimizers.descend(loss)
         return terms
 
     def build_optimizers(self, backbone: Backbone) -> dict[str, Optimizer]:
@@ -175,6 +181,10 @@ class Method(nn.Module):
 
 def overrides(method: type[Method], name: str) -> bool:
     return getattr(method, name) is not getattr(Method, name)
+
+
+def is_tuned(backbone: Backbone) -> bool:
+    return any(weight.requires_grad for weight in backbone.parameters())
 
 
 def weighted_sum(terms: Mapping[str, Tensor], weights: Mapping[str, float]) -> Tensor:

@@ -34,18 +34,22 @@ class Optimizers:
         by_name: dict[str, Optimizer],
         scaler: torch.GradScaler,
         hooks: UpdateHooks | None = None,
+        *,
         largest_norm: float | None = None,
+        is_backbone_frozen: bool = False,
     ) -> None:
         self._by_name = by_name
         self._scaler = scaler
         self._hooks = hooks
         self._largest_norm = largest_norm
+        self._is_backbone_frozen = is_backbone_frozen
         self._has_clipped = False  # the gradients at hand
 
     @staticmethod
     def new(recipe: Recipe, parameters: Iterable[Any], **changes: Any) -> Optimizer:
         """Of the run's kind, rate and decay, but for torch's arguments in `changes`."""
         arguments: dict[str, Any] = {"lr": recipe.lr, "weight_decay": recipe.weight_decay} | changes
+        parameters = list(parameters) or [{"params": []}]  # as of a frozen backbone
         if recipe.optimizer == "sgd":
             # Not fused: where fp16 skips the first update, that leaves the momentum unset.
             arguments.pop("betas", None)
@@ -64,24 +68,36 @@ class Optimizers:
         if self._hooks:
             loss, names = self._hooks.before_update(loss, names)
         self._forget_gradients()
-        self._scaler.scale(loss).backward()
-        stepped = [self[name] for name in names or self._by_name]
+        if loss.requires_grad or not self._is_backbone_frozen:  # else it is the backbone's alone
+            self._scaler.scale(loss).backward()
+        stepped = [self[name] for name in names or self._by_name if _with_gradients([self[name]])]
         if self._largest_norm:
             _clip(stepped, self._largest_norm, self._scaler.scale(loss.new_ones(())))
             self._has_clipped = True
         for optimizer in stepped:
-            if _with_gradients([optimizer]):
-                self._scaler.step(optimizer)
-        self._scaler.update()
+            self._scaler.step(optimizer)
+        if stepped:
+            self._scaler.update()
         self._forget_gradients()
 
     def gradients(self, loss: Tensor, parameters: Sequence[Tensor]) -> list[Tensor]:
-        """With no update. Where fp16 overflows they are not finite, and `descend` then skips."""
+        """With no update. Where fp16 overflows they are not finite, and `descend` then skips.
+
+        A frozen parameter's is zero.
+        """
         if self._hooks:
             self._hooks.before_gradients()
+        parameters = list(parameters)
+        tuned = [weight for weight in parameters if weight.requires_grad]
+        if not tuned:
+            return [torch.zeros_like(weight) for weight in parameters]
         scale = self._scaler.scale(loss.new_ones(()))
-        found = torch.autograd.grad(scale * loss, parameters, materialize_grads=True)
-        return list(torch._foreach_div(found, scale) if self._scaler.is_enabled() else found)
+        scaled = torch.autograd.grad(scale * loss, tuned, materialize_grads=True)
+        found = iter(torch._foreach_div(scaled, scale) if self._scaler.is_enabled() else scaled)
+        return [
+            next(found) if weight.requires_grad else torch.zeros_like(weight)
+            for weight in parameters
+        ]
 
     def reset(self, *names: str) -> None:
         """Forget the moments and the step counts, of the optimizers named or of all."""
