@@ -1,6 +1,7 @@
 """A run's optimizers, as a method that owns its update gets them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
 import torch
@@ -33,15 +34,22 @@ class Optimizers:
         by_name: dict[str, Optimizer],
         scaler: torch.GradScaler,
         hooks: UpdateHooks | None = None,
+        *,
+        largest_norm: float | None = None,
+        is_backbone_frozen: bool = False,
     ) -> None:
         self._by_name = by_name
         self._scaler = scaler
         self._hooks = hooks
+        self._largest_norm = largest_norm
+        self._is_backbone_frozen = is_backbone_frozen
+        self._has_clipped = False  # the gradients at hand
 
     @staticmethod
     def new(recipe: Recipe, parameters: Iterable[Any], **changes: Any) -> Optimizer:
         """Of the run's kind, rate and decay, but for torch's arguments in `changes`."""
         arguments: dict[str, Any] = {"lr": recipe.lr, "weight_decay": recipe.weight_decay} | changes
+        parameters = list(parameters) or [{"params": []}]  # as of a frozen backbone
         if recipe.optimizer == "sgd":
             # Not fused: where fp16 skips the first update, that leaves the momentum unset.
             arguments.pop("betas", None)
@@ -60,27 +68,85 @@ class Optimizers:
         if self._hooks:
             loss, names = self._hooks.before_update(loss, names)
         self._forget_gradients()
-        self._scaler.scale(loss).backward()
-        for name in names or self._by_name:
-            groups = self[name].param_groups
-            if any(parameter.grad is not None for group in groups for parameter in group["params"]):
-                self._scaler.step(self[name])
-        self._scaler.update()
+        if loss.requires_grad or not self._is_backbone_frozen:  # else it is the backbone's alone
+            self._scaler.scale(loss).backward()
+        stepped = [self[name] for name in names or self._by_name if _with_gradients([self[name]])]
+        if self._largest_norm:
+            _clip(stepped, self._largest_norm, self._scaler.scale(loss.new_ones(())))
+            self._has_clipped = True
+        for optimizer in stepped:
+            self._scaler.step(optimizer)
+        if stepped:
+            self._scaler.update()
         self._forget_gradients()
 
     def gradients(self, loss: Tensor, parameters: Sequence[Tensor]) -> list[Tensor]:
-        """With no update. Where fp16 overflows they are not finite, and `descend` then skips."""
+        """With no update. Where fp16 overflows they are not finite, and `descend` then skips.
+
+        A frozen parameter's is zero.
+        """
         if self._hooks:
             self._hooks.before_gradients()
+        parameters = list(parameters)
+        tuned = [weight for weight in parameters if weight.requires_grad]
+        if not tuned:
+            return [torch.zeros_like(weight) for weight in parameters]
         scale = self._scaler.scale(loss.new_ones(()))
-        found = torch.autograd.grad(scale * loss, parameters, materialize_grads=True)
-        return list(torch._foreach_div(found, scale) if self._scaler.is_enabled() else found)
+        scaled = torch.autograd.grad(scale * loss, tuned, materialize_grads=True)
+        found = iter(torch._foreach_div(scaled, scale) if self._scaler.is_enabled() else scaled)
+        return [
+            next(found) if weight.requires_grad else torch.zeros_like(weight)
+            for weight in parameters
+        ]
 
     def reset(self, *names: str) -> None:
         """Forget the moments and the step counts, of the optimizers named or of all."""
         for name in names or self._by_name:
             self[name].state.clear()
 
+    @contextmanager
+    def clipping(self) -> Iterator[None]:
+        """Within this, an optimizer that a method steps without `descend` is clipped too."""
+        with ExitStack() as hooks:
+            for optimizer in self._by_name.values() if self._largest_norm else ():
+                hooks.enter_context(optimizer.register_step_pre_hook(self._before_step))
+            yield
+
+    def _before_step(
+        self, optimizer: Optimizer, arguments: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+        largest_norm = self._largest_norm
+        if self._has_clipped or not largest_norm:
+            return None
+        closure = arguments[1] if len(arguments) > 1 else keywords.get("closure")
+        if closure is None:
+            _clip([optimizer], largest_norm)
+            return None
+
+        def clipped() -> Any:
+            loss = closure()
+            _clip([optimizer], largest_norm)
+            return loss
+
+        return (optimizer,), keywords | {"closure": clipped}
+
     def _forget_gradients(self) -> None:
+        self._has_clipped = False
         for optimizer in self._by_name.values():
             optimizer.zero_grad()
+
+
+def _with_gradients(optimizers: list[Optimizer]) -> dict[Tensor, Tensor]:
+    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+    weights = (weight for group in groups for weight in group["params"])
+    return {weight: weight.grad for weight in weights if weight.grad is not None}
+
+
+def _clip(optimizers: list[Optimizer], largest_norm: float, scale: Tensor | float = 1) -> None:
+    """The gradients keep the loss's `scale`, which the optimizers then take out."""
+    gradients = _with_gradients(optimizers)
+    if gradients:
+        norm = torch.nn.utils.get_total_norm(gradients.values()) / scale
+        # After an overflow every optimizer must skip. An infinite norm would zero some instead.
+        norm = norm.where(norm.isfinite(), torch.nan)
+        torch.nn.utils.clip_grads_with_norm_(list(gradients), largest_norm, norm)
