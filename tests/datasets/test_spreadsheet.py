@@ -1,9 +1,12 @@
 import unicodedata
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from featcache.datasets.indexer import index_dataset
 from featcache.errors import DatasetError
+from featcache.text import cell_text, inert
 from tests.datasets.miniatures import folders, listed, put, rows_of, write_csv
 
 ROWS = [
@@ -42,6 +45,11 @@ SAVED = {
     "file_name": CLEAN.replace("path", "file_name").replace("label", "Class"),
     "file_name beside id": "id,File Name,domain,label\n" + "".join(f"7,{one}" for one in LINES),
     "ids": CLEAN.replace("path", "image_id").replace(".png", ""),
+    "site": "filepath,label,site\n" + "".join(f"{p},{label},{d}\n" for p, d, label in ROWS),
+    "camera": CLEAN.replace("domain", "Camera ID"),
+    "site beside camera": "camera,path,site,label\n" + "".join(f"7,{one}" for one in LINES),
+    "domain beside site": "site,path,domain,label\n" + "".join(f"7,{one}" for one in LINES),
+    "formulas past the last row": CLEAN + "#N/A,#N/A,\n",
     "other case": CLEAN.replace("img/", "IMG/").replace(".png", ".PNG"),
     "other spaces": CLEAN.replace("a 1", "a\xa01"),
     "as in an address": CLEAN.replace("a 1", "a%201"),
@@ -75,7 +83,12 @@ def test_names_stay_text(read):
     [
         ("", "no header"),
         ("".join(LINES), "no header.*img/a 1.png"),
-        (CLEAN.replace("domain", "site"), "no header.*path,site,label"),
+        (CLEAN.replace("domain", "weather"), "holds the domains: weather. Rename"),
+        (CLEAN.replace("domain", "camera,clinic"), "two columns named camera and clinic"),
+        (CLEAN + "img/e.png,#REF!,dog\n", "line 6, has no domain: #REF!"),
+        (CLEAN + "img/e.png,NA,dog\n", "line 6, has no domain: NA .* write it as 'NA"),
+        (CLEAN + "#N/A,field,dog\n", "line 6, has no path"),
+        ("img/b.png cat\nimg/c.png #N/A\n", "line 2, has no label"),
         (CLEAN.replace("label", "class,category"), "two columns named class and category"),
         ("img/b.png 0 1\n", "no header"),
         ("img/b.png 0\nimg/c.png\n", "line 2, is not a path and a label"),
@@ -92,6 +105,44 @@ def test_names_stay_text(read):
 def test_a_faulty_table_is_refused_with_the_cause(read, text, message):
     with pytest.raises(DatasetError, match=message):
         read(text)
+
+
+@pytest.mark.parametrize(
+    "mark",
+    [
+        *("#N/A", "#NAME?", "#DIV/0!", "#VALUE!", "#NV", "#¡REF!", "#ЗНАЧ!", "Err:502"),
+        *("NA", "N/A", "n/a", "<NA>", "nan", "NaN", "NULL", "\\N"),
+    ],
+)
+def test_a_mark_for_a_missing_value_is_an_empty_cell(read, mark):
+    with pytest.raises(DatasetError, match="line 3, has no label"):
+        read(CLEAN.replace("Zürich,dog", f"Zürich,{mark}"))
+    assert mark in read(CLEAN.replace("dog", f"'{mark}")).classes
+
+
+@pytest.mark.parametrize("name", ["None", "none", "Na", "Nan", "#1", "#red", "#", "?", "-", "'tis"])
+def test_a_name_that_is_only_like_such_a_mark_stays(read, name):
+    assert name in read(CLEAN.replace("dog", name)).classes
+
+
+def test_na_is_a_name_beside_other_codes_or_with_a_folder(read, tmp_path):
+    assert read(CLEAN.replace("Zürich", "NA").replace("field", "EU")).domains == ("EU", "NA")
+    put(tmp_path, "null/e.png")
+    assert read(CLEAN + "null/e.png,field,null\n").classes == ("cat", "dog", "null")
+
+
+@given(st.lists(st.sampled_from(["'", "-", "=", "1", " ", "NA", "#N/A", "a"])).map("".join))
+def test_a_cell_that_we_write_is_no_formula_and_reads_back(text):
+    assert cell_text(inert(text)) == text
+    assert not inert(text).lstrip().startswith(("=", "-"))
+
+
+def test_a_list_may_have_the_classes_minus_one_and_one(tmp_path):
+    rows = [(f"{domain}/{n}.png", domain, str(n)) for domain in "ab" for n in (-1, 1)]
+    for path, _, _ in rows:
+        put(tmp_path, path)
+    text = "".join(f"{path} {label}\n" for path, _, label in rows[::-1])
+    assert rows_of(listed(put(tmp_path, "list.txt", text.encode()))) == rows
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])

@@ -17,7 +17,7 @@ _WHOLE_NUMBER = re.compile(r"0*(\d+)(\.0)?")
 
 def _folded(name: str) -> str:
     """Without regard to case, Unicode form, percent signs, the kind of space, or .jpeg for .jpg."""
-    name = unicodedata.normalize("NFKC", unquote(name)).casefold()
+    name = unicodedata.normalize("NFKC", unquote(name, errors="surrogateescape")).casefold()
     stem, suffix = os.path.splitext(re.sub(r"[\s_]+", "_", name.strip()))  # noqa: PTH122
     return stem + _SUFFIX_SPELLINGS.get(suffix, suffix)
 

@@ -3,6 +3,7 @@
 import csv
 import os
 import posixpath
+import re
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from pathlib import Path
@@ -14,10 +15,14 @@ from featcache.datasets.layouts.class_folders import is_split
 from featcache.datasets.layouts.file_names import PathResolver
 from featcache.datasets.layouts.found import FoundImages, LabelledPath
 from featcache.errors import DatasetError
-from featcache.text import counted, some
+from featcache.text import cell_text, counted, is_error_value, is_missing_mark, some
 
 _TRIED = 100  # rows, in each folder that the paths might start from
 
+_SITES = (
+    *("camera", "scanner", "device", "hospital", "clinic", "center", "centre", "factory"),
+    *("location", "region", "source"),
+)
 # A column's names, in ranks: `file_name` beside `id` is the path, and `path` beside either.
 _COLUMNS = {
     "path": (
@@ -27,13 +32,25 @@ _COLUMNS = {
         ["imageid", "imgid"],
         ["id"],
     ),
-    "domain": (["domain"], ["domainname", "environment", "env"], ["domainid"]),
+    "domain": (
+        ["domain"],
+        ["domainname", "environment", "env"],
+        ["domainid"],
+        *([f"site{ending}"] for ending in ("", "name", "id")),
+        [f"{site}{ending}" for site in _SITES for ending in ("", "name", "id")],
+    ),
     "label": (
         ["label"],
         ["labelname", "classname", "class", "category"],
         ["labelid", "classid", "target"],
     ),
 }
+# Columns that hold no domain: a path's or a label's other names, and those of `dccl predict`.
+_NO_DOMAINS = {
+    *(name for column in ("path", "label") for rank in _COLUMNS[column] for name in rank),
+    *("", "predicted", "probability", "confidence", "top"),
+}
+_CODE = re.compile(r"[A-Z]{2,5}")
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 50  # lines
 
@@ -41,7 +58,8 @@ _HEADER_WITHIN = 50  # lines
 def read(source: Path) -> FoundImages | None:
     if source.is_dir():
         return None
-    numbered, has_header = _read_csv(source)
+    cells, has_header = _read_csv(source)
+    numbered = _as_text(source, cells)
     if not numbered:
         return FoundImages(source.parent, [])
     root = _root(source, [row.path for row in numbered.values()])
@@ -84,13 +102,20 @@ def _read_csv(source: Path) -> CsvContent:
 
 def _find_header(source: Path, file: TextIO) -> _Header | None:
     """The header tells the delimiter, and whatever stands above it is a title."""
+    refusal = None
     for number, line in enumerate(islice(file, _HEADER_WITHIN), start=1):
         for delimiter in _DELIMITERS:
             names = _as_names(_cells(line, delimiter))
             fitting = {column: _fitting(column, names) for column in _COLUMNS}
-            # With other columns at hand, one of them may be the domain under a name of its own.
-            is_bare = sum(map(bool, names)) == 2
-            if not (fitting["path"] and fitting["label"] and (fitting["domain"] or is_bare)):
+            if not (fitting["path"] and fitting["label"]):
+                continue
+            others = [name for name in names if bare(name) not in _NO_DOMAINS]
+            if others and not fitting["domain"]:  # one may be the domain, under a name of its own
+                refusal = refusal or DatasetError(
+                    f"{source} has no column named domain or site, and it is unclear whether one "
+                    f"of its others holds the domains: {some(others)}. Rename that one to domain. "
+                    "If none does, delete them."
+                )
                 continue
             for column, places in fitting.items():
                 if len(places) > 1:
@@ -100,6 +125,8 @@ def _find_header(source: Path, file: TextIO) -> _Header | None:
                     )
             first = {column: places[0] for column, places in fitting.items() if places}
             return _Header(number, delimiter, names, first)
+    if refusal:
+        raise refusal
     return None
 
 
@@ -129,12 +156,13 @@ def _below_header(
             column: cells[place].strip() if place < len(cells) else ""
             for column, place in header.places.items()
         }
-        if not any(values.values()) or _as_names(list(values.values())) == titles:
+        is_empty = all(not value or is_missing_mark(value) for value in values.values())
+        if is_empty or _as_names(list(values.values())) == titles:
             continue
         if fault := _fault(values, surplus=cells[len(header.names) :]):
             shown = header.delimiter.join(cells)[:200]
             raise DatasetError(f"{source}, line {line}, {fault}: {shown!r}. Fix or delete it.")
-        yield line, LabelledPath(_normal(values["path"]), values.get("domain", ""), values["label"])
+        yield line, LabelledPath(values["path"], values.get("domain", ""), values["label"])
 
 
 def _headerless(source: Path, file: TextIO) -> Iterator[tuple[int, LabelledPath]]:
@@ -154,12 +182,38 @@ def _headerless(source: Path, file: TextIO) -> Iterator[tuple[int, LabelledPath]
     is_numbered = pair[1].isdecimal()
     for number, line in listed.items():
         pair = _pair(line, delimiter)
-        if not pair or (is_numbered and not pair[1].isdecimal()) or "\0" in line:
+        if not pair or (is_numbered and not _is_number(pair[1])) or "\0" in line:
             raise DatasetError(
                 f"{source}, line {number}, is not a path and a label: {line[:200]!r}. "
                 "Fix or delete it."
             )
-        yield number, LabelledPath(_normal(pair[0]), "", pair[1])
+        yield number, LabelledPath(pair[0], "", pair[1])
+
+
+def _is_number(cell: str) -> bool:
+    return cell_text(cell).removeprefix("-").isdecimal()
+
+
+def _as_text(source: Path, cells: dict[int, LabelledPath]) -> dict[int, LabelledPath]:
+    """Refuses a mark for a missing value as an empty cell is, unless it shows to be a name."""
+    domains = {row.domain for row in cells.values()}
+    # Beside EU or APAC, it is North America.
+    has_codes = any(_CODE.fullmatch(name) and not is_missing_mark(name) for name in domains)
+    rows = {}
+    for line, row in cells.items():
+        path = _normal(cell_text(row.path))
+        for column, cell in (("path", row.path), ("domain", row.domain), ("label", row.label)):
+            if not is_missing_mark(cell) or cell in path.split("/")[:-1]:
+                continue
+            if (column, cell) == ("domain", "NA") and has_codes:
+                continue
+            as_name = "" if is_error_value(cell) else f" If it is a name, write it as '{cell}."
+            raise DatasetError(
+                f"{source}, line {line}, has no {column}: {cell} marks a missing value. "
+                f"Fix or delete that line.{as_name}"
+            )
+        rows[line] = LabelledPath(path, cell_text(row.domain), cell_text(row.label))
+    return rows
 
 
 def _pair(line: str, delimiter: str) -> tuple[str, str] | None:
