@@ -109,7 +109,7 @@ def export(
     say(f"Wrote {', '.join(written['files'])} in {written['path']}. In Python:")
     say(f"  timm.create_model({'local-dir:' + written['path']!r}, pretrained=True).eval()")
     if "head.safetensors" in written["files"]:
-        say("That gives the embedding. head.safetensors holds the two layers that classify it.")
+        say("That gives the embedding. head.safetensors holds the classifier.")
 
 
 @with_options(UseSettings)

@@ -155,10 +155,31 @@ def test_a_damaged_export_is_refused(dccl, learnt, source):
     assert "not one that `dccl export` wrote" in dccl("predict", "out", source, fails=True).err
 
 
-def test_a_timm_head_that_would_give_other_logits_is_refused(dccl, learnt, monkeypatch):
+def test_a_timm_head_that_would_give_other_logits_is_left_out(dccl, learnt, source, monkeypatch):
     head = ResNet.forward_head
     monkeypatch.setattr(ResNet, "forward_head", lambda self, x: head(self, x) + self.num_classes)
-    assert "not one linear layer" in dccl("export", learnt["path"], "out", fails=True).err
+    assert "head.safetensors" in dccl("export", learnt["path"], "out", "--json").json["files"]
+    expected = dccl("predict", learnt["path"], source / "red", "--json").json
+    assert dccl("predict", "out", source / "red", "--json").json == expected
+
+
+@pytest.mark.slow
+def test_a_probe_exports_though_timms_head_has_a_batch_norm(dccl, tiny, source, random_weights):
+    network = tiny | {"backbone": "repvit_m0_9", "weights": random_weights("repvit_m0_9")}
+    cache = dccl("cache", "build", "--json", dataset=source, views=0, **network).json["path"]
+    (run,) = dccl("probe", "--json", cache=cache, test_domain="red").json
+    dccl("export", run["path"], "exported", onnx=True)
+    shutil.copy(source / "red" / "bar" / "000.png", "photo.jpg")
+    (expected,) = dccl("predict", run["path"], "photo.jpg", "--json").json
+    assert dccl("predict", "exported", "photo.jpg", "--json").json == [expected]
+    blocks = programs()
+    with_timm = blocks["create_model"].replace(
+        "logits = model(images)\n", blocks["head.safetensors"]
+    )
+    for program in (with_timm, blocks["onnxruntime"]):
+        exec(blocks["def canvas"] + program, names := {})
+        assert names["label"] == expected["label"]
+        assert names["probabilities"].max().item() == pytest.approx(expected["probability"], 1e-3)
 
 
 def test_export_overwrites_nothing_and_leaves_nothing_when_it_cannot(dccl, learnt, monkeypatch):

@@ -46,6 +46,7 @@ class Holdout(NamedTuple):
 
     @property
     def name(self) -> str:
+        """Stored, and hashed into a run's name. It cannot tell a and b from a domain `a+b`."""
         return "+".join(self.tests)
 
 
@@ -189,6 +190,13 @@ class Splits:
             )
         labelled = [self.labelled[name] for name in train]
         return Split([*train.values()], [*validation.values()], test, (*train,), held_out, labelled)
+
+
+def recorded_tests(record: Mapping[str, Any]) -> list[str]:
+    """The domains that a run held out. Its `test_domain` may only look like one's name."""
+    if record.get("protocol") == LEAVE_ONE_OUT:
+        return [record["test_domain"]]
+    return list(record.get("test_domains", ()))
 
 
 def recorded_split(listing: Listing, record: Mapping[str, Any]) -> Split:

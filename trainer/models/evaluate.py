@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from featcache.durable import write_whole
 from featcache.errors import SettingsError
 from featcache.text import counted, percent, some
+from trainer.data.splits import recorded_tests
 from trainer.models.calibration import calibration_errors
 from trainer.models.images import LabelledAnswers, images_for, rows_to_score, seen_by
 from trainer.models.loader import load_model
@@ -155,8 +156,9 @@ def _warnings(labelled: LabelledAnswers, evaluation: Record) -> Iterator[str]:
             f"These are not the run's images, so its split does not apply. Yet it trained on "
             f"{some(shared)}, which may flatter the figures there."
         )
-    if is_own and record.get("test_domain") in sources:
-        yield f"The model of its warm start trained on {record['test_domain']}."
+    leaked = [name for name in recorded_tests(record) if name in sources]
+    if is_own and leaked:
+        yield f"The model of its warm start trained on {some(leaked)}."
     if is_own and evaluation["precision"] != record["precision"]:
         yield (
             f"The run was scored in {record['precision']} and this is {evaluation['precision']}, "

@@ -4,6 +4,7 @@ import importlib.util
 import itertools
 import json
 from collections import OrderedDict
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -40,26 +41,41 @@ _TRAINING = (
 )
 
 
+class _Classified(nn.Module):
+    """A timm model without a head, and ours on its embedding."""
+
+    def __init__(self, encoder: nn.Module, head: nn.Module) -> None:
+        super().__init__()
+        self.encoder, self.head = encoder, head
+
+    def forward(self, images: Tensor) -> Tensor:
+        embedding = self.encoder(images)
+        if embedding.ndim > 2:  # as in `Backbone`
+            embedding = embedding.mean(dim=1 if embedding.ndim == 3 else (2, 3))
+        logits: Tensor = self.head(embedding)
+        return logits
+
+
 def export(run: Path, destination: Path, *, onnx: bool = False) -> Record:
     if not is_vacant(destination):
         raise SettingsError(f"{destination} already holds something. Name a new or empty folder.")
     if onnx and not importlib.util.find_spec("onnxscript"):
         raise SettingsError("--onnx needs the `onnx` extra. In a clone: pip install -e '.[onnx]'")
     model = load_model(run, UseSettings(device="cpu"))
-    classifier = model.plain_network("export").classifier
-    head = _folded(classifier) if isinstance(classifier, PclClassifier) else None
-    timm_model, config = _as_timm(model, head)
-    config["dccl"] = _description(model) | {"classifier": "pcl" if head else "linear"}
+    network = model.plain_network("export")
+    timm_model, head = _as_timm(model)
+    config = _timm_config(model, timm_model, 0 if head else len(model.classes))
+    config["dccl"] = _description(model) | {"classifier": network.classifier_kind}
 
     with placed_whole(destination) as folder:
         facts = training_facts(model.calibration, model.seen)
         write_file(folder / EXPORT_WEIGHTS, timm_model.state_dict(), facts)
         if head:
-            trained = classifier.state_dict(prefix=HEAD_AS_TRAINED)
+            trained = network.classifier.state_dict(prefix=HEAD_AS_TRAINED)
             write_file(folder / EXPORT_HEAD, head.state_dict() | trained, {})
         (folder / EXPORT_CONFIG).write_text(json.dumps(config, indent=2) + "\n")
         if onnx:
-            whole = nn.Sequential(timm_model, head).eval() if head else timm_model
+            whole = _Classified(timm_model, head).eval() if head else timm_model
             _write_onnx(whole, config, folder / "model.onnx")
         files = sorted(file.name for file in folder.iterdir())
     return {"path": str(destination.resolve()), "files": files, "classes": model.classes}
@@ -88,22 +104,48 @@ def _folded(classifier: Any) -> nn.Module:
     return nn.Sequential(OrderedDict(layers))
 
 
-def _as_timm(model: Model, head: nn.Module | None) -> tuple[nn.Module, Record]:
-    """With a `head` of its own, timm's model has none, and gives the embedding."""
-    backbone, side = model.network.backbone, model.image_size
-    outputs = 0 if head else len(model.classes)
-    options: Record = network_options(backbone.name, side) | {"num_classes": outputs}
-    timm_model: Any = timm.create_model(backbone.name, **options).eval()
-    heads = timm_model.pretrained_cfg["classifier"]
+def _as_timm(model: Model) -> tuple[nn.Module, nn.Module | None]:
+    """timm's model, and the head to put on its embedding if its own cannot be our classifier."""
+    network = model.network
+    if isinstance(network.classifier, PclClassifier):
+        head = _folded(network.classifier)
+    else:
+        # Some of timm's heads have further layers, such as RepViT's batch norm.
+        with suppress(RuntimeError, AttributeError, AssertionError):
+            timm_model = _timm_model(model, len(model.classes))
+            _check_logits(network, timm_model)
+            return timm_model, None
+        output = nn.Linear(network.backbone.shapes.width, len(model.classes))
+        output.load_state_dict(_linear_state(model))
+        head = nn.Sequential(OrderedDict(output=output))
     try:
-        _copy_weights(model, timm_model, [] if head else list(several(heads)))
-        _check_logits(model.network, nn.Sequential(timm_model, head) if head else timm_model)
-    except (RuntimeError, AttributeError, AssertionError) as error:
+        timm_model = _timm_model(model, 0)
+        _check_logits(network, _Classified(timm_model, head))
+    except (RuntimeError, AssertionError) as error:
         raise RunError(
-            f"timm's {backbone.name} has a head that is not one linear layer on the embedding, so "
-            "it cannot hold this model. Use `dccl predict`."
+            f"timm's {network.backbone.name} does not give this model's answers with its weights, "
+            "so it cannot be exported. Use `dccl predict`."
         ) from error
-    return timm_model, {
+    return timm_model, head
+
+
+def _timm_options(model: Model, outputs: int) -> Record:
+    name = model.network.backbone.name
+    return network_options(name, model.image_size) | {"num_classes": outputs}
+
+
+def _timm_model(model: Model, outputs: int) -> nn.Module:
+    name = model.network.backbone.name
+    timm_model: Any = timm.create_model(name, **_timm_options(model, outputs))
+    heads = several(timm_model.pretrained_cfg["classifier"]) if outputs else ()
+    _copy_weights(model, timm_model, heads)
+    return timm_model.eval()
+
+
+def _timm_config(model: Model, timm_model: Any, outputs: int) -> Record:
+    backbone, side = model.network.backbone, model.image_size
+    options = _timm_options(model, outputs)
+    return {
         "architecture": blueprint(backbone.name).architecture,
         "num_classes": outputs,
         "label_names": model.classes,
@@ -115,19 +157,21 @@ def _as_timm(model: Model, head: nn.Module | None) -> tuple[nn.Module, Record]:
             "crop_pct": 1.0,
             "crop_mode": "squash",
             "num_classes": outputs,
-            "classifier": heads,
+            "classifier": timm_model.pretrained_cfg["classifier"],
             **backbone.normalization,
         },
     }
 
 
+def _linear_state(model: Model) -> dict[str, Tensor]:
+    return {"bias": torch.zeros(len(model.classes))} | model.network.classifier.state_dict()
+
+
 @torch.no_grad()
-def _copy_weights(model: Model, timm_model: nn.Module, heads: list[str]) -> None:
+def _copy_weights(model: Model, timm_model: nn.Module, heads: tuple[str, ...]) -> None:
     """A distilled model has two heads, and averages them."""
-    classifier = model.network.classifier.state_dict()
-    classifier.setdefault("bias", torch.zeros(len(model.classes)))
     state: dict[str, Tensor] = model.network.backbone.network.state_dict()
-    for head, (name, tensor) in itertools.product(heads, classifier.items()):
+    for head, (name, tensor) in itertools.product(heads, _linear_state(model).items()):
         state[f"{head}.{name}"] = tensor.view_as(timm_model.get_parameter(f"{head}.{name}"))
     timm_model.load_state_dict(state)
 

@@ -14,6 +14,7 @@ from featcache.backbones.weights import untrained_network
 from featcache.device.runtime import Runtime
 from featcache.errors import SettingsError
 from featcache.settings import several
+from trainer.data.splits import recorded_tests
 from trainer.method_table import METHODS
 from trainer.methods.base import Sizes, built
 from trainer.methods.pcl import PclClassifier
@@ -108,7 +109,7 @@ def _training_facts(description: Record, record: Record) -> tuple[Calibration | 
         calibration = Calibration(**description["calibration"])
     if description.get("seen"):
         return calibration, seen_from_record(description["seen"])
-    domains = frozenset(record.get("domains", ())) - {record.get("test_domain")}
+    domains = frozenset(record.get("domains", ())) - set(recorded_tests(record))
     return calibration, Seen(None, domains)
 
 
@@ -196,7 +197,7 @@ def _read_export(path: Path) -> tuple[Record, Record, Network]:
     record, description, timm_heads = _read_export_config(path)
     facts, weights = read_file(path / EXPORT_WEIGHTS, may_be_bare=True)
     tensors = _from_timm_names(weights, timm_heads)
-    if description["classifier"] != "linear":
+    if not timm_heads:
         _, head = read_file(path / EXPORT_HEAD)
         for name, tensor in _under(HEAD_AS_TRAINED, head).items():
             tensors[f"classifier.{name}"] = tensor
@@ -228,7 +229,8 @@ def _read_export_config(path: Path) -> tuple[Record, Record, tuple[str, ...]]:
             "classifier": ours.get("classifier", "linear"),
             "preprocessing": preprocessing,
         }
-        return record, description, several(timm_config["classifier"])
+        timm_heads = several(timm_config["classifier"]) if config["num_classes"] else ()
+        return record, description, timm_heads
     except (ValueError, KeyError, TypeError) as error:
         raise RunError(
             f"{path / EXPORT_CONFIG} is damaged, or is not one that `dccl export` wrote "
@@ -254,9 +256,10 @@ def _from_timm_names(weights: Tensors, heads: tuple[str, ...]) -> Tensors:
         for name, tensor in weights.items()
         if not name.startswith(prefixes)
     }
-    for name, tensor in _under(prefixes[0], weights).items():
-        # Some heads are 1 x 1 convolutions.
-        tensors[f"classifier.{name}"] = tensor.flatten(1) if tensor.ndim > 1 else tensor
+    for prefix in prefixes[:1]:
+        for name, tensor in _under(prefix, weights).items():
+            # Some heads are 1 x 1 convolutions.
+            tensors[f"classifier.{name}"] = tensor.flatten(1) if tensor.ndim > 1 else tensor
     return tensors
 
 

@@ -6,6 +6,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any, Self
 
+from featcache.text import joined
 from trainer.recipe import CHOSEN_DOMAINS
 from trainer.runs.folder import Record, RunError, RunFolder
 from trainer.runs.naming import DECIDING
@@ -96,7 +97,7 @@ class Run:
             benchmark=_typed(record, "benchmark", str | None),
             images=_typed(record, "images", int),
             domains=record["domains"],
-            test_domain=record["test_domain"],
+            test_domain=joined(test_domains, record["domains"]) or record["test_domain"],
             train_domains=train_domains,
             test_domains=test_domains,
             seed=_typed(record, "seed", int),
@@ -137,8 +138,8 @@ class Run:
         if self.protocol != CHOSEN_DOMAINS:
             return self.test_domain
         rest = len(self.domains) - len(self.train_domains)
-        targets = "the rest" if len(self.test_domains) == rest > 1 else "+".join(self.test_domains)
-        return f"{'+'.join(self.train_domains)} → {targets}"
+        targets = "the rest" if len(self.test_domains) == rest > 1 else self.test_domain
+        return f"{joined(self.train_domains, self.domains)} → {targets}"
 
     @property
     def table_key(self) -> tuple[str, str, int]:
