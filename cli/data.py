@@ -204,6 +204,8 @@ def _print_counts(listing: "Listing") -> None:
 
 
 def _print_findings(checkup: "Checkup") -> None:
+    from featcache.datasets.levels import is_partial_range
+
     gaps = checkup.readable.gaps()
     left_out = [f"{path}: {reason}" for path, reason in sorted(checkup.readable.left_out.items())]
     faults = [f"{path}: {reason}" for path, reason in checkup.unreadable.items()]
@@ -221,7 +223,8 @@ def _print_findings(checkup: "Checkup") -> None:
     }.items():
         lines = [" = ".join(paths) for paths in groups]
         _print_finding(f"Identical images {title}", lines, "Keep one of each.")
-    if (decoding := checkup.readable.decoding).endswith("bit"):
+    decoding = checkup.readable.decoding
+    if is_partial_range(decoding):
         say(f"The 16-bit images use part of their range, so they are decoded as {decoding}.")
 
 

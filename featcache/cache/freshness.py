@@ -15,6 +15,7 @@ from featcache.cache.reader import Cache
 from featcache.datasets.index import Listing
 from featcache.datasets.indexer import changes, dark_images
 from featcache.datasets.listings import Use
+from featcache.datasets.negatives import negative_images
 from featcache.datasets.sources import list_dataset
 from featcache.device.memory import PassSize
 from featcache.device.runtime import Runtime, upload
@@ -68,6 +69,20 @@ def warn_if_dark(cache: Cache) -> None:
             "Build it again, which fits the range to the dataset, or names the images to rescale:\n"
             f"  {_with_source(cache, cache.index).build_command(cache.path)}"
         )
+    if problem := why_negatives(cache):
+        log.warning(problem)
+
+
+def why_negatives(cache: Cache) -> str | None:
+    """Earlier releases took zero for black in every TIFF of over 8 bits."""
+    negatives = negative_images(cache.index)
+    if not negatives:
+        return None
+    return (
+        f"The cache {cache.path} holds negatives of TIFFs that declare white as zero: "
+        f"{some(negatives, 3)}. Build it again:\n"
+        f"  {_with_source(cache, cache.index).build_command(cache.path)}"
+    )
 
 
 def _with_source(cache: Cache, listing: Listing | None) -> Manifest:

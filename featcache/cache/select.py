@@ -12,7 +12,7 @@ from typing import Any
 from featcache.backbones.backbone import load_backbone
 from featcache.backbones.description import full_name
 from featcache.cache.format.manifest import Manifest
-from featcache.cache.freshness import source_changes, stale, warn_if_dark
+from featcache.cache.freshness import source_changes, stale, warn_if_dark, why_negatives
 from featcache.cache.library import survey
 from featcache.cache.reader import Cache, finished_cache, open_cache
 from featcache.datasets.index import Listing
@@ -150,6 +150,8 @@ def _sort_out(
                 cache = finished_cache(folder, manifest)
                 if differences := source_changes(cache, request.listing):
                     raise stale(cache, differences, request.listing)
+                if problem := why_negatives(at_its_source(cache, request.listing)):
+                    raise CacheError(problem)
                 fitting.append(cache)
             except CacheError as error:
                 if is_meant:

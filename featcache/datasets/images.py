@@ -2,11 +2,11 @@
 
 The "viewer" policy gives the picture that a viewer shows: upright, on white where it is
 transparent, and with 16 bits scaled to 8. "viewer-12bit" and its like take that many bits for the
-whole range. "plain" is DomainBed's `convert("RGB")`.
+whole range. With "-min-is-white" they also invert a TIFF of over 8 bits that declares white as
+zero. "plain" is DomainBed's `convert("RGB")`.
 """
 
 import io
-import logging
 import os
 import stat
 import struct
@@ -14,7 +14,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, Literal, NamedTuple
 
 import numpy as np
 import xxhash
@@ -25,8 +25,6 @@ from featcache.datasets.index import Decoding
 from featcache.datasets.levels import Levels
 from featcache.errors import DatasetError, one_line
 from featcache.text import counted
-
-log = logging.getLogger(__name__)
 
 # As `at_least`, it halves only a JPEG whose shorter side is twice this, which spares much memory.
 IN_FULL_UP_TO = 4096
@@ -111,8 +109,7 @@ def canvas_size(image_size: int) -> int:
 
 
 def read_canvas(path: Path, size: int, decoding: Decoding) -> NDArray[np.uint8]:
-    with opened(path) as file:
-        return decode(file, decoding, at_least=2 * size).canvas(size)
+    return read_picture(path, size, decoding).canvas(size)
 
 
 def read_if_unchanged(
@@ -140,12 +137,8 @@ def content_hash(file: BinaryIO) -> NDArray[np.uint8]:
 
 
 def read_picture(path: Path, canvas_size: int, decoding: Decoding) -> Picture:
-    """For a file of no dataset: no index has looked at its range."""
     with opened(path) as file:
-        picture = decode(file, decoding, at_least=2 * canvas_size)
-    if picture.deep and (flaw := picture.deep.levels.flaw(decoding)):
-        log.warning(flaw.warning([str(path)]))
-    return picture
+        return decode(file, decoding, at_least=2 * canvas_size)
 
 
 @contextmanager
@@ -179,6 +172,14 @@ def is_deep(path: Path) -> bool:
     return False
 
 
+def is_min_white(path: Path) -> bool:
+    """Whether its header tells of one band of over 8 bits, in which zero is white."""
+    with suppress(Exception), path.open("rb") as file:
+        image = _open_image(file)
+        return _is_deep(image) and _is_min_white(image)
+    return False
+
+
 def image_format(path: Path) -> str | None:
     """The format that a file's header tells of, if it is one that can be read."""
     with suppress(Exception), path.open("rb") as file:
@@ -188,7 +189,16 @@ def image_format(path: Path) -> str | None:
 
 def decode(file: BinaryIO, decoding: Decoding, *, at_least: int) -> Picture:
     """Decode a file. A JPEG may be halved up to three times while both sides stay `at_least`."""
-    picture = _with_large_metadata(file, lambda source: _load(source, at_least))
+    return _shown(_with_large_metadata(file, lambda source: _load(source, at_least)), decoding)
+
+
+def picture_of(image: Image.Image, decoding: Decoding) -> Picture:
+    """What `decode` gives for a file, for the present frame of an image that is open already."""
+    image.load()
+    return _shown(Picture(image, *image.size, cut_short=False), decoding)
+
+
+def _shown(picture: Picture, decoding: Decoding) -> Picture:
     image, width, height = picture.image, picture.width, picture.height
     if decoding == "plain":
         image.info.pop("transparency", None)
@@ -247,6 +257,11 @@ def _tiff_bands(file: BinaryIO) -> str:
     bands = tags.get(TiffImagePlugin.SAMPLESPERPIXEL, 1)
     bits = tags.get(TiffImagePlugin.BITSPERSAMPLE, (1,))[0]
     kind = "floats" if 3 in tags.get(TiffImagePlugin.SAMPLEFORMAT, ()) else "integers"
+    if bands == 1 and tags.get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == 0:
+        return (
+            f"it is a TIFF of {bits}-bit {kind} with white as zero, in a form that Pillow does "
+            "not decode; save it with black as zero"
+        )
     return (
         f"it is a TIFF with {counted(bands, 'band')} of {bits}-bit {kind}, which Pillow "
         "does not decode; save it as 8-bit RGB, or as one band of 16-bit integers or 32-bit floats"
@@ -320,15 +335,23 @@ def _is_deep(image: Image.Image) -> bool:
     return image.mode.startswith(("I", "F"))
 
 
+def _is_min_white(image: Image.Image) -> bool:
+    if not isinstance(image, TiffImagePlugin.TiffImageFile):
+        return False
+    return bool(image.tag_v2.get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == 0)
+
+
 def _deep(image: Image.Image) -> DeepBand:
     values = np.nan_to_num(np.asarray(image, np.float32), posinf=0, neginf=0)
     low, high = float(values.min()), float(values.max())
-    levels = Levels("float" if image.mode == "F" else "integer", low, high, low == high)
-    return DeepBand(values, levels)
+    kind: Literal["float", "integer"] = "float" if image.mode == "F" else "integer"
+    return DeepBand(values, Levels(kind, low, high, low == high, _is_min_white(image)))
 
 
 def _eight_bit(deep: DeepBand, decoding: Decoding, transparent: int | None) -> Image.Image:
     values, white = deep.values, deep.levels.white(decoding)
+    if deep.levels.is_inverted(decoding):
+        values = white - values.clip(0)
     if transparent is not None:
         values = np.where(values == transparent, white, values)
     return Image.fromarray(np.rint(values.clip(0) * (255 / white)).astype(np.uint8))

@@ -13,8 +13,21 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-# The bits are those that a dataset uses of its 16-bit images. Indexing finds them.
-Decoding = Literal["viewer", "plain", "viewer-8bit", "viewer-10bit", "viewer-12bit", "viewer-14bit"]
+# The bits are those that a dataset uses of its 16-bit images, and "min-is-white" is for one with
+# TIFFs of over 8 bits that declare white as zero. Indexing finds both.
+Decoding = Literal[
+    "plain",
+    "viewer",
+    "viewer-8bit",
+    "viewer-10bit",
+    "viewer-12bit",
+    "viewer-14bit",
+    "viewer-min-is-white",
+    "viewer-8bit-min-is-white",
+    "viewer-10bit-min-is-white",
+    "viewer-12bit-min-is-white",
+    "viewer-14bit-min-is-white",
+]
 
 # The parts of an official split, by their number in `Listing.parts`.
 PARTS = ("train", "val", "test", "id_val", "id_test")

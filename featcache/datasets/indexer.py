@@ -25,7 +25,7 @@ from featcache.datasets.images import (
 )
 from featcache.datasets.index import FILE_FACTS, Decoding, Index, Listing
 from featcache.datasets.layouts.file_names import loose_path
-from featcache.datasets.levels import Flaw, Levels, fitted_decoding
+from featcache.datasets.levels import Flaw, Levels, fitted_decoding, is_partial_range
 from featcache.device.prefetch import map_rows
 from featcache.errors import DatasetError, one_line
 from featcache.text import counted, some
@@ -60,7 +60,7 @@ def index_dataset(
         files=np.delete(files, list(unreadable)),
         skipped=tuple(listing.paths[row] for row in unreadable),
     )
-    if decoding != listing.decoding:
+    if is_partial_range(decoding):
         log.info(f"The 16-bit images use part of their range, so they are decoded as {decoding}.")
     warn_of_cut_short(list(compress(index.paths, index.files["cut_short"])))
     for flaw, paths in flawed(levels, decoding).items():
@@ -149,7 +149,7 @@ def dark_images(index: Index) -> list[str]:
     for path in (path for path in sample if is_deep(index.root / path)):
         outcome = _read_facts(index, path)
         if isinstance(outcome, _Examined) and outcome.levels.kind == "integer":
-            if fitted_decoding(index.decoding, [outcome.levels]) == index.decoding:
+            if not is_partial_range(fitted_decoding(index.decoding, [outcome.levels])):
                 return []
             dark.append(path)
     return dark

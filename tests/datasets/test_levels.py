@@ -11,7 +11,7 @@ from PIL import Image
 
 from featcache.cache.format.identity import PIXELS
 from featcache.cache.reader import open_cache
-from featcache.datasets.images import read_canvas, read_picture
+from featcache.datasets.images import read_canvas
 from featcache.datasets.indexer import dark_images, index_dataset
 from tests.datasets.miniatures import encoded, folders, listed, put
 
@@ -87,7 +87,12 @@ def test_a_model_of_a_dark_cache_is_scored_on_what_it_saw(dccl, tiny, brief, tmp
     dccl("evaluate", run, predictions="cached.csv")
     assert "come out dark" in dccl("evaluate", run, dataset=root, predictions="files.csv").err
     assert Path("files.csv").read_text() == Path("cached.csv").read_text()
-    assert "using little of the range" in dccl("predict", run, root / "a/cat/1.tif").err
+    said = dccl("predict", run, root / "a/cat").err
+    assert said.count("using little of the range") == 1
+    assert "1.tif" in said
+    bright = dccl("cache", "build", "--json", dataset=root, views=1, **tiny).json["path"]
+    dccl("evaluate", run, cache=bright, predictions="bright.csv")
+    assert Path("bright.csv").read_text() == Path("cached.csv").read_text()
 
 
 def test_dim_images_beside_ones_of_the_whole_range_make_no_dark_cache(tmp_path):
@@ -130,11 +135,3 @@ def test_detail_that_shrinking_hides_is_no_flaw(tmp_path, caplog):
     put(folders(tmp_path), "field/cat/stars.jpg", encoded(stars, "JPEG", quality=95))
     index_dataset(listed(tmp_path))
     assert not caplog.text
-
-
-def test_a_lone_file_that_comes_out_dark_is_named(tmp_path, caplog):
-    path = put(tmp_path, "scan.tif", ramp(0, 4095))
-    read_picture(path, 8, "viewer-12bit")
-    assert not caplog.text
-    read_picture(path, 8, "viewer")
-    assert "scan.tif" in caplog.text

@@ -179,7 +179,12 @@ def test_a_predictor_answers_as_the_command_for_every_kind_of_image(dccl, learnt
     assert predictor([Image.open("large.jpg")]) == predictor(["large.jpg"])
     assert predictor([]) == []
     assert predictor([Image.new("L", (9, 9), 20)], unknown=0.9)[0].label == "unknown"
-    refusals = [(path, "a list"), (array, "a list"), ([array.T], "shape"), (["gone"], "gone")]
+    refusals = [
+        (path, "a list"),
+        (array, "a list"),
+        ([array[..., :2]], "shape"),
+        (["gone"], "gone"),
+    ]
     for images, message in [*refusals, ([array * 1.0], "from 0 to 1"), ([None], "NoneType")]:
         with pytest.raises(DcclError, match=message):
             predictor(images)

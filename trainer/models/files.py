@@ -23,7 +23,7 @@ from trainer.runs.folder import FORMAT_VERSION, Record, RunError, RunFolder, ref
 
 EXPORT_CONFIG = "config.json"
 EXPORT_WEIGHTS = "model.safetensors"
-EXPORT_HEAD = "head.safetensors"  # a classifier of several layers, which timm's model cannot hold
+EXPORT_HEAD = "head.safetensors"  # a classifier that timm's model cannot hold
 HEAD_AS_TRAINED = "trained."  # the prefix of its tensors there, as they were before folding
 
 _PROBE_VERSION = 2  # a probe's file alone: version 1 holds its backbone
@@ -114,12 +114,13 @@ def _seen_to_record(seen: Seen) -> Record | None:
     if seen.hashes is None:
         return None
     hashes = base64.b64encode(b"".join(sorted(seen.hashes))).decode()
-    return {"hashes": hashes, "domains": sorted(seen.domains)}
+    return {"hashes": hashes, "domains": sorted(seen.domains), "negatives": seen.negatives}
 
 
 def seen_from_record(record: Record) -> Seen:
     hashes = np.frombuffer(base64.b64decode(record["hashes"]), FILE_FACTS["hash"])
-    return Seen(frozenset(map(bytes, hashes)), frozenset(record["domains"]))
+    negatives = record.get("negatives", True)
+    return Seen(frozenset(map(bytes, hashes)), frozenset(record["domains"]), negatives)
 
 
 def write_file(path: Path, state: Tensors, description: Record) -> None:

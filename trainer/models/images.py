@@ -10,18 +10,22 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
+from featcache.cache.freshness import has_source
 from featcache.cache.pixels import ReadCanvases, cache_pixels, is_reachable, source_pixels
 from featcache.cache.reader import Cache, open_cache
 from featcache.cache.select import CacheRequest, named_cache
 from featcache.datasets.index import Index
 from featcache.datasets.indexer import index_dataset
+from featcache.datasets.levels import heeds_min_is_white, is_partial_range, range_of
 from featcache.datasets.listings import Use
+from featcache.datasets.negatives import negative_images
 from featcache.datasets.sources import find_dataset, list_dataset
 from featcache.device.transfer import ReadOnDevice, TablePlacement
 from featcache.errors import CacheError, DatasetError, SettingsError
 from featcache.stores.table import Rows
 from trainer.data.splits import Split, named_domain, recorded_split
 from trainer.models.model import Answers, Model, Seen
+from trainer.models.photos import NEGATIVES
 from trainer.models.settings import UseSettings
 from trainer.runs.folder import RunFolder
 
@@ -88,7 +92,7 @@ class LabelledAnswers:
 def images_for(model: Model, settings: UseSettings) -> Images:
     if settings.cache:
         cache = open_named_cache(settings.cache, settings, model.image_size)
-        index, read = cache.index, cache_pixels(cache)
+        index, read = _as_the_model_reads(model, cache)
     elif settings.dataset is not None:
         index = _indexed(settings.dataset, settings.data_dir, settings.skip_unreadable)
         index = _with_model_decoding(model, index)
@@ -153,12 +157,26 @@ def _with_model_decoding(model: Model, index: Index) -> Index:
     """With the white that the model trained with, and that `predict` takes."""
     if index.decoding in ("plain", model.photo_decoding):
         return index
-    if model.photo_decoding == "viewer":
+    if heeds_min_is_white(index.decoding) and not heeds_min_is_white(model.photo_decoding):
+        log.warning(NEGATIVES)
+    if is_partial_range(index.decoding) and not is_partial_range(model.photo_decoding):
         log.warning(
             f"The 16-bit images of {index.name} come out dark, since this model takes 65535 for "
             "white. Rescale them to 0-255, or, if it trained on such images, train it again."
         )
     return replace(index, decoding=model.photo_decoding)
+
+
+def _as_the_model_reads(model: Model, cache: Cache) -> tuple[Index, ReadCanvases]:
+    """Where a cache has its 16-bit images on another scale, their files are read instead."""
+    stored = cache.index
+    index = _with_model_decoding(model, stored)
+    is_alike = range_of(index.decoding) == range_of(stored.decoding) and (
+        bool(negative_images(index)) == bool(negative_images(stored))
+    )
+    if is_alike or not has_source(cache):
+        return stored, cache_pixels(cache)
+    return index, source_pixels(index, model.canvas_size)
 
 
 def _split(model: Model, index: Index) -> Split:
@@ -184,8 +202,9 @@ def _own_cache(model: Model) -> tuple[Index, ReadCanvases] | None:
         with suppress(CacheError):
             cache = open_cache(Path(path))
             # Another cache may have been put in its place.
-            is_same_size = cache.identity.image_size == model.image_size
-            if is_same_size and cache.index.fingerprint == model.record["images_hash"]:
+            made = (cache.identity.image_size, cache.identity.decoding)
+            is_alike = made == (model.image_size, model.decoding)
+            if is_alike and cache.index.fingerprint == model.record["images_hash"]:
                 return cache.index, cache_pixels(cache)
     return None
 
@@ -212,7 +231,8 @@ def _own_files(model: Model, settings: UseSettings) -> tuple[Index, ReadCanvases
             refusals.append(error)
             continue
         if index.fingerprint == record["images_hash"]:
-            return index, source_pixels(_with_model_decoding(model, index), model.canvas_size)
+            index = _with_model_decoding(model, index)
+            return index, source_pixels(index, model.canvas_size)
         refusals.append(
             DatasetError(
                 f"The images in {place} are no longer those that {model.path} trained on. "

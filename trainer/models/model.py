@@ -15,6 +15,8 @@ from torch import Tensor, nn
 from featcache.backbones.backbone import Backbone, Frozen
 from featcache.datasets.images import canvas_size
 from featcache.datasets.index import Decoding, Index
+from featcache.datasets.levels import with_min_is_white
+from featcache.datasets.negatives import negative_images
 from featcache.device.prefetch import loader_threads
 from featcache.device.runtime import Runtime
 from featcache.device.transfer import ReadOnDevice
@@ -45,17 +47,20 @@ class Seen:
 
     hashes: frozenset[bytes] | None  # of the files' bytes; None if they were not recorded
     domains: frozenset[str]
+    # Whether TIFFs with white as zero may have reached it as negatives, as in earlier releases.
+    negatives: bool = True
 
     @classmethod
     def of(cls, index: Index, split: Split) -> Self:
         rows = np.concatenate(split.train)
         domains = (index.domains[number] for number in np.unique(index.domain_ids[rows]))
-        return cls(frozenset(map(bytes, index.files["hash"][rows])), frozenset(domains))
+        hashes = frozenset(map(bytes, index.files["hash"][rows]))
+        return cls(hashes, frozenset(domains), bool(negative_images(index)))
 
     def __or__(self, other: "Seen") -> "Seen":
         """All that either is known to have trained on."""
         hashes = (self.hashes or frozenset()) | (other.hashes or frozenset())
-        return Seen(hashes, self.domains | other.domains)
+        return Seen(hashes, self.domains | other.domains, self.negatives or other.negatives)
 
 
 @dataclass(frozen=True)
@@ -133,7 +138,9 @@ class Model:
     @property
     def photo_decoding(self) -> Decoding:
         """Of new files. DomainBed's way is for its benchmarks alone."""
-        return "viewer" if self.decoding == "plain" else self.decoding
+        if self.decoding == "plain":
+            return with_min_is_white("viewer")
+        return self.decoding if self.seen.negatives else with_min_is_white(self.decoding)
 
     @property
     def predicts_in_context(self) -> bool:

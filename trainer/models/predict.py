@@ -5,27 +5,28 @@ import io
 import logging
 import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from urllib.parse import quote
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL import Image
 
-from featcache.errors import CacheError, DatasetError
+from featcache.device.runtime import upload
+from featcache.errors import CacheError, DatasetError, one_line
 from featcache.text import inert
 from trainer.models.calibration import Calibration
 from trainer.models.images import images_for
 from trainer.models.loader import load_model
 from trainer.models.model import Answers, Model
-from trainer.models.photos import Photo, Photos, image_files
+from trainer.models.photos import Photo, Photos, image_files, streamed
 from trainer.models.settings import AnswerSettings, UseSettings
 from trainer.runs.folder import Record, RunError
 
 log = logging.getLogger(__name__)
-
-UNKNOWN = "unknown"
 
 
 @dataclass(frozen=True)
@@ -61,17 +62,26 @@ class Predictor:
     def __call__(
         self, images: Iterable[Photo], *, top: int | None = None, unknown: float | None = None
     ) -> list[Prediction]:
-        """A prediction for each path, Pillow image or array, in their order."""
+        """A prediction for each path, Pillow image, array or tensor, in their order."""
         is_one_array = getattr(images, "ndim", None) in (2, 3)  # a column of paths has one
         if is_one_array or isinstance(images, str | os.PathLike | Image.Image):
             raise DatasetError("A Predictor takes a list of images. For one, give [image].")
         asked = AnswerSettings(top=top, unknown=unknown)
         self._model, threshold = with_threshold(self._model, self._settings, asked.unknown)
-        photos = Photos(list(images), self._model)
-        if not photos.given:
-            return []
-        _, answers = _answers(self._model, photos)
-        return predictions_of(self._model, answers, threshold, asked.top)
+        predictions = []
+        for answers in self._answers_in_parts(images):
+            predictions += predictions_of(self._model, answers, threshold, asked.top)
+        return predictions
+
+    def _answers_in_parts(self, images: Iterable[Photo]) -> Iterator[Answers]:
+        is_listed = isinstance(images, Collection) and len(images) > 0
+        if is_listed and all(isinstance(image, str | os.PathLike) for image in images):
+            # These stay as they are, so threads may read them ahead.
+            _, answers = _answers(self._model, Photos(list(images), self._model))
+            yield answers
+        else:
+            for canvases in streamed(images, self._model):
+                yield _answers_to_canvases(self._model, canvases)
 
 
 def predict(
@@ -94,8 +104,6 @@ def with_threshold(model: Model, settings: UseSettings, rate: float | None) -> t
     """The largest logit under which `--unknown RATE` rejects, and the model, calibrated for it."""
     if not rate:
         return model, -math.inf
-    if UNKNOWN in model.classes:
-        log.warning(f'{model.path} has a class "{UNKNOWN}", which a rejected image will look like.')
     if model.calibration:
         return model, model.calibration.threshold(rate)
     calibration = _fit_calibration(model, settings)
@@ -132,6 +140,19 @@ def _answers(model: Model, photos: Photos) -> tuple[list[int], Answers]:
     return rows, Answers(*(column[rows] for column in answers))
 
 
+def _answers_to_canvases(model: Model, canvases: NDArray[np.uint8]) -> Answers:
+    rows, device = np.arange(len(canvases)), model.runtime.device
+    return model.answers(lambda batch: upload(canvases[batch], device), rows, np.zeros_like(rows))
+
+
+def _rejection(classes: list[str]) -> str:
+    """The answer of `--unknown`, which is none of the classes in any letter case."""
+    answer, taken = "unknown", {name.casefold() for name in classes}
+    while answer in taken:
+        answer = f"({answer})"
+    return answer
+
+
 def predictions_of(
     model: Model, answers: Answers, threshold: float, top: int | None = None
 ) -> list[Prediction]:
@@ -142,11 +163,11 @@ def predictions_of(
     confidences: list[list[float | None]] = [[None] * ranked.shape[1]] * len(ranked)
     if calibration:
         confidences = calibration.confidences(logits).gather(1, ranked).tolist()
-    predictions = []
+    predictions, rejection = [], _rejection(model.classes)
     for row, largest in enumerate(answers.largest_logits.tolist()):
         labels = [model.classes[label] for label in ranked[row].tolist()]
         guesses = list(map(Guess, labels, probabilities[row], confidences[row]))
-        best = replace(guesses[0], label=UNKNOWN) if largest < threshold else guesses[0]
+        best = replace(guesses[0], label=rejection) if largest < threshold else guesses[0]
         predictions.append(Prediction(**vars(best), top=tuple(guesses) if top else ()))
     return predictions
 
@@ -155,8 +176,20 @@ def as_csv(lines: list[Record]) -> str:
     file = io.StringIO()
     writer = csv.writer(file, lineterminator="\n")
     writer.writerow(lines[0])
-    writer.writerows(map(inert, cells(line, digits=4)) for line in lines)
+    for line in lines:
+        escaped = line | {"path": _escaped(line["path"])}
+        writer.writerow(map(inert, cells(escaped, digits=4)))
     return file.getvalue()
+
+
+def _escaped(path: str) -> str:
+    """With `%0A` and its like for what a table's path cannot hold, so that it finds its file."""
+    if one_line(path) == path and "\\" not in path:
+        return path
+    return "".join(
+        letter if letter.isprintable() and letter != "\\" else quote(os.fsencode(letter))
+        for letter in path
+    )
 
 
 def cells(line: Record, digits: int) -> list[str]:
