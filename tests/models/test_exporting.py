@@ -168,7 +168,9 @@ def test_a_probe_exports_though_timms_head_has_a_batch_norm(
     dccl, tiny, source, random_weights, monkeypatch
 ):
     create, shallow = repvit._create_repvit, {"depth": (1, 1, 1, 1)}  # which exports far sooner
-    monkeypatch.setattr(repvit, "_create_repvit", lambda name, **rest: create(name, **rest | shallow))
+    monkeypatch.setattr(
+        repvit, "_create_repvit", lambda name, **rest: create(name, **rest | shallow)
+    )
     network = tiny | {"backbone": "repvit_m0_9", "weights": random_weights("repvit_m0_9", seed=41)}
     cache = dccl("cache", "build", "--json", dataset=source, views=0, **network).json["path"]
     (run,) = dccl("probe", "--json", cache=cache, test_domain="red").json

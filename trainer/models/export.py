@@ -136,10 +136,10 @@ def _timm_options(model: Model, outputs: int) -> Record:
 
 def _timm_model(model: Model, outputs: int) -> nn.Module:
     name = model.network.backbone.name
-    timm_model: Any = timm.create_model(name, **_timm_options(model, outputs))
-    heads = several(timm_model.pretrained_cfg["classifier"]) if outputs else ()
-    _copy_weights(model, timm_model, heads)
-    return timm_model.eval()
+    timm_model: nn.Module = timm.create_model(name, **_timm_options(model, outputs)).eval()
+    published: Any = timm_model.pretrained_cfg
+    _copy_weights(model, timm_model, several(published["classifier"]) if outputs else ())
+    return timm_model
 
 
 def _timm_config(model: Model, timm_model: Any, outputs: int) -> Record:
