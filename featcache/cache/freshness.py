@@ -15,6 +15,7 @@ from featcache.cache.reader import Cache
 from featcache.datasets.index import Listing
 from featcache.datasets.indexer import changes, dark_images
 from featcache.datasets.listings import Use
+from featcache.datasets.negatives import negative_images
 from featcache.datasets.sources import list_dataset
 from featcache.device.memory import PassSize
 from featcache.device.runtime import Runtime, upload
@@ -57,18 +58,34 @@ def warn_if_dark(cache: Cache) -> None:
     """For a cache that the user named. The first release took 65535 for white, for any camera."""
     if dark := dark_images(cache.index):
         log.warning(_darkness(cache, dark))
+    if problem := _why_negatives(cache):
+        log.warning(problem)
 
 
 def refuse_if_dark(cache: Cache) -> None:
     # With one bright image outside the sample, a new build would be the same as this one.
     if dark_images(cache.index) and (dark := dark_images(cache.index, every=True)):
         raise CacheError(_darkness(cache, dark))
+    if problem := _why_negatives(cache):
+        raise CacheError(problem)
 
 
 def _darkness(cache: Cache, dark: list[str]) -> str:
     return (
         f"The cache {cache.path} holds 16-bit images that come out dark: {some(dark, 3)}. "
         "Build it again, which fits the range to the dataset, or names the images to rescale:\n"
+        f"  {_with_source(cache, cache.index).build_command(cache.path)}"
+    )
+
+
+def _why_negatives(cache: Cache) -> str | None:
+    """Earlier releases took zero for black in every TIFF of over 8 bits."""
+    negatives = negative_images(cache.index)
+    if not negatives:
+        return None
+    return (
+        f"The cache {cache.path} holds negatives of TIFFs that declare white as zero: "
+        f"{some(negatives, 3)}. Build it again:\n"
         f"  {_with_source(cache, cache.index).build_command(cache.path)}"
     )
 
