@@ -9,7 +9,8 @@ from typing import Annotated
 
 import typer
 
-from cli import analyze, cache, data, demo, methods, models, report, service, sweep, train
+from cli import analyze, cache, data, demo, methods, models, report, rerun, service, sweep, train
+from cli.remedies import message_of
 from cli.repeats import RepeatsChecked
 from cli.terminal import MessageHandler, messages, progress_bar, say, tell
 from featcache import __version__
@@ -30,6 +31,7 @@ app = typer.Typer(
 app.command()(demo.demo)
 app.command()(train.probe)
 app.command()(train.train)
+app.command()(rerun.rerun)
 app.command()(methods.methods)
 app.command()(sweep.sweep)
 app.command()(service.serve)
@@ -67,7 +69,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         with _messages_on_screen(), shown_by(progress_bar if messages.is_terminal else logged):
             app(arguments, prog_name="dccl")
     except DcclError as error:
-        tell(f"Error: {error}", "red")
+        tell(f"Error: {message_of(error, arguments or sys.argv[1:])}", "red")
         sys.exit(error.exit_code)
     except OSError as error:
         tell(f"Error: {explained(error)}", "red")

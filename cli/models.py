@@ -8,6 +8,7 @@ import typer
 
 from cli.options import Answer, given, with_json, with_options
 from cli.terminal import JsonFlag, fits_on_a_line, print_json, print_table, say
+from featcache.errors import SettingsError
 from featcache.text import percent, some
 from trainer.models.settings import AnswerSettings, UseSettings
 
@@ -120,14 +121,50 @@ def soup(
     ensemble: Annotated[
         bool, typer.Option("--ensemble", help="Average the predictions, not the weights.")
     ] = False,
+    uniform: Annotated[
+        bool, typer.Option("--uniform", help="Take every run, whether or not it helps.")
+    ] = False,
+    towards_start: Annotated[
+        bool,
+        typer.Option("--towards-start", help="Mix one run with the weights it began at (WiSE-FT)."),
+    ] = False,
+    weights: Annotated[
+        Path | None, typer.Option(help="For --towards-start: its pre-trained weights, if moved.")
+    ] = None,
+    init: Annotated[
+        Path | None, typer.Option(help="For --towards-start: its warm start, if moved.")
+    ] = None,
     **flags: Any,
 ) -> Answer:
     """Combine runs into one model, keeping those that help on source validation."""
     settings = UseSettings.from_mapping(given(flags))
-    from trainer.models.soup import make_soup
+    if towards_start and (len(runs) > 1 or ensemble or uniform):
+        raise SettingsError("--towards-start takes one run, and neither --uniform nor --ensemble.")
+    if (weights or init) and not towards_start:
+        raise SettingsError("--weights and --init have no effect without --towards-start.")
+    from trainer.models import soup
 
-    made = make_soup(runs, out, settings, ensemble=ensemble)
+    if towards_start:
+        made = soup.towards_start(runs[0], out, settings, weights=weights, init=init)
+    else:
+        made = soup.make_soup(runs, out, settings, ensemble=ensemble, uniform=uniform)
     yield made
+    (_print_shares if towards_start else _print_members)(made)
+    say(f"Wrote {out}. Give it to `dccl evaluate` or `dccl predict`, as you would a run.")
+
+
+def _print_shares(made: dict[str, Any]) -> None:
+    metric, rows = made["metric"], []
+    for tried in made["shares"]:
+        chosen = ["yes", _percent(made[f"test_{metric}"])]
+        rows.append(
+            [f"{tried['share']:.1f}", _percent(tried[f"val_{metric}"]), f"{tried['val_loss']:.3f}"]
+            + (chosen if tried["share"] == made["share"] else ["", ""])
+        )
+    print_table(["share of the start", "validation %", "loss", "chosen", "test %"], rows)
+
+
+def _print_members(made: dict[str, Any]) -> None:
     score = f"val_{made['metric']}"
     rows = [
         [run["path"], _percent(run[score]), "yes" if run["chosen"] else "", ""]
@@ -135,7 +172,6 @@ def soup(
     ]
     whole = [made["algorithm"], _percent(made[score]), "", _percent(made[f"test_{made['metric']}"])]
     print_table(["", "validation %", "chosen", "test %"], [*rows, whole])
-    say(f"Wrote {out}. Give it to `dccl evaluate` or `dccl predict`, as you would a run.")
 
 
 def _print_scores(evaluation: dict[str, Any]) -> None:

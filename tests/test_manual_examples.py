@@ -116,7 +116,10 @@ def test_probes_and_teachers(follow):
 def test_training_and_its_reports(follow, cache):
     (config,) = blocks(DOCS / "training.md", "toml")
     Path("run.toml").write_text(config)
-    follow(DOCS / "training.md", held_out="sketch")
+    follow(DOCS / "training.md", held_out="sketch", skipping="^rerun")
+    run = min(Path("runs").iterdir())
+    follow(DOCS / "training.md", skipping="^train", RUN=str(run))
+    assert Path("reruns", run.name, "result.json").is_file()
     configured = [run["recipe"] for run in finished_runs() if run["seed"] == 2]
     assert [(recipe["gt"], recipe["label_ratio"]) for recipe in configured] == [(False, 0.1)]
 

@@ -99,3 +99,80 @@ def test_a_run_that_was_copied_in_part_leaves_no_half_soup(dccl, twins):
     part = shutil.copytree(twins[0]["path"], "part", ignore=shutil.ignore_patterns("settings.*"))
     assert "settings.json is missing" in dccl("soup", part, twins[1]["path"], fails=True).err
     assert not Path("soup").exists()
+
+
+def test_a_uniform_soup_takes_a_run_that_harms_too(dccl, trained, learnt):
+    runs = trained(lr=0.05, algorithm="erm")["path"], learnt["path"]
+    made = dccl("soup", *runs, "--uniform", "--json").json
+    assert (made["kind"], [run["chosen"] for run in made["runs"]]) == ("uniform", [True, True])
+    first, second = map(weights, runs)
+    mean = {name: ((first[name] + second[name]) / 2).to(first[name]) for name in first}
+    torch.testing.assert_close(weights("soup"), mean)
+    assert dccl("evaluate", "soup", "--json").json["accuracy"] == made["test_accuracy"]
+    assert dccl("soup", *runs, "--json", out="other").json["kind"] == "greedy"
+
+
+def mixed(tuned, start, share):
+    return {
+        name: ((1 - share) * tensor + share * start[name]).to(tensor) if name in start else tensor
+        for name, tensor in tuned.items()
+    }
+
+
+@pytest.mark.slow
+def test_towards_start_mixes_the_backbone_by_the_share_that_validates_best(dccl, trained, tiny):
+    run = trained(lr=0.05, algorithm="erm")
+    made = dccl("soup", run["path"], "--towards-start", "--json").json
+    best = max(made["shares"], key=lambda tried: (tried["val_accuracy"], -tried["val_loss"]))
+    assert (made["kind"], made["val_accuracy"]) == ("towards-start", best["val_accuracy"])
+    assert made["share"] == best["share"] > 0
+    assert made["shares"][0]["val_loss"] == pytest.approx(run["val_loss"], rel=1e-4)
+    start = safetensors.torch.load_file(tiny["weights"])
+    start = {f"backbone.{name}": tensor for name, tensor in start.items()}
+    torch.testing.assert_close(weights("soup"), mixed(weights(run["path"]), start, made["share"]))
+    assert dccl("evaluate", "soup", "--json").json["accuracy"] == made["test_accuracy"]
+    dccl("export", "soup", "exported")
+
+
+@pytest.mark.slow
+def test_the_share_does_not_depend_on_the_held_out_domain(dccl, trained, tiny, shapes):
+    def soup(out):
+        run = trained(**tiny, cache=None, dataset=shapes, algorithm="erm", out="runs")
+        return dccl("soup", run["path"], "--towards-start", "--json", out=out).json
+
+    before = soup("before")
+    for old, new in (("bar", "swap"), ("disc", "bar"), ("swap", "disc")):
+        (shapes / "red" / old).rename(shapes / "red" / new)
+    after = soup("after")
+    assert after["images_hash"] != before["images_hash"]
+    assert (after["share"], after["shares"]) == (before["share"], before["shares"])
+
+
+@pytest.mark.slow
+def test_a_warm_started_run_goes_back_towards_that_model(dccl, trained, learnt):
+    start = shutil.copytree(learnt["path"], Path("start").absolute())
+    run = trained(init=start, lr=0.05, algorithm="erm", out="runs")["path"]
+    start.rename("moved")
+    command = ("soup", run, "--towards-start")
+    assert "Name its place with --init" in dccl(*command, fails=True).err
+    assert "from another model" in dccl(*command, init=run, fails=True).err
+    assert "share of the start" in dccl(*command, init="moved").out
+    share = json.loads(Path("soup/soup.json").read_text())["share"]
+    assert share > 0
+    torch.testing.assert_close(weights("soup"), mixed(weights(run), weights("moved"), share))
+
+
+def test_what_has_no_start_to_go_towards_is_refused(dccl, trained, random_weights):
+    run, other = trained()["path"], random_weights("test_resnet", seed=1)
+    probe = trained(algorithm="probe", steps=None, eval_every=None, batch_size=None, lr=None)
+    for words, message in [
+        ([run, "--weights", other], "started from other weights"),
+        ([run, "--init", run], "was not warm-started"),
+        ([run, run], "takes one run"),
+        ([run, "--uniform"], "takes one run"),
+        ([probe["path"]], "is a probe"),
+        ([trained(algorithm="pcl")["path"]], "batch statistics"),
+    ]:
+        assert message in dccl("soup", *words, "--towards-start", fails=True).err
+    assert "no effect without" in dccl("soup", run, run, weights=other, fails=True).err
+    assert not Path("soup").exists()

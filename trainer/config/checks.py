@@ -28,7 +28,7 @@ def check_splits(specs: list[RunSpec], splits: Splits, memo: Memo) -> None:
 
 def check_fine_tuning(specs: list[RunSpec], memo: Memo) -> None:
     for spec in specs:
-        _check_recorded_defaults(spec)
+        _check_recorded_defaults(spec, memo)
     unfinished = _unfinished(specs)
     for spec in unfinished:
         _check_run(spec, memo)
@@ -52,17 +52,24 @@ def _check_run(spec: RunSpec, memo: Memo) -> None:
         spec.teacher.refuse_unless_it_has(np.concatenate([*split.train, *split.validation]))
 
 
-def _check_recorded_defaults(spec: RunSpec) -> None:
-    """Where a version names the runs, a default can change while their names do not."""
+def _check_recorded_defaults(spec: RunSpec, memo: Memo) -> None:
+    """Where a version names the runs, a default or a file can change while their names do not."""
     objective, folder = spec.objective, spec.folder
     if objective.method.results_version is None or not (folder.path / "settings.json").is_file():
         return
-    for name, value in folder.read_settings()["recipe"].items():
+    recorded = folder.read_settings()
+    for name, value in recorded["recipe"].items():
         if objective.in_effect.get(name, value) != value:
             raise SettingsError(
                 f"{folder.path} ran with {name} = {value}, and the default is now "
                 f"{objective.in_effect[name]}. Raise the method's results_version."
             )
+    if recorded.get("method_hash") not in (None, objective.files_hash):
+        memo.warn(
+            f"The files of {objective.recipe.algorithm} differ from those of its earlier runs in "
+            f"{spec.out}, which still count as its own. If the edit changes results, raise the "
+            "method's results_version."
+        )
 
 
 def _check_method(spec: RunSpec) -> None:

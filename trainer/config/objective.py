@@ -10,6 +10,7 @@ from featcache.settings import BuildSettings, flag, no_such_setting
 from trainer.config.settings import SHORT_FORMS, TEACHER_KEYS, TrainSettings, conflicts
 from trainer.method_table import METHODS
 from trainer.methods import Dccl, Method, Miro, Needs, Pcl
+from trainer.methods.files import MethodFile
 from trainer.methods.options import Option, options_of
 from trainer.methods.registry import FoundMethod, benchmark_defaults, config_class, find_method
 from trainer.recipe import RECIPE_DEFAULTS, Recipe
@@ -39,6 +40,7 @@ class Objective:
     recipe: Recipe
     in_effect: dict[str, Any]  # the settings and options that matter to this method, as recorded
     departures: dict[str, Any]  # those of them that are not the paper's
+    files: MethodFile | None  # of a user's method, for the run to keep
 
     @property
     def needs(self) -> Needs:
@@ -112,7 +114,7 @@ def resolve_objective(settings: TrainSettings, benchmark: str | None = None) -> 
     in_effect = recorded_recipe({name: values[name] for name in values if name in used}, neutral)
     usual = _defaults(found, benchmark)
     departures = {name: value for name, value in in_effect.items() if value != usual[name]}
-    return Objective(method, found.files_hash, recipe, in_effect, departures)
+    return Objective(method, found.files_hash, recipe, in_effect, departures, found.files)
 
 
 def describe_methods(algorithms: list[str]) -> list[dict[str, Any]]:

@@ -4,7 +4,6 @@ import dataclasses
 from pathlib import Path
 
 from featcache.backbones.description import full_name
-from featcache.backbones.weights import weights_hash
 from featcache.cache.freshness import warn_if_dark
 from featcache.cache.library import known_indexes
 from featcache.cache.reader import Cache, open_cache
@@ -16,7 +15,6 @@ from featcache.datasets.sources import list_dataset
 from featcache.device.prefetch import loader_threads
 from featcache.device.runtime import Runtime
 from featcache.errors import SettingsError
-from featcache.hashing import digest
 from featcache.settings import DEFAULT_BACKBONE, DEFAULT_IMAGE_SIZE, several
 from trainer.config.checks import check_fine_tuning, check_splits
 from trainer.config.memo import Memo
@@ -30,6 +28,7 @@ from trainer.data.splits import ALL_DOMAINS, Split, Splits, choose_protocol, hol
 from trainer.models.loader import load_model
 from trainer.models.model import Model
 from trainer.models.settings import UseSettings
+from trainer.models.start import start_hash
 
 
 def resolve(
@@ -66,7 +65,7 @@ def resolve(
     taught_by = _teacher(settings, teacher, index, memo)
     objective = resolve_objective(settings, index.benchmark).with_facts(
         unlabelled=settings.unlabelled,
-        init=start and _hash_of(start),
+        init=start and start_hash(start),
         **(taught_by.facts if taught_by else {}),
     )
     networks = Networks(
@@ -132,10 +131,6 @@ def _like_the_start(settings: TrainSettings, start: Model) -> TrainSettings:
         weights=settings.weights or (Path(file) if file else None),
         image_size=settings.image_size or backbone.image_size,
     )
-
-
-def _hash_of(start: Model) -> str:
-    return digest([weights_hash(start.network.modules()), start.classes])[:16]
 
 
 def _on_split(objective: Objective, settings: TrainSettings, split: Split) -> Objective:

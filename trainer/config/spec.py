@@ -18,6 +18,7 @@ from trainer.data.splits import LEAVE_ONE_OUT, Holdout, Split
 from trainer.methods.base import Sizes
 from trainer.models.model import Model
 from trainer.recipe import CHOSEN_DOMAINS, Recipe
+from trainer.runs.copies import SweepFile
 from trainer.runs.folder import Record, RunFolder
 from trainer.runs.naming import run_name
 
@@ -48,6 +49,8 @@ class RunSpec:
     machine: Machine
     out: Path
     given: Record  # the settings as they were given, only to be recorded
+    sweep_file: SweepFile | None = None  # of the sweep that trains it
+    original: RunFolder | None = None  # the run that it repeats
 
     @property
     def protocol(self) -> str:

@@ -77,11 +77,14 @@ def seen_in(spec: RunSpec) -> Seen:
 
 
 def write_result(spec: RunSpec, outcome: Record, started: float) -> None:
+    machine = {"seconds": time.monotonic() - started} | environment(spec)
+    spec.folder.write_result(spec.record() | outcome | machine)
+
+
+def environment(spec: RunSpec) -> Record:
     modules = {"dccl": featcache, "torch": torch, "timm": timm, "numpy": np, "pillow": PIL}
     versions = {name: str(module.__version__) for name, module in modules.items()}
-    machine = {
-        "seconds": time.monotonic() - started,
+    return {
         "versions": versions | {"python": platform.python_version()},
         "hardware": spec.runtime.hardware,
     }
-    spec.folder.write_result(spec.record() | outcome | machine)

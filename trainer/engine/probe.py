@@ -12,6 +12,7 @@ from featcache.stores.table import Rows
 from trainer.config.spec import RunSpec
 from trainer.engine.linear import FAIR_SAMPLE, Examples, Regression, best_probe
 from trainer.engine.outcome import final_scores, seen_in, write_result
+from trainer.engine.provenance import record_start
 from trainer.models.files import save_probe
 
 _START_PENALTY = 1e-3
@@ -24,7 +25,7 @@ def run_probe(spec: RunSpec) -> None:
     with folder.locked():
         if folder.is_finished:  # by another process, just now
             return
-        folder.write_settings(spec.record() | {"given": spec.given})
+        record_start(spec)
         fitted = best_probe(examples, spec.split, lambda scores: getattr(scores, spec.metric))
         score = functools.partial(examples.score, fitted.classifier)
         final, calibration = final_scores(spec, score)

@@ -22,6 +22,7 @@ from trainer.engine.loop import Loop, seed_generators
 from trainer.engine.memory import explaining_memory, smaller_step
 from trainer.engine.outcome import conclude, oracle_line, validation_line
 from trainer.engine.probe import run_probe, start_from_probe
+from trainer.engine.provenance import record_start
 from trainer.engine.selection import selector_for
 from trainer.engine.validation import Evaluator
 from trainer.models.model import Network
@@ -102,7 +103,7 @@ def _run(spec: RunSpec, learner: Learner, batches: Batches) -> None:
     with folder.locked():
         if folder.is_finished:  # by another process, just now
             return
-        folder.write_settings(spec.record() | {"given": spec.given})
+        record_start(spec)
         if resumed_from := loop.resume():
             log.info(f"Resuming {folder.path} from step {resumed_from}")
         has_test = len(spec.split.test) > 0

@@ -1,10 +1,11 @@
 """What a job is to do: its `job.json`, typed."""
 
 import functools
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from trainer.runs.copies import SweepFile
 from trainer.runs.folder import Record, RunError, read_record, write_record
 from trainer.runs.run import upgraded
 
@@ -42,6 +43,7 @@ class JobOrder:
     is_named: bool = False  # or else the label only spells out settings
     cache_request: str | None = None  # keys by which a later sweep takes the same caches
     teacher_request: str | None = None
+    sweep_file: SweepFile | None = None  # for the run to keep
 
     @property
     def chosen_caches(self) -> dict[str, Path]:
@@ -53,6 +55,7 @@ class JobOrder:
 def write_order(path: Path, order: JobOrder) -> None:
     values = vars(order) | {"output": str(order.output)}
     del values["queue"]
+    values["sweep_file"] = asdict(order.sweep_file) if order.sweep_file else None
     stored = {_STORED_AS.get(name, name): value for name, value in values.items()}
     if order.queue:
         lock = order.queue.lock

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import threading
+from dataclasses import replace
 from pathlib import Path
 
 from featcache.device.allocator import keep_freed_memory
@@ -80,7 +81,7 @@ def _work(job: Job) -> Path | None:
     if any(recipe.get(name, value) != value for name, value in planned["recipe"].items()):
         return None  # a default has changed, under the same version
     made = _as_planned(spec.folder.path, order)
-    carry_out([spec])
+    carry_out([replace(spec, sweep_file=order.sweep_file)])
     return made
 
 

@@ -19,17 +19,19 @@ from typing import Any
 from featcache.errors import SettingsError
 
 _OUR_PACKAGES = ("cli", "featcache", "trainer")
+_INSTALL_FOLDERS = {"site-packages", "dist-packages"}
 
 
 class MethodFile:
     def __init__(self, path: Path) -> None:
         if not path.is_file():
             raise SettingsError(f"--algorithm {path}: there is no such file.")
-        self._folder = path.resolve().parent
+        self.folder = path.resolve().parent
+        self._name = path.name
         self._main = (
             "__method__" if "." in path.stem or self._is_installed(path.stem) else path.stem
         )
-        self._sources: dict[str, tuple[Path, bytes]] = {"": (self._folder, b"")}
+        self._sources: dict[str, tuple[Path, bytes]] = {"": (self.folder, b"")}
         self._gather(self._main, path.resolve())
         # A file with no helpers is named by the hash of its bytes alone.
         digest = hashlib.sha256(self._sources[self._main][1])
@@ -38,6 +40,24 @@ class MethodFile:
         self.hash = digest.hexdigest()
         place = hashlib.sha256(bytes(path.resolve()) + digest.digest()).hexdigest()
         self._prefix = f"method_{place[:12]}_"
+
+    @property
+    def contents(self) -> dict[Path, bytes]:
+        """The bytes that were hashed, of the main file and of its helpers."""
+        return dict([self._sources[self._main], *self._helpers])
+
+    @property
+    def copy(self) -> dict[str, bytes]:
+        """Those by their names in another folder, where they are the same method."""
+        helpers = {path.relative_to(self.folder).as_posix(): text for path, text in self._helpers}
+        # If a link leads to the main file, the link names the method.
+        return {self._name: self._sources[self._main][1]} | helpers
+
+    @property
+    def _helpers(self) -> list[tuple[Path, bytes]]:
+        """A package without an `__init__.py` is only a folder."""
+        sources = (source for name, source in self._sources.items() if name not in ("", self._main))
+        return [(path, text) for path, text in sources if path.suffix == ".py"]
 
     def module(self) -> ModuleType:
         """Run once in a process, unless its files change."""
@@ -60,7 +80,7 @@ class MethodFile:
                     self._gather(helper, place)
 
     def _beside(self, parts: list[str]) -> Path | None:
-        base = self._folder.joinpath(*parts)
+        base = self.folder.joinpath(*parts)
         files = (base / "__init__.py", base.parent / f"{base.name}.py")
         return next(filter(Path.is_file, files), base if base.is_dir() else None)
 
@@ -69,7 +89,14 @@ class MethodFile:
         if name in _OUR_PACKAGES:
             return True
         spec = importlib.util.find_spec(name)
-        return bool(spec and spec.origin and Path(spec.origin).resolve() != self._beside([name]))
+        beside = self._beside([name])
+        if not (spec and spec.origin) or Path(spec.origin).resolve() == beside:
+            return False
+        if name in sys.stdlib_module_names or _INSTALL_FOLDERS & {*Path(spec.origin).parts}:
+            return True
+        # A script's folder is on the path too. Its `helper.py` must not replace that of a run's
+        # copy. But `sam.py` may import a `sam` from there.
+        return f"{name}.py" == self._name or not (beside and beside.is_file())
 
     def _load(self, name: str) -> ModuleType:
         key = self._prefix + name

@@ -31,7 +31,11 @@ class FoundMethod(NamedTuple):
     name: str  # in results
     method: type[Method]
     title: str | None
-    files_hash: str | None = None  # of a user's file and its helpers
+    files: MethodFile | None = None  # a user's file and its helpers
+
+    @property
+    def files_hash(self) -> str | None:
+        return self.files.hash if self.files else None
 
 
 def find_method(algorithm: str) -> FoundMethod:
@@ -115,7 +119,7 @@ def _from_file(path: Path) -> FoundMethod:
     # The name changes with the code, so that an edited method is another run and another row.
     version = vars(method).get("results_version")
     suffix = file.hash[:6] if version is None else f"v{version}"
-    return FoundMethod(f"{path.stem}@{suffix}", method, vars(method).get("title"), file.hash)
+    return FoundMethod(f"{path.stem}@{suffix}", method, vars(method).get("title"), file)
 
 
 def _check(method: type[Method]) -> None:

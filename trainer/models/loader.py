@@ -31,6 +31,7 @@ from trainer.models.files import (
 )
 from trainer.models.model import Model, ModelKind, Network, Seen
 from trainer.models.settings import UseSettings
+from trainer.runs.copies import UnnamedCodeError, method_copy
 from trainer.runs.folder import Record, RunError, RunFolder
 
 
@@ -83,10 +84,10 @@ def _kind_of(path: Path) -> ModelKind:
         return "soup"
     if (path / EXPORT_CONFIG).is_file():
         return "export"
-    raise RunError(_why_no_model(path))
+    raise RunError(why_no_model(path))
 
 
-def _why_no_model(path: Path) -> str:
+def why_no_model(path: Path) -> str:
     if not path.exists():
         return f"There is no folder {path}."
     if path.is_file():
@@ -169,12 +170,15 @@ def _network_with_method(
 ) -> Network:
     name = description["algorithm"]
     algorithm = name if name in METHODS else algorithm
-    found = find_method(algorithm) if algorithm else None
-    if found is None or found.name != name:
-        raise RunError(
-            f"{file} predicts with the code of {name}, and no code is loaded from a run. Name that "
-            "method's file, as it was then, with --algorithm. Such a model cannot be exported."
-        )
+    if algorithm is None:
+        raise _code_is_needed(file, name)
+    try:
+        found = find_method(algorithm)
+    except SettingsError as error:  # the file is gone, or half edited
+        raise _code_is_needed(file, name, algorithm, str(error)) from error
+    if found.name != name:
+        problem = f"{algorithm} is another method, or has been edited since."
+        raise _code_is_needed(file, name, algorithm, problem)
     recipe = recipe_from_record(description["method"]["recipe"], found.method)
     stored = description["method"]["sizes"]
     sizes = Sizes(
@@ -189,6 +193,19 @@ def _network_with_method(
     network = Network(backbone, method.classifier, name, method, sizes)
     network.modules().load_state_dict(tensors)
     return network
+
+
+def _code_is_needed(file: Path, name: str, named: str = "", problem: str = "") -> RunError:
+    reason = (
+        f"{file} predicts with the code of {name}, so it cannot be exported, and no code is loaded "
+        "from a run unless you name it."
+    )
+    reason = f"{problem}\n{reason}".lstrip()
+    copy = method_copy(RunFolder(file.parent), name)
+    if copy is None or Path(named).expanduser().resolve() == copy.resolve():
+        return RunError(f"{reason} Name that method's file, as it was then, with --algorithm.")
+    reason += " Its folder keeps a copy of that method. If you trust that code, run:"
+    return UnnamedCodeError(reason, ["evaluate", str(file.parent)], copy)
 
 
 def _read_export(path: Path) -> tuple[Record, Record, Network]:

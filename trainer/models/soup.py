@@ -1,6 +1,7 @@
 """Several runs as one model: their mean weights (Wortsman et al. 2022), or their mean prediction.
 
-Members are chosen greedily, on source validation alone.
+Or one run, mixed with the weights that it started from. Members and shares are chosen on source
+validation alone.
 """
 
 import copy
@@ -21,12 +22,16 @@ from featcache.errors import SettingsError
 from featcache.stores.table import Rows
 from trainer.data.labels import without_label
 from trainer.data.splits import OFFICIAL
-from trainer.models.files import save_model
+from trainer.method_table import METHODS, PROBE
+from trainer.methods.registry import find_method
+from trainer.models.files import Tensors, save_model
 from trainer.models.images import Images, images_for, seen_by
 from trainer.models.loader import load_model
 from trainer.models.model import Answers, Model, Network, pooled
 from trainer.models.scores import GroupScores, calibrate, mean_scores, score_held_out, scores_of
 from trainer.models.settings import UseSettings
+from trainer.models.start import starting_state
+from trainer.runs.copies import keep_method
 from trainer.runs.folder import Record, RunError, RunFolder
 
 log = logging.getLogger(__name__)
@@ -44,6 +49,7 @@ _SAME_FOR_ANY = {
 }
 _SAME_TO_AVERAGE = {"backbone": "backbone", "weights_hash": "pre-trained weights"}
 _INHERITED = (*_SAME_FOR_ANY, "dataset", "domains", "metric", "cache")
+_SHARES = [tenths / 10 for tenths in range(11)]  # of the start
 
 
 class _Validation(NamedTuple):
@@ -54,11 +60,14 @@ class _Validation(NamedTuple):
         return float(getattr(mean_scores(self.groups), metric))
 
 
-def make_soup(runs: Sequence[Path], out: Path, settings: UseSettings, *, ensemble: bool) -> Record:
+def make_soup(
+    runs: Sequence[Path], out: Path, settings: UseSettings, *, ensemble: bool, uniform: bool = False
+) -> Record:
     if len({run.resolve() for run in runs}) < max(2, len(runs)):
-        raise SettingsError("A soup takes two or more runs, each named once.")
-    if not is_vacant(out):
-        raise SettingsError(f"{out} already holds something. Name another folder with --out.")
+        raise SettingsError(
+            "A soup takes two or more runs, each named once, or one with --towards-start."
+        )
+    _refuse_unless_vacant(out)
     models = [load_model(run, settings) for run in runs]
     for model in models:
         _check_same_task(models[0], model)
@@ -67,62 +76,163 @@ def make_soup(runs: Sequence[Path], out: Path, settings: UseSettings, *, ensembl
     given = RunFolder(runs[0]).read_settings()["given"]
     # One precision chooses, tests and is recorded, or the soup would not give its own scores.
     models = [replace(model, runtime=models[0].runtime) for model in models]
-    images = images_for(models[0], settings)
-    if images.split is None:
-        raise RunError("Those are not the images that the runs trained on. Leave --dataset out.")
-    split, metric = images.split, models[0].record["metric"]
-    images = replace(images, index=without_label(images.index, models[0].unlabelled))
+    images, metric = _own_images(models[0], settings), models[0].record["metric"]
 
     validate = _validator(models, images, ensemble)
-    alone = [validate([number]).mean(metric) for number in range(len(models))]
-    first, *others = sorted(range(len(models)), key=lambda number: -alone[number])
+    chosen = list(range(len(models)))
+    alone = [validate([number]).mean(metric) for number in chosen]
+    chosen, best = (chosen, validate(chosen)) if uniform else _greedy(alone, validate, metric)
+    if len(chosen) == 1:
+        log.warning(
+            f"Every other run lowered the validation score, so this is {runs[chosen[0]]} alone."
+        )
+    members = [models[number] for number in chosen]
+    record = _inherited(models[0]) | {
+        "given": given,
+        "algorithm": "ensemble" if ensemble else "soup",
+        "kind": "uniform" if uniform else "greedy",
+        "runs": [
+            {"path": str(run), f"val_{metric}": alone[number], "chosen": number in chosen}
+            for number, run in enumerate(runs)
+        ],
+    }
+    soup = _combined(members, ensemble)
+    return _test_and_save(soup, members, images, best, record, out, settings)
+
+
+def towards_start(
+    run: Path,
+    out: Path,
+    settings: UseSettings,
+    *,
+    weights: Path | None = None,
+    init: Path | None = None,
+) -> Record:
+    """WiSE-FT (Wortsman et al. 2022). `weights` or `init` is the start, if that has moved."""
+    _refuse_unless_vacant(out)
+    model = load_model(run, settings)
+    _check_has_start(model)
+    given = RunFolder(run).read_settings()["given"]
+    start = starting_state(model, weights=weights, init=init)
+    images, metric = _own_images(model, settings), model.record["metric"]
+
+    def mixed(share: float) -> Model:
+        return replace(model, networks=[_interpolated(model.network, start, share)])
+
+    tried = {
+        share: _validation(images, _validation_answers(mixed(share), images)) for share in _SHARES
+    }
+    # Few validation images give many ties, which the loss breaks.
+    best = max(tried, key=lambda share: (tried[share].mean(metric), -tried[share].mean("loss")))
+    if best == 0:
+        log.warning(f"No share of the start validated better, so this is {run} as it is.")
+    record = _inherited(model) | {
+        "given": given,
+        "algorithm": "soup",
+        "kind": "towards-start",
+        "runs": [{"path": str(run), f"val_{metric}": tried[0].mean(metric), "chosen": True}],
+        "share": best,
+        "shares": [
+            {"share": share, f"val_{metric}": scores.mean(metric), "val_loss": scores.mean("loss")}
+            for share, scores in tried.items()
+        ],
+    }
+    return _test_and_save(mixed(best), [model], images, tried[best], record, out, settings)
+
+
+def _greedy(
+    alone: list[float], validate: Callable[[list[int]], _Validation], metric: str
+) -> tuple[list[int], _Validation]:
+    first, *others = sorted(range(len(alone)), key=lambda number: -alone[number])
     chosen, best = [first], validate([first])
     for number in others:
         candidate = validate([*chosen, number])
         if candidate.mean(metric) >= best.mean(metric):
             chosen, best = [*chosen, number], candidate
-    if len(chosen) == 1:
-        log.warning(
-            f"Every other run lowered the validation score, so this is {runs[first]} alone."
-        )
-    members = [models[number] for number in chosen]
-    soup = _combined(members, ensemble)
+    return chosen, best
+
+
+def _refuse_unless_vacant(out: Path) -> None:
+    if not is_vacant(out):
+        raise SettingsError(f"{out} already holds something. Name another folder with --out.")
+
+
+def _own_images(model: Model, settings: UseSettings) -> Images:
+    images = images_for(model, settings)
+    if images.split is None:
+        raise RunError("Those are not the images that the runs trained on. Leave --dataset out.")
+    return replace(images, index=without_label(images.index, model.unlabelled))
+
+
+def _inherited(model: Model) -> Record:
+    return {key: value for key, value in model.record.items() if key in _INHERITED}
+
+
+def _test_and_save(
+    soup: Model,
+    members: list[Model],
+    images: Images,
+    validation: _Validation,
+    record: Record,
+    out: Path,
+    settings: UseSettings,
+) -> Record:
+    """The only look at the held-out images, once all is chosen."""
+    assert images.split is not None
 
     def score(rows: Rows) -> GroupScores:
         rows = np.sort(rows)
         return scores_of(images.answers(soup, rows).logits, images.index, rows)
 
-    tests, test_scores = score_held_out(soup.record["protocol"], split, score)
-    calibration, calibration_scores = calibrate(best.groups, tests, best.largest_logits)
+    metric = record["metric"]
+    tests, test_scores = score_held_out(record["protocol"], images.split, score)
+    calibration, calibration_scores = calibrate(validation.groups, tests, validation.largest_logits)
     seen = functools.reduce(operator.or_, (seen_by(member, images) for member in members))
-    record = {key: value for key, value in models[0].record.items() if key in _INHERITED} | {
-        "given": given,
+    record = record | {
         "source": str(images.index.source),
         "precision": soup.runtime.precision,
-        "algorithm": "ensemble" if ensemble else "soup",
         "unlabelled": soup.unlabelled,
         "model_labelled": any(member.is_model_labelled for member in members),
         "networks": len(soup.networks),
-        "runs": [
-            {"path": str(run), f"val_{metric}": alone[number], "chosen": number in chosen}
-            for number, run in enumerate(runs)
-        ],
-        "val_accuracy": best.mean("accuracy"),
-        f"val_{metric}": best.mean(metric),
+        "val_accuracy": validation.mean("accuracy"),
+        f"val_{metric}": validation.mean(metric),
         **test_scores,
         "calibration": calibration_scores,
     }
     with placed_whole(out) as partial:
         folder = RunFolder(partial)
         save_model(replace(soup, calibration=calibration, seen=seen), folder)
+        _keep_named_method(soup, folder, settings.algorithm)
         folder.write_soup(record)
     return record | {"path": str(out)}
 
 
-def _check_same_task(first: Model, model: Model) -> None:
+def _keep_named_method(soup: Model, folder: RunFolder, algorithm: str | None) -> None:
+    """An ensemble whose member predicts with a user's code needs it as that run does."""
+    needed = {network.algorithm for network in soup.networks if network.method} - METHODS.keys()
+    if needed and algorithm and (files := find_method(algorithm).files):
+        keep_method(folder, files.copy)
+
+
+def _check_has_start(model: Model) -> None:
+    _check_is_run(model)
+    if model.record["algorithm"] == PROBE:
+        raise RunError(f"{model.path} is a probe, whose backbone never left its start.")
+    if not isinstance(model.plain_network("--towards-start").classifier, nn.Linear):
+        raise RunError(
+            f"The classifier of {model.path} has batch statistics, which other weights would not "
+            "fit. --towards-start takes a run with a linear one."
+        )
+
+
+def _check_is_run(model: Model) -> None:
     if model.kind != "run":
         kind = "an export" if model.kind == "export" else "a soup itself"
         raise RunError(f"{model.path} is {kind}. Name the runs that it was made of.")
+
+
+def _check_same_task(first: Model, model: Model) -> None:
+    _check_is_run(model)
     keys = dict(_SAME_FOR_ANY)
     if first.record["protocol"] == OFFICIAL:  # one split for every seed
         del keys["seed"]
@@ -166,28 +276,34 @@ def _validator(
     models: list[Model], images: Images, ensemble: bool
 ) -> Callable[[list[int]], _Validation]:
     """Scores a choice of the models. An ensemble runs each network over the images only once."""
-    assert images.split is not None
-    groups = [np.sort(rows) for rows in images.split.validation]
-
-    def answers_of(model: Model) -> Answers:
-        by_group = (images.answers(model, rows) for rows in groups)
-        return Answers(*map(torch.cat, zip(*by_group, strict=True)))
-
-    by_model = [answers_of(model) for model in models]
+    by_model = [_validation_answers(model, images) for model in models]
 
     def validate(chosen: list[int]) -> _Validation:
         if ensemble or len(chosen) == 1:
-            answers = pooled([by_model[number] for number in chosen])
-        else:
-            answers = answers_of(_combined([models[number] for number in chosen], ensemble=False))
-        by_group = answers.logits.split([len(rows) for rows in groups])
-        scores = [
-            scores_of(logits, images.index, rows)
-            for logits, rows in zip(by_group, groups, strict=True)
-        ]
-        return _Validation(scores, answers.largest_logits)
+            return _validation(images, pooled([by_model[number] for number in chosen]))
+        soup = _combined([models[number] for number in chosen], ensemble=False)
+        return _validation(images, _validation_answers(soup, images))
 
     return validate
+
+
+def _validation_groups(images: Images) -> list[Rows]:
+    assert images.split is not None
+    return [np.sort(rows) for rows in images.split.validation]
+
+
+def _validation_answers(model: Model, images: Images) -> Answers:
+    by_group = (images.answers(model, rows) for rows in _validation_groups(images))
+    return Answers(*map(torch.cat, zip(*by_group, strict=True)))
+
+
+def _validation(images: Images, answers: Answers) -> _Validation:
+    groups = _validation_groups(images)
+    by_group = answers.logits.split([len(rows) for rows in groups])
+    scores = [
+        scores_of(logits, images.index, rows) for logits, rows in zip(by_group, groups, strict=True)
+    ]
+    return _Validation(scores, answers.largest_logits)
 
 
 def _combined(models: list[Model], ensemble: bool) -> Model:
@@ -206,3 +322,12 @@ def _averaged(networks: list[Network]) -> Network:
         if target.is_floating_point() and not is_unchanged:
             target.copy_(torch.stack(tensors).mean(dim=0))
     return mean
+
+
+@torch.no_grad()
+def _interpolated(network: Network, start: Tensors, share: float) -> Network:
+    mixed = replace(copy.deepcopy(network), algorithm="soup")
+    for name, target in mixed.modules().state_dict().items():
+        if target.is_floating_point() and name in start:
+            target.lerp_(start[name].to(target.device), share)
+    return mixed

@@ -19,6 +19,7 @@ from trainer.reports.labels import (
     phrase,
 )
 from trainer.reports.methods import place
+from trainer.reports.mixed_files import mixed_files
 from trainer.reports.overview import overviews
 from trainer.reports.published import published_for, quoted_beside
 from trainer.reports.table import ReportRow, ReportTable, ScoreKind, TableLayout
@@ -115,7 +116,7 @@ class _TableMaker:
             metric=first.metric,
             sources=len(first.train_domains),
             test_domains=layout.splits,
-            shared=[counted(first.images, "image"), *labels.shared],
+            shared=[counted(first.images, "image"), *labels.shared, *mixed_files(rows)],
             columns=layout.columns,
             rows=rows,
             quoted=quoted_beside(rows) if self.published else [],

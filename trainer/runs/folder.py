@@ -45,6 +45,15 @@ class RunFolder:
         return self.path / "model.safetensors"
 
     @property
+    def method(self) -> Path:
+        """The folder with the copy of a user's method."""
+        return self.path / "method"
+
+    @property
+    def sweep_file(self) -> Path:
+        return self.path / "sweep.toml"
+
+    @property
     def is_finished(self) -> bool:
         return (self.path / "result.json").is_file()
 

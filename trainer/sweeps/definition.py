@@ -3,13 +3,14 @@
 import itertools
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from featcache.errors import SettingsError
 from featcache.settings import BuildSettings, flag, nearest, no_such_setting, several
 from trainer.config.settings import FLAG_TYPES, SHORT_FORMS, TEACHER_KEYS, TrainSettings, read_toml
+from trainer.runs.copies import SweepFile
 from trainer.runs.search import DOMAINBED_RULES, SelectionRule
 
 Values = dict[str, Any]
@@ -56,6 +57,7 @@ class Sweep:
     device: str
     rule: SelectionRule | None = None  # one of DomainBed's, in place of `choose`
     draws: int | None = None  # of each combination; without any, the rows compete under the rule
+    file: SweepFile | None = None  # for its runs to keep
 
 
 def read_sweep(file_or_preset: str, flags: Mapping[str, Any]) -> Sweep:
@@ -78,9 +80,12 @@ def read_sweep(file_or_preset: str, flags: Mapping[str, Any]) -> Sweep:
             raise SettingsError(
                 "it is empty. A sweep has settings, a [grid] or [[variant]] tables."
             )
-        return _sweep(document | {k: flags[k] for k in flags if k not in settings}, overrides, axes)
+        sweep = _sweep(
+            document | {k: flags[k] for k in flags if k not in settings}, overrides, axes
+        )
     except SettingsError as error:
         raise SettingsError(f"{file_or_preset}: {error}") from error
+    return replace(sweep, file=SweepFile.read(path, is_preset=path in PRESETS.values()))
 
 
 def _locate(file_or_preset: str) -> Path:

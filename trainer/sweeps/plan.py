@@ -19,6 +19,7 @@ from trainer.config.spec import RunSpec
 from trainer.data.splits import ALL_DOMAINS
 from trainer.jobs.job import Job
 from trainer.jobs.order import JobOrder
+from trainer.runs.copies import SweepFile
 from trainer.runs.folder import RunError
 from trainer.runs.search import DOMAINBED_RULES, SearchMarker, SelectionRule
 from trainer.sweeps.caches import NeededCache, choose_caches, request_key
@@ -62,6 +63,7 @@ class Plan:
     runs: dict[Job, JobOrder] = field(default_factory=dict)
     caches: dict[Path, NeededCache] = field(default_factory=dict)
     markers: dict[Job, set[SearchMarker]] = field(default_factory=dict)
+    sweep_file: SweepFile | None = None
 
     def add(
         self,
@@ -92,6 +94,7 @@ class Plan:
                 is_named=is_named,
                 cache_request=caches.requests.get("cache"),
                 teacher_request=caches.requests.get("teacher"),
+                sweep_file=self.sweep_file,
             )
             self.runs.setdefault(Job.training(spec.folder), order)
 
@@ -128,7 +131,7 @@ class Plan:
 
 def plan_sweep(sweep: Sweep, native_precision: NativePrecision) -> Plan:
     rule = SelectionRule.MEAN_VALIDATION if sweep.choose else sweep.rule
-    plan = Plan(absolute(sweep.out), sweep.device, rule)
+    plan = Plan(absolute(sweep.out), sweep.device, rule, sweep_file=sweep.file)
     resolved = _resolve_rows(sweep, native_precision)
     if rule and rule in DOMAINBED_RULES:
         _add_domainbed_searches(plan, resolved, rule, sweep.draws)
