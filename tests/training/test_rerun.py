@@ -253,12 +253,14 @@ def test_a_default_that_has_changed_keeps_its_recorded_value(dccl, train):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("sample", [RELEASED / "dmg", SAMPLES / "finished_1"], ids=["2", "1"])
-def test_a_released_run_is_trained_again(dccl, sample):
+def test_a_released_run_is_trained_again(dccl, sample, random_weights):
     run = shutil.copytree(sample, "project/runs/old")
     assert "Name its place with --dataset" in dccl("rerun", run, fails=True).err
     shutil.copytree(SAMPLES / "pinned" / "shapes", "project/shapes")
     assert "Name its place with --weights" in dccl("rerun", run, fails=True).err
-    answer = dccl("rerun", run, "--json", weights=SAMPLES / "pinned" / "weights.safetensors").json
+    pinned = SAMPLES / "pinned" / "weights.safetensors"
+    weights = pinned if sample.name == "dmg" else random_weights("sample_resnet")
+    answer = dccl("rerun", run, "--json", weights=weights).json
     assert answer["result"]["recipe"] == answer["original"]["recipe"]
     assert ("images" in differing(answer)) == (sample.name == "finished_1")
 
