@@ -10,6 +10,7 @@ from featcache.settings import BuildSettings, flag, no_such_setting
 from trainer.config.settings import SHORT_FORMS, TEACHER_KEYS, TrainSettings, conflicts
 from trainer.method_table import METHODS
 from trainer.methods import Dccl, Method, Miro, Needs, Pcl
+from trainer.methods.files import MethodFile
 from trainer.methods.options import Option, options_of
 from trainer.methods.registry import FoundMethod, benchmark_defaults, config_class, find_method
 from trainer.recipe import RECIPE_DEFAULTS, Recipe
@@ -40,6 +41,7 @@ class Objective:
     in_effect: dict[str, Any]  # the settings and options that matter to this method, as recorded
     departures: dict[str, Any]  # those of them that are not the paper's
     title: str | None  # of a user's method, for reports, which never load it
+    files: MethodFile | None  # of a user's method, for the run to keep
 
     @property
     def needs(self) -> Needs:
@@ -118,7 +120,7 @@ def resolve_objective(settings: TrainSettings, benchmark: str | None = None) -> 
     usual = _defaults(found, benchmark)
     departures = {name: value for name, value in in_effect.items() if value != usual[name]}
     title = str(found.title) if found.files_hash and found.title else None
-    return Objective(method, found.files_hash, recipe, in_effect, departures, title)
+    return Objective(method, found.files_hash, recipe, in_effect, departures, title, found.files)
 
 
 def describe_methods(algorithms: list[str]) -> list[dict[str, Any]]:

@@ -136,7 +136,9 @@ def _timm_options(model: Model, outputs: int) -> Record:
 
 def _timm_model(model: Model, outputs: int) -> nn.Module:
     name = model.network.backbone.name
-    timm_model: nn.Module = timm.create_model(timm_name(name), **_timm_options(model, outputs)).eval()
+    timm_model: nn.Module = timm.create_model(
+        timm_name(name), **_timm_options(model, outputs)
+    ).eval()
     published: Any = timm_model.pretrained_cfg
     _copy_weights(model, timm_model, several(published["classifier"]) if outputs else ())
     return timm_model

@@ -22,6 +22,7 @@ from trainer.reports.labels import (
 )
 from trainer.reports.methods import place
 from trainer.reports.metrics import Metric
+from trainer.reports.mixed_files import mixed_files
 from trainer.reports.overview import overviews
 from trainer.reports.picking import names_in, picked
 from trainer.reports.published import comparable, published_for, quoted_beside
@@ -140,7 +141,11 @@ class _TableMaker:
             summary=layout.summary,
             sources=len(first.train_domains),
             test_domains=layout.splits,
-            shared=[*([counted(first.images, "image")] if first.images else []), *labels.shared],
+            shared=[
+                *([counted(first.images, "image")] if first.images else []),
+                *labels.shared,
+                *mixed_files(rows),
+            ],
             columns=layout.columns,
             rows=[
                 dataclasses.replace(row, in_paper=comparable(row.in_paper, layout, self.metric))

@@ -12,6 +12,7 @@ from featcache.errors import SettingsError
 from featcache.settings import BuildSettings, flag, nearest, no_such_setting, several
 from trainer.config.settings import FLAG_TYPES, SHORT_FORMS, TEACHER_KEYS, TrainSettings, read_toml
 from trainer.recipe import Recipe
+from trainer.runs.copies import SweepFile
 from trainer.runs.search import DOMAINBED_RULES, SelectionRule
 
 Values = dict[str, Any]
@@ -60,6 +61,7 @@ class Sweep:
     rule: SelectionRule | None = None  # one of DomainBed's, in place of `choose`
     draws: int | None = None  # of each combination; without any, the rows compete under the rule
     rows: tuple[str, ...] = ()  # as `--rows` gave them; with none, all are trained
+    file: SweepFile | None = None  # for its runs to keep
 
 
 def read_sweep(file_or_preset: str, flags: Mapping[str, Any], rows: Sequence[str] = ()) -> Sweep:
@@ -83,9 +85,11 @@ def read_sweep(file_or_preset: str, flags: Mapping[str, Any], rows: Sequence[str
                 "it is empty. A sweep has settings, a [grid] or [[variant]] tables."
             )
         search = {key: value for key, value in flags.items() if key not in settings}
-        return dataclasses.replace(_sweep(document | search, overrides, axes), rows=tuple(rows))
+        sweep = _sweep(document | search, overrides, axes)
     except SettingsError as error:
         raise SettingsError(f"{file_or_preset}: {error}") from error
+    file = SweepFile.read(path, is_preset=path in PRESETS.values())
+    return dataclasses.replace(sweep, rows=tuple(rows), file=file)
 
 
 def _locate(file_or_preset: str) -> Path:

@@ -19,6 +19,7 @@ from trainer.config.spec import RunSpec
 from trainer.data.splits import ALL_DOMAINS
 from trainer.jobs.job import Job
 from trainer.jobs.order import JobOrder
+from trainer.runs.copies import SweepFile
 from trainer.runs.folder import RunError
 from trainer.runs.row_name import RowName
 from trainer.runs.search import DOMAINBED_RULES, SearchMarker, SelectionRule
@@ -65,6 +66,7 @@ class Plan:
     markers: dict[Job, set[SearchMarker]] = field(default_factory=dict)
     names: dict[Job, RowName] = field(default_factory=dict)
     is_ordered: bool = False  # by `--rows`
+    sweep_file: SweepFile | None = None
 
     def add(
         self,
@@ -94,6 +96,7 @@ class Plan:
                 is_named=name is not None,
                 cache_request=caches.requests.get("cache"),
                 teacher_request=caches.requests.get("teacher"),
+                sweep_file=self.sweep_file,
             )
             job = Job.training(spec.folder)
             if name and job not in self.names:
@@ -133,7 +136,9 @@ class Plan:
 
 def plan_sweep(sweep: Sweep, native_precision: NativePrecision) -> Plan:
     rule = SelectionRule.MEAN_VALIDATION if sweep.choose else sweep.rule
-    plan = Plan(absolute(sweep.out), sweep.device, rule, is_ordered=bool(sweep.rows))
+    plan = Plan(
+        absolute(sweep.out), sweep.device, rule, is_ordered=bool(sweep.rows), sweep_file=sweep.file
+    )
     resolved = _resolve_rows(sweep, native_precision)
     if rule and rule in DOMAINBED_RULES:
         _add_domainbed_searches(plan, resolved, rule, sweep.draws)
