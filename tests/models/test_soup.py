@@ -101,6 +101,7 @@ def test_a_run_that_was_copied_in_part_leaves_no_half_soup(dccl, twins):
     assert not Path("soup").exists()
 
 
+@pytest.mark.slow
 def test_a_uniform_soup_takes_a_run_that_harms_too(dccl, trained, learnt):
     runs = trained(lr=0.05, algorithm="erm")["path"], learnt["path"]
     made = dccl("soup", *runs, "--uniform", "--json").json
@@ -162,6 +163,7 @@ def test_a_warm_started_run_goes_back_towards_that_model(dccl, trained, learnt):
     torch.testing.assert_close(weights("soup"), mixed(weights(run), weights("moved"), share))
 
 
+@pytest.mark.slow
 def test_what_has_no_start_to_go_towards_is_refused(dccl, trained, random_weights):
     run, other = trained()["path"], random_weights("test_resnet", seed=1)
     probe = trained(algorithm="probe", steps=None, eval_every=None, batch_size=None, lr=None)

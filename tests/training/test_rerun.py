@@ -83,6 +83,7 @@ def test_a_run_keeps_its_methods_files_and_nothing_beside_them(train, own):
     assert not train(steps=1, algorithm="erm").folder.method.exists()
 
 
+@pytest.mark.slow
 def test_it_records_the_commit_and_whether_its_files_were_in_it(train, own):
     head = commit(".")
     Path("my code/unused.py").write_text("# no part of the method")
@@ -174,6 +175,7 @@ def test_a_rerun_replaces_nothing(dccl, train):
     assert contents(run) == before
 
 
+@pytest.mark.slow
 def test_an_unfinished_run_is_repeated_elsewhere(dccl, train, at_step):
     at_step(1, lambda: signal.raise_signal(signal.SIGTERM))
     train(algorithm="erm", fails=True)
@@ -243,6 +245,7 @@ def test_a_cache_that_is_gone_is_built_by_the_command_given(dccl, train, tiny, s
     assert (answer["differences"], answer["same_weights"]) == ([], True)
 
 
+@pytest.mark.slow
 def test_a_default_that_has_changed_keeps_its_recorded_value(dccl, train):
     Path("own.py").write_text(VERSIONED + "    recipe_defaults = {'lr': 0.01}")
     run = train(algorithm="own.py", steps=1).folder.path
