@@ -85,10 +85,12 @@ def _description(model: Model) -> Record:
     record, backbone = model.record, model.network.backbone.name
     training = {key: record[key] for key in ("algorithm", *_TRAINING) if key in record}
     training |= {"unlabelled": model.unlabelled, "model_labelled": model.is_model_labelled}
+    if split_source(backbone)[0] == LOCAL:
+        backbone = LOCAL + backbone.removeprefix(timm_name(backbone))
     return {
         "decoding": model.decoding,
         "canvas_size": model.canvas_size,
-        "backbone": LOCAL if split_source(backbone)[0] == LOCAL else backbone,
+        "backbone": backbone,
         "temperature": model.calibration.temperature if model.calibration else None,
         "training": training,
     }

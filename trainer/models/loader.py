@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from featcache.backbones.backbone import Backbone, backbone_with, load_backbone
-from featcache.backbones.description import LOCAL, Shapes, full_name
+from featcache.backbones.description import CORRECTED, LOCAL, Shapes, full_name
 from featcache.backbones.weights import untrained_network
 from featcache.device.runtime import Runtime
 from featcache.errors import SettingsError
@@ -236,8 +236,9 @@ def _read_export_config(path: Path) -> tuple[Record, Record, tuple[str, ...]]:
         config = json.loads((path / EXPORT_CONFIG).read_bytes())
         ours, timm_config = config["dccl"], config["pretrained_cfg"]
         backbone = ours.get("backbone") or _tagged_name(config["architecture"], timm_config)
-        if backbone == LOCAL:  # that folder stayed behind, and this one says all that it did
-            backbone = full_name(f"{LOCAL}:{path}")
+        if backbone in (LOCAL, LOCAL + CORRECTED):
+            # That folder stayed behind, and this one says all that it did.
+            backbone = full_name(f"{LOCAL}:{path}") + backbone.removeprefix(LOCAL)
         preprocessing = {"decoding": ours["decoding"], "image_size": timm_config["input_size"][-1]}
         record = {"algorithm": "export", "backbone": backbone, **preprocessing}
         record |= ours.get("training", {})
