@@ -17,6 +17,8 @@ from featcache.backbones.sources import given_name, stored_name
 from featcache.backbones.weights import network_options, only_planning
 from featcache.cache.reader import open_cache
 from featcache.errors import DcclError
+from trainer.models.loader import load_model
+from trainer.models.settings import UseSettings
 
 SMALL = {"embed_dim": 16, "depth": 8, "num_heads": 2}
 DINOV3 = "vit_small_patch16_dinov3"
@@ -189,3 +191,15 @@ def test_caches_models_and_exports_keep_the_network_that_they_were_made_with(dcc
         assert load_backbone(stored_name(f"local-dir:{pooling}"), 32).network.global_pool == pooling
         warm = dccl("train", "--json", init=run["path"], **flags).json[0]
         assert warm["backbone"] == run["backbone"]
+
+
+@pytest.mark.slow
+def test_a_rerun_and_an_export_keep_the_network_of_their_run(dccl, shapes, brief):
+    name, _ = small(DINOV3, 0, "lvd1689m")
+    flags = brief | {"dataset": shapes, "image_size": 32, "steps": 1, "test_domain": "red"}
+    for suffix, layers in (("+timm", 8), ("", 5)):
+        (run,) = dccl("train", "--json", backbone=name + suffix, algorithm="erm", **flags).json
+        assert dccl("rerun", run["path"], "--dry-run", "--json").json["differences"] == []
+        dccl("export", run["path"], f"export{layers}")
+        exported = load_model(Path(f"export{layers}"), UseSettings(device="cpu"))
+        assert len(exported.network.backbone.shapes.taps) == layers

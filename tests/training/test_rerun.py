@@ -339,3 +339,10 @@ def test_a_run_that_is_resumed_with_edited_files_says_so(dccl, train, at_step):
     assert contents(folder.method) == {"own.py": Path("own.py").read_bytes()}
     assert folder.read_settings()["method"]["earlier_hashes"] == [first]
     assert "resumed with edited" in dccl("rerun", folder.path, "--dry-run", algorithm="own.py").err
+
+
+def test_an_older_run_that_mirrored_a_cache_without_flips_does_so_again(dccl, train, tiny, shapes):
+    cache = dccl("cache", "build", "--json", dataset=shapes, views=1, flip=False, **tiny).json
+    folder = train(cache=cache["path"], algorithm="erm", flip=True, steps=1).folder.path
+    edit(folder / "settings.json", lambda record: record["given"].pop("flip"))
+    assert not differing(dccl("rerun", folder, "--dry-run", "--json").json)

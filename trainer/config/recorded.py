@@ -3,6 +3,7 @@
 import shlex
 from pathlib import Path
 
+from featcache.backbones.sources import given_name
 from featcache.cache.select import select_cache
 from featcache.datasets.catalogue import DIGITS, bare, benchmark_named
 from featcache.datasets.sources import find_dataset
@@ -31,11 +32,12 @@ def recorded_settings(inputs: RunInputs, flags: Record) -> TrainSettings:
     record, given = inputs.settings, inputs.settings["given"]
     # The recipe holds the defaults of its day, which may have changed since.
     recipe = {name: value for name, value in record["recipe"].items() if name not in _FACTS}
+    recipe.setdefault("flip", True)  # which a recipe leaves out, and a cache would then decide
     values = {name: value for name, value in (given | recipe).items() if name not in _PLACES}
     values |= {
         "test_domain": record.get("test_domains", record["test_domain"]),
         "train_domain": record.get("train_domains"),
-        "backbone": record["backbone"],
+        "backbone": given_name(record["backbone"]),
         "image_size": record["image_size"],
         "precision": record["precision"],
         "device": "cpu" if given.get("device") == "cpu" else "auto",  # its GPU may not be here
