@@ -17,6 +17,7 @@ from featcache.cache.freshness import refuse_if_dark, source_changes, stale, war
 from featcache.cache.library import readable_manifests, survey
 from featcache.cache.reader import Cache, finished_cache, open_cache
 from featcache.datasets.index import Listing
+from featcache.datasets.levels import heeds_min_is_white
 from featcache.datasets.listings import Use
 from featcache.datasets.sources import absolute, find_dataset, list_dataset
 from featcache.errors import CacheError, SettingsError, first_few
@@ -222,9 +223,13 @@ def _without_dark(caches: list[Cache], refusals: list[CacheError]) -> list[Cache
     """Beside a cache whose decoding is fitted to the same images, no file need be read to tell."""
     identities = [cache.identity for cache in caches]
     refitted = {identity.images for identity in identities if "bit" in identity.decoding}
+    inverted = {identity.images for identity in identities if heeds_min_is_white(identity.decoding)}
     bright = []
     for cache in caches:
-        if cache.identity.decoding == "viewer" and cache.identity.images in refitted:
+        images, decoding = cache.identity.images, cache.identity.decoding
+        if decoding == "viewer" and images in refitted:
+            continue
+        if decoding != "plain" and not heeds_min_is_white(decoding) and images in inverted:
             continue
         try:
             refuse_if_dark(cache)

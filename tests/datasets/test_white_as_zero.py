@@ -87,6 +87,10 @@ def test_a_cache_of_negatives_opens_and_gives_way_to_its_rebuild(
         predictor = Predictor(run.json[0]["path"])
         assert predictor([scans / "a/cat/0.tif"]) == predictor([shown(grey("scans/a/cat/0.tif"))])
 
+    scans.rename("gone")  # so that no file can tell
+    (run,) = dccl("train", "--use-cache", **flags | {"algorithm": "dccl"}).json
+    assert run["cache"]["identity"] == rebuilt["identity"]
+
 
 def test_a_model_shows_them_rightly_unless_it_may_have_learnt_negatives(dccl, shared_cache, brief):
     flags = brief | {"steps": 1, "algorithm": "erm", "test_domain": "red"}
