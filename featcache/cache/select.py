@@ -22,6 +22,7 @@ from featcache.datasets.listings import Use
 from featcache.datasets.sources import absolute, find_dataset, list_dataset
 from featcache.errors import CacheError, SettingsError, first_few
 from featcache.settings import flag
+from featcache.text import some
 
 log = logging.getLogger(__name__)
 
@@ -186,6 +187,7 @@ def _sort_out(
     """The caches that fit; why those that were meant cannot serve; how the others differ."""
     fitting, refusals = [], []
     misfits: list[str] = []
+    datasets = set()  # of the caches that fit, or would but for a flaw
     for folder, manifest in survey(request.cache_dir).items():
         if isinstance(manifest, CacheError):
             misfits += (line.strip() for line in str(manifest).splitlines())
@@ -201,6 +203,7 @@ def _sort_out(
             # It is often of a large teacher, which nobody means to tune without saying so.
             misfits.append(f"{folder.name}: {_NO_VIEWS}, so a run takes it only by --cache")
         elif request.needs_probes and not manifest.identity.probes and "probes" not in stored:
+            datasets.add(manifest.origin.name)
             misfits.append(
                 f"{folder.name}: it was made with --probes 0, which changes GT, so a run takes it "
                 "only by --cache"
@@ -211,12 +214,19 @@ def _sort_out(
                 if differences := source_changes(cache, request.listing, strict=True):
                     raise stale(cache, differences, request.listing)
                 fitting.append(at_its_source(cache, request.listing))
+                datasets.add(manifest.origin.name)
             except CacheError as error:
                 if is_meant:
                     refusals.append(error)
                 else:
                     misfits.append(f"{folder.name}: it is of other images")
-    return _without_dark(fitting, refusals), refusals, misfits
+    fitting = _without_dark(fitting, refusals)
+    served = {cache.manifest.origin.name for cache in fitting}
+    if request.dataset is None and served and datasets - served:
+        raise SeveralCachesError(
+            f"There are caches of {some(sorted(datasets))}. Name the one to use with --dataset."
+        )
+    return fitting, refusals, misfits
 
 
 def _without_dark(caches: list[Cache], refusals: list[CacheError]) -> list[Cache]:

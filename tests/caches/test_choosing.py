@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from featcache import CacheError
 from tests.caches.files import remedy
 from trainer.config.resolver import resolve
 from trainer.config.settings import TrainSettings
@@ -12,6 +13,7 @@ from trainer.sweeps.definition import read_sweep
 from trainer.sweeps.plan import plan_sweep
 
 PLAIN = {"flip": False, "augment": "none"}
+ONE_LESS = shutil.ignore_patterns("000.png")
 ROWS = """
 use_cache = true
 test_domain = "red"
@@ -117,3 +119,11 @@ def test_gt_takes_a_cache_without_probes_only_when_told_to(dccl, build, train):
     whole = build(views=1)
     assert resolved().cache.path == whole
     assert not planned()[0].has_pooled_gt
+
+
+def test_another_dataset_is_not_taken_for_a_flaw_of_this_ones_cache(build, shapes):
+    build(views=1, probes=0)
+    others = build(views=1, dataset=shutil.copytree(shapes, "others", ignore=ONE_LESS))
+    with pytest.raises(CacheError, match="caches of others, shapes"):
+        resolved()
+    assert resolved(dataset="others").cache.path == others

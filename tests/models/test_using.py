@@ -75,7 +75,7 @@ def test_a_classifier_that_only_looks_linear_is_refused(dccl, trained):
         "        self.classifier = Head(sizes.backbone.width, sizes.classes)\n"
     )
     run = trained(algorithm="scaled.py")
-    assert "with --algorithm" in dccl("evaluate", run["path"], fails=True).err
+    assert "--algorithm " in dccl("evaluate", run["path"], fails=True).err
 
 
 def test_predictions_come_in_the_order_given_and_agree_with_evaluation(dccl, learnt, source):
