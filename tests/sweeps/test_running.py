@@ -1,6 +1,5 @@
 """Jobs on a cluster that the command starts, and on somebody else's."""
 
-import json
 import os
 import shutil
 import signal
@@ -17,6 +16,7 @@ from trainer.config.settings import TrainSettings
 from trainer.jobs.backlog import Backlog
 from trainer.jobs.job import Job
 from trainer.runs.folder import RunFolder
+from trainer.runs.run import upgraded
 
 pytestmark = pytest.mark.slow
 
@@ -54,7 +54,7 @@ def test_a_failure_stops_nothing_else_and_nothing_is_done_twice(
 
     run = Path(finished["path"])
     order = Job.training(RunFolder(run)).read_order()
-    assert order.record.items() <= json.loads((run / "settings.json").read_text()).items()
+    assert order.record.items() <= upgraded(RunFolder(run).read_settings()).items()
 
     logs = {log: log.read_text() for log in Path("runs").rglob("log.txt")}
     again = dccl("sweep", path, algorithm="dccl", **flags)

@@ -10,6 +10,7 @@ from trainer.methods.registry import config_class, find_method
 
 # These count steps, so any size is harmless.
 STEP_COUNTS = {"anneal_steps", "frozen_steps", "turns", "warm_start", "average_from"}
+STEP_COUNTS |= {"meta_steps", "discovery_steps"}
 LARGE = """
 from dataclasses import dataclass
 

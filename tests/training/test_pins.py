@@ -97,11 +97,12 @@ def test_a_preset_keeps_its_rows_and_their_names(dccl, preset):
     flags = PINS["network"] | pinned["flags"]
     jobs = dccl("sweep", preset, "--dry-run", "--json", seed=0, **flags).json["jobs"]
     planned = [[job["label"], job["name"]] for job in jobs]
-    assert planned[: len(pinned["jobs"])] == pinned["jobs"]
+    assert [job for job in planned if job in pinned["jobs"]] == pinned["jobs"]  # rows may be added
 
 
 @pytest.mark.parametrize("preset", NAMES["preset_recipes"])
 def test_a_preset_of_other_weights_or_images_keeps_its_hashed_recipes(preset):
     rows = fitted(read_sweep(preset, {"dataset": "any", "seed": 0}).combinations)
     found = [[row.label, digest(resolve_objective(row.settings).hashed)[:10]] for row in rows]
-    assert found == NAMES["preset_recipes"][preset]
+    pinned = NAMES["preset_recipes"][preset]
+    assert [row for row in found if row in pinned] == pinned

@@ -30,7 +30,10 @@ class Comen(Erm):
     @dataclass(frozen=True)
     class Config:
         hidden_domains: int | None = option(
-            None, "The domains to find: as many as there are sources, and at least 2.", minimum=2
+            None,
+            "The domains to find: as many as there are sources, and at least 2.",
+            minimum=2,
+            maximum=256,
         )
         discovery_steps: int | None = option(
             None, "The first steps, which find the domains: a fifth of the run.", minimum=1

@@ -31,7 +31,9 @@ class MetaReg(Erm):
             None, "The first steps, which learn the penalty: half of the run.", minimum=0
         )
         meta_lr: float = option(1e-3, "The penalty's learning rate.", above=0)
-        inner_steps: int = option(3, "The trial steps of a source's classifier.", minimum=1)
+        inner_steps: int = option(
+            3, "The trial steps of a source's classifier.", minimum=1, maximum=1000
+        )
         inner_lr: float = option(1e-3, "Their learning rate.", above=0)
 
     # Each phase is as long as another method's run.
