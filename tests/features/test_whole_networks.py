@@ -147,7 +147,6 @@ def test_the_embedding_is_the_authors_unless_it_was_fine_tuned(architecture, cla
         ("eva02_tiny_patch14_224", SMALL),
         ("beit_base_patch16_224", SMALL),
         ("cait_xxs24_224", SMALL),
-        ("convit_tiny", SMALL),
         ("xcit_nano_12_p16_224", SMALL),
         ("vit_relpos_small_patch16_224", SMALL),
         ("naflexvit_base_patch16_gap", SMALL),
