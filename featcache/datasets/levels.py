@@ -92,5 +92,5 @@ def with_min_is_white(decoding: Decoding) -> Decoding:
     return cast(Decoding, range_of(decoding) + _MIN_IS_WHITE)
 
 
-def heeds_min_is_white(decoding: Decoding) -> bool:
+def heeds_min_is_white(decoding: str) -> bool:
     return decoding.endswith(_MIN_IS_WHITE)
