@@ -36,10 +36,12 @@ def assert_anchors_are_of_the_images(data):
     assert own < of_others / 1000
 
 
+@pytest.mark.slow
 def test_a_batch_holds_the_anchors_of_its_own_images(data):
     assert_anchors_are_of_the_images(data)
 
 
+@pytest.mark.slow
 def test_so_does_one_of_a_vit_whose_embedding_is_stored_apart(build, random_weights):
     cache = build(backbone="test_vit", weights=random_weights("test_vit"), format="hdf5")
     assert (cache / "tables/embeddings_1.h5").exists()

@@ -74,6 +74,7 @@ def test_a_stopped_build_keeps_its_shards_and_goes_on(dccl, large, large_values,
     assert values(the_cache()) == large_values
 
 
+@pytest.mark.slow
 def test_a_build_that_runs_out_of_room_says_so_and_goes_on_later(dccl, large, large_values):
     outcome = Started("cache", "build", first=partial(limit_file_size, 300_000), **large).end()
     assert outcome.code == 1
@@ -85,6 +86,7 @@ def test_a_build_that_runs_out_of_room_says_so_and_goes_on_later(dccl, large, la
     assert values(the_cache()) == large_values
 
 
+@pytest.mark.slow
 def test_no_pixels_frees_the_pixels_of_a_stopped_build(dccl, large):
     Started("cache", "build", first=partial(signal_self_at_shard, 3, signal.SIGKILL), **large).end()
     assert shard_stamps(the_cache() / "tables/pixels.zarr")
@@ -93,6 +95,7 @@ def test_no_pixels_frees_the_pixels_of_a_stopped_build(dccl, large):
     assert not stamps(the_cache() / "tables/pixels.zarr")
 
 
+@pytest.mark.slow
 def test_no_pixels_frees_those_that_a_finished_cache_was_being_given(dccl, build, large):
     cache = build(pixels=False, **large)
     before = stamps(cache)
@@ -164,6 +167,7 @@ def test_a_build_says_how_to_repair_a_second_copy_beside_the_first(dccl, cache):
     assert values(twin) == values(cache)
 
 
+@pytest.mark.slow
 def test_more_views_reuse_the_shards_that_exist(dccl, build, shapes, tiny):
     fewer = build()
     result = dccl("cache", "build", "--json", dataset=shapes, views=3, **tiny).json
@@ -172,11 +176,13 @@ def test_more_views_reuse_the_shards_that_exist(dccl, build, shapes, tiny):
     assert values(result["path"]) == values(build(views=3, cache_dir="afresh"))
 
 
+@pytest.mark.slow
 def test_another_seed_shares_only_what_no_view_decides(build):
     shared = shard_stamps(build()).items() & shard_stamps(build(view_seed=1)).items()
     assert {Path(name).parent.stem for name, _ in shared} == {"pixels", "pooled"}
 
 
+@pytest.mark.slow
 def test_a_finished_cache_gains_pixels_and_never_loses_them(build):
     cache = build(pixels=False)
     anchors = shard_stamps(cache)
@@ -186,6 +192,7 @@ def test_a_finished_cache_gains_pixels_and_never_loses_them(build):
     assert anchors.items() < shard_stamps(cache).items()
 
 
+@pytest.mark.slow
 def test_a_read_only_cache_needs_no_building_unless_it_is_damaged(build, shapes, tiny):
     cache = build()
     next(shapes.rglob("*.png")).touch()

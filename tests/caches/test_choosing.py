@@ -47,6 +47,7 @@ def planned(text=ROWS, **flags):
     return specs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["dccl", "miro", "erm"])
 def test_what_is_not_given_comes_from_the_cache(build, algorithm):
     cache = build(views=1, **PLAIN)
@@ -62,6 +63,7 @@ def test_the_command_for_a_missing_cache_keeps_the_others_restraint(build, train
         assert "--no-flip" in remedy(train(algorithm="miro", fails=True, **flags))
 
 
+@pytest.mark.slow
 def test_what_is_given_wins_and_a_probe_has_no_views(dccl, build):
     build(views=1, **PLAIN)
     assert views_of(resolved(algorithm="erm", flip=True)) == (True, "none")

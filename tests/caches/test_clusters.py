@@ -109,6 +109,7 @@ def test_a_worker_copies_the_rows_that_another_cache_has(build, dccl, cluster, s
     assert values(result["path"]) == values(build(cache_dir="afresh"))
 
 
+@pytest.mark.slow
 def test_a_build_outlives_a_killed_worker(dccl, cluster, client, large, large_values):
     client.run(signal_self_at_shard, 3, signal.SIGKILL)
     (first,) = client.run(os.getpid).values()
@@ -118,6 +119,7 @@ def test_a_build_outlives_a_killed_worker(dccl, cluster, client, large, large_va
     assert not list(Path(result["path"]).rglob("*.partial"))
 
 
+@pytest.mark.slow
 def test_errors_of_workers_are_short_messages(dccl, cluster, client, large, idle_task):
     flags = large | {"device": "cuda:99", "scheduler": cluster.scheduler_address}
     error = dccl("cache", "build", fails=True, **flags).err
@@ -141,6 +143,7 @@ def test_a_scheduler_that_goes_away_ends_the_build(cluster, large):
     assert "Traceback" not in outcome.err
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("client")
 def test_the_scheduler_holds_few_of_domainnets_tasks_at_a_time(cluster, idle_task):
     tasks = [dataclasses.replace(idle_task, shard=shard) for shard in range(DOMAINNET_TASKS)]

@@ -98,6 +98,7 @@ def test_damage_is_not_copied(dccl, cache, refusal):
     assert "is unfinished" in refusal("copy", "second")
 
 
+@pytest.mark.slow
 def test_nothing_else_is_overwritten(build, refusal, shapes):
     cache, other, bare = build(), build(views=1), build(pixels=False, cache_dir="bare")
     Path("file").write_text("mine")

@@ -78,6 +78,7 @@ def test_whatever_changes_the_values_are_those_of_a_build_from_nothing(tiny, edi
         assert values(grown.path) == values(build("afresh").path)
 
 
+@pytest.mark.slow
 def test_a_build_names_the_cache_that_it_replaces_and_needs_it_no_more(dccl, grow, shapes, tiny):
     old, of_another_size = grow(), grow(image_size=32)
     paint(shapes / "blue/bar/0.png")
@@ -92,6 +93,7 @@ def test_a_build_names_the_cache_that_it_replaces_and_needs_it_no_more(dccl, gro
     assert_is_as_from_nothing(new, grow)
 
 
+@pytest.mark.slow
 def test_a_label_corrected_in_a_table_computes_nothing(grow, shapes):
     images = sorted(path.relative_to(shapes) for path in shapes.rglob("*.png"))
     rows = [f"{path},{path.parts[0]},{path.parts[1]}" for path in images]
@@ -126,6 +128,7 @@ def test_rows_that_were_made_otherwise_are_not_copied(grow, shapes, random_weigh
     assert_is_as_from_nothing(grown, grow)
 
 
+@pytest.mark.slow
 def test_a_vits_rows_are_copied_from_the_other_store(grow, shapes, random_weights):
     flags = {"backbone": "test_vit", "weights": random_weights("test_vit"), "image_size": 32}
     grow(format="hdf5", **flags)

@@ -25,6 +25,7 @@ def model_folder(tiny):
     return folder
 
 
+@pytest.mark.slow
 def test_a_local_model_is_cached_trained_and_used_from_elsewhere(
     dccl, shapes, train, model_folder, monkeypatch
 ):
@@ -49,6 +50,7 @@ def test_a_local_model_whose_weights_are_another_networks_is_refused(dccl, shape
     assert "do not fit the network that timm makes" in error.err
 
 
+@pytest.mark.slow
 def test_a_runs_model_serves_as_weights(build, train, shapes, tiny):
     model = Path(
         train(dataset=shapes, algorithm="erm", **tiny).json[0]["path"], "model.safetensors"
@@ -58,6 +60,7 @@ def test_a_runs_model_serves_as_weights(build, train, shapes, tiny):
     np.testing.assert_allclose(tuned.embeddings([0]), original.embeddings([0]), atol=0.05)
 
 
+@pytest.mark.slow
 def test_a_size_that_does_not_fit_the_patches_gets_one_warning(dccl, shapes, random_weights):
     flags = {"dataset": shapes, "backbone": "test_vit3", "weights": random_weights("test_vit3")}
     for words in (["--dry-run"], []):
@@ -66,6 +69,7 @@ def test_a_size_that_does_not_fit_the_patches_gets_one_warning(dccl, shapes, ran
     assert "never sees" not in dccl("cache", "build", views=0, image_size=32, **flags).err
 
 
+@pytest.mark.slow
 def test_no_flip_changes_the_flips_alone_and_is_another_cache(build):
     usual, unflipped = (open_cache(build(flip=flip)) for flip in (True, False))
     assert build() == usual.path != unflipped.path
@@ -88,6 +92,7 @@ def test_a_run_takes_only_a_cache_that_flips_as_it_does(dccl, build, train, shap
     assert train(use_cache=True, **flags).json[0]["cache"]["path"] == fitting["path"]
 
 
+@pytest.mark.slow
 def test_without_jitter_or_flips_a_view_is_only_a_crop(build, shapes):
     image = Image.new("RGB", (40, 40), (200, 30, 90))
     image.paste((10, 220, 120), (20, 0, 40, 40))

@@ -25,6 +25,7 @@ def refusal(request, train):
     return run
 
 
+@pytest.mark.slow
 def test_an_unfinished_cache_is_refused_with_the_command_that_finishes_it(dccl, cache, refusal):
     edit_manifest(cache, lambda body: body.update(shards={}))
     outcome = refusal(cache)
@@ -32,6 +33,7 @@ def test_an_unfinished_cache_is_refused_with_the_command_that_finishes_it(dccl, 
     assert dccl(*remedy(outcome), "--json").json["finished"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "harm"),
     [
@@ -79,6 +81,7 @@ def test_other_weights_are_refused(cache, refusal, random_weights):
     assert f"made with other weights than {other}" in refusal(cache, weights=other).err
 
 
+@pytest.mark.slow
 def test_weights_that_changed_or_went_since_the_build_are_refused(
     build, train, tiny, random_weights
 ):
@@ -108,6 +111,7 @@ def test_a_stale_cache_is_refused_with_what_changed(build, shapes, refusal, chan
     assert change in error
 
 
+@pytest.mark.slow
 def test_the_remedy_for_a_stale_cache_works(dccl, build, train, shapes):
     build()
     (shapes / "red/bar/000.png").unlink()
@@ -125,6 +129,7 @@ def test_without_pixels_a_change_after_the_start_is_noticed(build, shapes):
         data.batch([0])
 
 
+@pytest.mark.slow
 def test_a_touched_dataset_is_not_stale(build, train, shapes):
     build()
     for image in shapes.rglob("*.png"):
@@ -132,6 +137,7 @@ def test_a_touched_dataset_is_not_stale(build, train, shapes):
     assert train(use_cache=True).json[0]["anchors"] == "cache"
 
 
+@pytest.mark.slow
 def test_a_moved_dataset_is_read_from_its_new_place(build, train, shapes):
     cache = build(pixels=False)
     moved = shapes.rename("renamed")
@@ -140,6 +146,7 @@ def test_a_moved_dataset_is_read_from_its_new_place(build, train, shapes):
     assert build(dataset=moved, pixels=False) == cache
 
 
+@pytest.mark.slow
 def test_of_caches_that_fit_the_one_with_most_views_wins(build, train):
     caches = {views: build(views=views) for views in (1, 3, 2)}
     outcome = train(use_cache=True)
@@ -147,6 +154,7 @@ def test_of_caches_that_fit_the_one_with_most_views_wins(build, train):
     assert f"These caches fit too:\n  {caches[2]}" in outcome.err
 
 
+@pytest.mark.slow
 def test_caches_that_differ_in_more_than_views_are_not_chosen_between(build, train):
     build()
     build(image_size=16)

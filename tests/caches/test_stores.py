@@ -50,6 +50,7 @@ def written(store, table, values):
         yield folder, TableReader(folder, store, table, records, "the remedy")
 
 
+@pytest.mark.slow
 @given(tables, st.integers(0, 99), st.data())
 def test_any_rows_come_back_bit_for_bit(format_name, table, seed, data):
     values = any_bits(table, seed)
@@ -65,6 +66,7 @@ def test_any_rows_come_back_bit_for_bit(format_name, table, seed, data):
         assert whole.tobytes() == values.tobytes()
 
 
+@pytest.mark.slow
 @given(tables, st.integers(0, 99), st.booleans())
 def test_no_flipped_bit_or_cut_changes_a_value_silently(format_name, table, seed, is_cut):
     store, values, rng = STORES[format_name], any_bits(table, seed), np.random.default_rng(seed)

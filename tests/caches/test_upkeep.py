@@ -73,6 +73,7 @@ def test_verify_finds_wrong_anchors_under_right_checksums(dccl, cache, train):
     assert "does not hold what test_resnet" in train(cache=cache, fails=True).err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("precision", "probes", "error", "is_intact"),
     [

@@ -50,6 +50,7 @@ def test_it_is_estimated_listed_verified_copied_and_repaired(dccl, build, shapes
     assert values(cache) == values("copy")
 
 
+@pytest.mark.slow
 def test_a_run_neither_takes_it_for_anchors_nor_is_confused_by_it(dccl, build, train):
     alone = build(views=0, image_size=16)
     assert "--views 0, so it holds no anchors" in train(cache=alone, fails=True).err

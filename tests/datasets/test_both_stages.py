@@ -46,6 +46,7 @@ def test_each_layout_builds_and_trains(build, train, tmp_path, make):
     assert result["metric"] == ("macro_f1" if benchmark == "iWildCam" else "accuracy")
 
 
+@pytest.mark.slow
 def test_camelyon17_also_leaves_any_hospital_out(build, train, tmp_path):
     build(miniatures.camelyon17(tmp_path / "copy"))
     [result] = train("--json", protocol="leave-one-out", test_domain="hospital_4").json
@@ -88,6 +89,7 @@ def test_names_stay_text_on_screen_and_in_every_file(dccl, build, train, tmp_pat
         assert json.dumps(classes) in "".join(file.metadata().values())
 
 
+@pytest.mark.slow
 def test_a_line_break_in_a_name_is_spelt_out(build, train, tmp_path):
     root = folders(tmp_path / "a\nNEXT", ["b\nNEXT", "field", "studio"], ["c\nNEXT", "dog"])
     for shown in (

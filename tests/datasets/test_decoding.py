@@ -213,6 +213,7 @@ def test_an_unreadable_file_gets_its_true_reason(canvas, content, reason):
         canvas(content)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:::PIL")
 @settings(max_examples=80, derandomize=True, deadline=None, database=None)
 @given(

@@ -16,6 +16,7 @@ def few_images(monkeypatch):
     monkeypatch.setattr(digits, "DIGITS_A_CLASS", 3)
 
 
+@pytest.mark.slow
 def test_digits_is_made_on_first_use_and_the_same_each_time(tmp_path):
     assert find_dataset("Digits", tmp_path / "a") is None
     first, second = (index_dataset(list_dataset("digits", tmp_path / name)) for name in "ab")
@@ -44,6 +45,7 @@ def test_an_interrupted_making_leaves_nothing(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_whoever_finishes_second_keeps_the_first_copy(tmp_path):
     for _ in range(2):
         digits.make_digits(tmp_path / "Digits")

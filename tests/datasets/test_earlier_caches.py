@@ -70,6 +70,7 @@ def test_such_an_image_hides_no_change(tmp_path):
     assert changes(index, listed(tmp_path)) == ["changed: field/cat/0.png"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "content",
     [jpeg_claiming(12_000, 9_000), LARGE_PROFILE],

@@ -230,6 +230,7 @@ def test_one_domain_one_class_and_no_images_are_refused(tmp_path):
         listed(folders(tmp_path / "b", classes=["cat"]))
 
 
+@pytest.mark.slow
 def test_datasets_are_read_without_torch():
     modules = ", ".join(f"featcache.datasets.{name}" for name in ("audit", "indexer"))
     script = f"import sys, {modules}, featcache.datasets.sources; sys.exit('torch' in sys.modules)"

@@ -48,6 +48,7 @@ def test_the_decoding_does_not_depend_on_earlier_indexes(tmp_path):
     assert index_dataset(listed(tmp_path), known=[first]).decoding == "viewer-12bit"
 
 
+@pytest.mark.slow
 def test_a_cache_and_its_check_agree_on_the_decoding(dccl, tiny, tmp_path):
     root = scans(tmp_path / "scans", 4095)
     report = dccl("data", "check", root, "--json").json
@@ -80,6 +81,7 @@ def test_a_dark_cache_of_the_release_is_named_and_gives_way_to_its_rebuild(
     assert "come out dark" not in said
 
 
+@pytest.mark.slow
 def test_a_model_of_a_dark_cache_is_scored_on_what_it_saw(dccl, tiny, brief, tmp_path, monkeypatch):
     root = scans(tmp_path / "scans", 4095, images=3)
     with monkeypatch.context() as release:
@@ -98,6 +100,7 @@ def test_a_model_of_a_dark_cache_is_scored_on_what_it_saw(dccl, tiny, brief, tmp
     assert Path("bright.csv").read_text() == Path("cached.csv").read_text()
 
 
+@pytest.mark.slow
 def test_a_cache_is_not_refused_as_dark_on_a_sample(dccl, tiny, tmp_path):
     root = scans(tmp_path / "scans", 4095, images=9)
     put(root, "a/cat/1.tif", ramp(0, 2**16 - 1))

@@ -92,6 +92,7 @@ def test_a_cache_of_negatives_opens_and_gives_way_to_its_rebuild(
     assert run["cache"]["identity"] == rebuilt["identity"]
 
 
+@pytest.mark.slow
 def test_a_model_shows_them_rightly_unless_it_may_have_learnt_negatives(dccl, shared_cache, brief):
     flags = brief | {"steps": 1, "algorithm": "erm", "test_domain": "red"}
     run = Path(dccl("train", "--json", cache=shared_cache, **flags).json[0]["path"])

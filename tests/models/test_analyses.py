@@ -133,6 +133,7 @@ def test_cam_draws_held_out_images_of_every_class(dccl, learnt):
     assert Image.open("cam.png").width > 500
 
 
+@pytest.mark.slow
 def test_the_toy_embedding_is_always_wrong_on_the_second_domain(capsys):
     runpy.run_path(str(Path(__file__).parents[2] / "examples" / "toy.py"))
     assert "circle: 100% right on the first domain, 0% on the second" in capsys.readouterr().out
@@ -146,6 +147,7 @@ def test_tsne_draws_only_the_domains_asked_for(dccl, learnt):
     assert "--domain must be one of" in dccl(*words, domain="pink", fails=True).err
 
 
+@pytest.mark.slow
 def test_cam_draws_and_names_the_files_given(dccl, learnt, source):
     shutil.copy(source / "blue" / "bar" / "000.png", "$mine$.png")
     words = learnt["path"], "$mine$.png", source / "green" / "post", "--json"

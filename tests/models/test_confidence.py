@@ -26,6 +26,7 @@ from trainer.models.calibration import (
 from trainer.models.files import read_file, write_file
 
 
+@pytest.mark.slow
 @given(st.integers(0, 1000), st.floats(0.3, 5))
 def test_the_temperature_undoes_a_scaling_of_honest_logits(seed, scale):
     generator = torch.Generator().manual_seed(seed)
@@ -104,6 +105,7 @@ def test_top_lists_the_classes_with_both_figures(dccl, learnt, source):
     assert "--unknown must be" in dccl(*words, unknown=5, fails=True).err
 
 
+@pytest.mark.slow
 def test_unknown_rejects_that_share_of_source_validation(dccl, trained, source):
     run = trained(protocol="all-domains", test_domain=None)["path"]
     found = dccl("evaluate", run, "--json", unknown=1 / 3, predictions="p.csv").json

@@ -77,6 +77,7 @@ def test_unlabelled_images_are_never_scored(dccl, trained, shared_cache, source)
     assert "--unlabelled" in refused.err
 
 
+@pytest.mark.slow
 def test_a_model_remembers_what_its_start_trained_on(dccl, trained, learnt):
     flags = {"train_domain": "green", "algorithm": "erm"}
     later = trained(**flags, init=learnt["path"])["path"]

@@ -116,6 +116,7 @@ def test_onnx_gives_the_same_logits_for_any_batch(exported):
         assert logits == pytest.approx(own_logits(run, images), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_an_export_predicts_and_is_evaluated_as_its_run(dccl, exported, source):
     run, folder = exported
     flags = {"json": True, "top": 2, "unknown": 0.5}

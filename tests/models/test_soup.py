@@ -48,6 +48,7 @@ def test_a_soup_is_evaluated_in_the_precision_that_scored_it(dccl, trained, lear
     assert made["test_accuracy"] == found["accuracy"]
 
 
+@pytest.mark.slow
 def test_an_ensemble_averages_probabilities(dccl, twins, source):
     paths, images = [run["path"] for run in twins], torch.rand(3, 3, 32, 32)
     assert "ensemble" in dccl("soup", *paths, ensemble=True).out
@@ -68,6 +69,7 @@ def test_an_ensemble_averages_probabilities(dccl, twins, source):
     assert "is an ensemble" in dccl("export", "soup", "out", fails=True).err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

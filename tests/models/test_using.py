@@ -44,6 +44,7 @@ def test_another_datasets_classes_are_matched_by_name(dccl, learnt):
     assert "knows no class ring" in dccl("evaluate", learnt["path"], dataset=other).err
 
 
+@pytest.mark.slow
 def test_changed_or_moved_images_are_not_taken_for_the_runs_own(dccl, trained, shapes, tiny):
     run = trained(**tiny, cache=None, dataset=shapes, algorithm="erm", seed=3)
     assert dccl("evaluate", run["path"], "--json").json["accuracy"] == run["test_accuracy"]
@@ -55,6 +56,7 @@ def test_changed_or_moved_images_are_not_taken_for_the_runs_own(dccl, trained, s
     assert "trained on blue, green" in dccl("evaluate", run["path"], dataset=shapes).err
 
 
+@pytest.mark.slow
 def test_a_run_is_evaluated_from_its_cache_after_the_source_has_grown(dccl, trained, shapes, tiny):
     run = trained(
         cache=dccl("cache", "build", "--json", dataset=shapes, **tiny).json["path"], seed=4
@@ -124,6 +126,7 @@ def test_what_is_no_intact_run_is_refused(dccl, learnt):
     assert "no folder typo" in dccl("evaluate", "typo", fails=True).err
 
 
+@pytest.mark.slow
 def test_a_model_to_deploy_trains_on_every_domain(dccl, shared_cache, brief):
     flags = {"cache": shared_cache, "protocol": "all-domains"} | brief
     shown = dccl("train", **flags).out

@@ -28,6 +28,7 @@ def compared(dccl, against="ERM", **flags):
     return {row["label"]: row["difference"] for row in table["rows"]}
 
 
+@pytest.mark.slow
 def test_a_difference_is_paired_by_seed_and_corrected_for_the_rows(dccl, three_rows):
     test = stats.ttest_rel(np.add(BASE, GAINS), BASE)
     found = compared(dccl)
@@ -75,6 +76,7 @@ def test_no_spread_gives_no_p_value(dccl, runs, seeds, note):
     assert note in found["note"]
 
 
+@pytest.mark.slow
 def test_the_worst_domain_is_each_rows_own(dccl, runs):
     runs.row((0.2, 0.9, 0.9), algorithm="erm")
     runs.row((0.9, 0.3, 0.9))

@@ -122,6 +122,7 @@ def test_every_format_marks_the_row_and_no_other(dccl, train):
     assert [MARK in row["label"] for row in rows] == [False, True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scratch", ["maps", "self.maps"])
 def test_a_method_that_learns_nothing_is_not_marked(train, scratch):
     body = (

@@ -31,6 +31,7 @@ def test_rows_are_kept_by_class_name(dccl, train, tmp_path, algorithm, exported)
     assert "now held out" not in new.messages
 
 
+@pytest.mark.slow
 def test_the_same_split_is_no_leak_and_another_is(train, shared_cache):
     old = train(lr=1e-3)
     again = train(init=old.folder.path, lr=1e-12, steps=1)
@@ -55,6 +56,7 @@ def test_what_a_model_saw_passes_to_those_that_go_on_from_it(train):
     assert "trained on red, now held out" in train(init=second.folder.path, **flags).messages
 
 
+@pytest.mark.slow
 def test_a_method_keeps_the_layers_that_it_predicts_with(train):
     old = train(algorithm="mtl", lr=1e-3)
     new = train(init=old.folder.path, algorithm="mtl", lr=1e-12, steps=1)

@@ -76,6 +76,7 @@ IN_TURNS = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("parent", "more", "precision"),
     [("Dccl", "", "fp32"), ("Erm", IN_TURNS, "fp16")],
@@ -131,6 +132,7 @@ def test_clipping_is_joint_and_sees_through_the_loss_scale(slopes, expected):
     assert [weight.item() for weight in weights] == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_what_a_method_prints_spoils_no_result(dccl, train, brief, shared_cache):
     flags = own("""
     print("imported")

@@ -76,6 +76,7 @@ def test_the_tolerance_decides_when_swad_stops(train):
     assert patient.result["selected_steps"][1] == 30
 
 
+@pytest.mark.slow
 def test_miro_trains_from_a_cache_of_standard_views(dccl, train, shapes, tiny):
     cache = dccl("cache", "build", "--json", dataset=shapes, augment="standard", views=1, **tiny)
     flags = {"algorithm": "miro", "cache": cache.json["path"], "steps": 2, "batch_size": 96}

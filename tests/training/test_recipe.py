@@ -92,6 +92,7 @@ def test_the_running_mean_covers_live_statistics(train):
         torch.testing.assert_close(mean[name], (one[name] + two[name]) / 2, atol=1e-7, rtol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["erm++", "arm"])
 def test_the_model_that_is_kept_is_the_one_that_validated(train, algorithm):
     run = train(algorithm=algorithm, eval_every=1, batch_size=2, grad_checkpointing=True)

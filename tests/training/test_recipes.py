@@ -89,6 +89,7 @@ def test_a_step_draws_from_some_domains_and_a_run_from_all(specs):
     assert len({tuple(one.domains.unique().tolist()) for one in batches}) == 3
 
 
+@pytest.mark.slow
 def test_a_step_too_large_is_refused_with_a_remedy_that_works(train, tiny, tmp_path):
     photos = write_dataset(tmp_path / "photos")
     for number in range(9):

@@ -62,6 +62,7 @@ def test_a_killed_process_holds_its_folder_until_it_dies(train, command_line, sh
     assert not list(resumed.folder.path.glob("*.partial"))
 
 
+@pytest.mark.slow
 def test_a_run_stopped_while_it_tests_repeats_no_step(train, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(WeightAveraging, "select", lambda _: signal.raise_signal(signal.SIGINT))

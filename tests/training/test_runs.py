@@ -111,6 +111,7 @@ def test_the_held_out_domain_changes_no_trained_weight(dccl, train, shapes, tiny
     assert before.model_bytes == after.model_bytes
 
 
+@pytest.mark.slow
 def test_an_oracle_curve_is_labelled_and_changes_nothing(train):
     plain, tracked = train(), train(track_test=True)
     assert "oracle_test_accuracy" in tracked.metrics[0]

@@ -56,6 +56,7 @@ def weights_after_steps(spec):
     return torch.cat([one.detach().flatten() for one in learner.predicting_parameters()])
 
 
+@pytest.mark.slow
 def test_the_term_falls_and_changes_the_model(train, teacher):
     flags = {"algorithm": "swad", "lr": 1e-3, "steps": 8, "eval_every": 4}
     taught, plain = train(teacher=teacher, **flags), train(**flags)
@@ -144,6 +145,7 @@ def test_labels_are_drawn_by_the_probes_probabilities(spec_of):
     assert np.allclose(np.bincount(labels[1::2]) / 1000, [0.2, 0.5, 0.3], atol=0.05)
 
 
+@pytest.mark.slow
 def test_a_taught_run_resumes_exactly_and_is_marked(train, teacher, at_step):
     flags = {"teacher": teacher, "label_ratio": 0.3, "algorithm": "swad"}
     whole = train(**flags, out="whole")
