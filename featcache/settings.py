@@ -198,6 +198,12 @@ class SharedSettings(Settings):
         maximum=1024,
         shown_default=str(DEFAULT_IMAGE_SIZE),
     )
+    tune_last: int | None = setting(
+        None,
+        "Fine-tune only so many last blocks or stages, whose input a cache stores.",
+        minimum=1,
+        maximum=1000,
+    )
     augment: str | None = setting(
         None, "The colour jitter; DCCL's own is aggressive.", choices=AUGMENTS
     )

@@ -34,6 +34,8 @@ class Recipe:
     train_only: str | None = None
     domains_per_step: int | None = None
     clip_gradients: float | None = None
+    tune_last: int | None = None
+    lora: int | None = None
     config: Any = None  # the method's options, as its `Config`
 
     if not TYPE_CHECKING:  # so that mypy holds our own methods to `config`

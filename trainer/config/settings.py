@@ -64,6 +64,17 @@ class TrainSettings(SharedSettings):
         choices=("leave-one-out", "official", "all-domains"),
         shown_default="official where there is one",
     )
+    split: str | None = setting(
+        None,
+        "How images are divided into training and validation.",
+        choices=("grouped", "domainbed"),
+        shown_default="grouped; domainbed for a benchmark",
+    )
+    group_by: str | None = setting(
+        None,
+        "The table's column whose rows stay on one side of the split.",
+        shown_default="group, patient or subject",
+    )
     steps: int | None = setting(None, "Steps at most.", minimum=1, maximum=10**9)
     epochs: int | None = setting(
         None, "In place of --steps: passes over the training images.", minimum=1, maximum=100_000
@@ -93,6 +104,12 @@ class TrainSettings(SharedSettings):
     )
     train_only: str | None = setting(
         None, "Tune only the backbone's parameters that match, as in attn or layer4,layer3."
+    )
+    lora: int | None = setting(
+        None,
+        "Train adapters of this rank on a transformer's attention, in place of its weights.",
+        minimum=1,
+        maximum=1024,
     )
     domains_per_step: int | None = setting(
         None, "Draw each step from so many of the sources.", minimum=1, shown_default="all"
