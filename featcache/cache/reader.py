@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -18,6 +18,13 @@ from featcache.progress import Advance
 from featcache.stores import STORES
 from featcache.stores.reader import TableReader, numbers_below
 from featcache.views.parameters import Views
+
+
+class Tokens(NamedTuple):
+    """The input of the network's last blocks. A token is its values times its scale."""
+
+    values: NDArray[np.int8]  # (B, positions, C)
+    scales: NDArray[np.float32]  # (B, positions)
 
 
 class Cache:
@@ -76,6 +83,16 @@ class Cache:
         """Only stored where the embedding is not the sketch's last pooled layer."""
         return self._read_by_view(names.embeddings_name, rows, views)
 
+    def tokens(self, rows: ArrayLike, views: ArrayLike | None = None) -> Tokens:
+        """Of each row's view with that number, or of the unaugmented images."""
+        return Tokens(self.token_values(rows, views), self.token_scales(rows, views))
+
+    def token_values(self, rows: ArrayLike, views: ArrayLike | None = None) -> NDArray[np.int8]:
+        return self._read_tokens(names.tokens_name, rows, views)
+
+    def token_scales(self, rows: ArrayLike, views: ArrayLike | None = None) -> NDArray[np.float32]:
+        return self._read_tokens(names.token_scales_name, rows, views)
+
     def wrong_sizes(self) -> Iterator[str]:
         """The quick check: a line for each file that is missing, short or long."""
         for entry in self.manifest.entries():
@@ -97,6 +114,17 @@ class Cache:
     def refuse_if_any(self, problems: Iterable[str]) -> None:
         if found := list(problems):
             raise damaged(self.path, found, self.build_command)
+
+    def _read_tokens(
+        self, table_name: Callable[[int | None], str], rows: ArrayLike, views: ArrayLike | None
+    ) -> NDArray[Any]:
+        if not self.identity.tune_last:
+            raise CacheError(
+                f"The cache {self.path} holds no tokens. Build one with --tune-last N."
+            )
+        if views is None:
+            return self.table(table_name(None)).read(rows)
+        return self._read_by_view(table_name, rows, views)
 
     def _read_by_view(
         self, table_name: Callable[[int], str], rows: ArrayLike, views: ArrayLike

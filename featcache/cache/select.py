@@ -48,7 +48,8 @@ class CacheRequest:
     augment: str | None = None  # None also says that the run takes no anchors
     flip: bool | None = None
     views: int | None = None  # at least; 0 asks for the plain embeddings, which every cache has
-    unsaid: tuple[str, ...] = ()  # those of `RESTRAINTS` that the cache may impose
+    tune_last: int | None = None  # a cache with these tokens is preferred, but not needed
+    unsaid: tuple[str, ...] = ()  # those of `RESTRAINTS` and `tune_last` that the cache may impose
     needs_probes: bool = False  # GT does. Without, it is another loss, so the cache must be named
 
     @property
@@ -56,6 +57,8 @@ class CacheRequest:
         """The fields that are flags of a build too."""
         values = dataclasses.asdict(self)
         del values["unsaid"], values["needs_probes"]
+        if self.tune_last is None:  # jobs store a hash of these, which must stay
+            del values["tune_last"]
         return values
 
     @functools.cached_property
@@ -85,11 +88,21 @@ class CacheRequest:
 
 def imposed(identity: Identity, unsaid: Collection[str]) -> dict[str, Any]:
     """The settings that a run takes from this cache, of those that were not given."""
-    return {
+    taken = {
         name: value
         for name, value in RESTRAINTS.items()
         if name in unsaid and identity.views and getattr(identity, name) == value
     }
+    if identity.tune_last and "tune_last" in unsaid:
+        taken["tune_last"] = identity.tune_last
+    return taken
+
+
+def _gives_tokens(identity: Identity, request: CacheRequest) -> bool:
+    """Whether the run would train from this cache's tokens."""
+    if request.tune_last:
+        return identity.tune_last == request.tune_last
+    return "tune_last" in imposed(identity, request.unsaid)
 
 
 def least_imposing(caches: Sequence[Cache], unsaid: Collection[str]) -> list[Cache]:
@@ -159,6 +172,8 @@ def select_cache(
         fitting = [cache for cache in fitting if not cache.manifest.origin.weights_file] or fitting
     names = {cache.identity.backbone for cache in fitting}
     fitting = [cache for cache in fitting if cache.identity.backbone + CORRECTED not in names]
+    if request.tune_last:
+        fitting = [cache for cache in fitting if _gives_tokens(cache.identity, request)] or fitting
     if request.augment or len({_subject(cache) for cache in fitting}) == 1:
         fitting = least_imposing(fitting, request.unsaid)
     if len({_kind(cache, request) for cache in fitting}) > 1:
@@ -199,7 +214,11 @@ def _sort_out(
             misfits.append(f"{folder.name}: it is of {manifest.origin.name}")
         elif problems := _unlike(manifest, stored) or _misfits(manifest, request):
             misfits.append(f"{folder.name}: {'; '.join(problems)}")
-        elif not manifest.identity.views and request.views != 0:
+        elif not (
+            manifest.identity.views
+            or request.views == 0
+            or _gives_tokens(manifest.identity, request)
+        ):
             # It is often of a large teacher, which nobody means to tune without saying so.
             misfits.append(f"{folder.name}: {_NO_VIEWS}, so a run takes it only by --cache")
         elif request.needs_probes and not manifest.identity.probes and "probes" not in stored:

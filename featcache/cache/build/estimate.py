@@ -7,7 +7,12 @@ import numpy as np
 from featcache.backbones.backbone import Backbone
 from featcache.backbones.sources import stored_name
 from featcache.backbones.weights import untrained_network
-from featcache.cache.build.plan import pixels_by_default, stored_shapes, views_and_probes
+from featcache.cache.build.plan import (
+    pixels_by_default,
+    stored_shapes,
+    stored_tokens,
+    views_and_probes,
+)
 from featcache.cache.format.identity import table_kinds
 from featcache.datasets.catalogue import DIGITS, DIGITS_A_CLASS, bare, benchmark_named
 from featcache.datasets.images import canvas_size
@@ -42,7 +47,8 @@ def estimate_build(settings: BuildSettings) -> dict[str, object]:
     views, probes = views_and_probes(settings, benchmark)
     shapes = stored_shapes(backbone, views)
     pixels = pixels_by_default(images, side, views) if settings.pixels is None else settings.pixels
-    kinds = table_kinds(shapes, side, views, probes, pixels=pixels).values()
+    _, token_shape = stored_tokens(backbone, settings.tune_last)
+    kinds = table_kinds(shapes, side, views, probes, token_shape, pixels=pixels).values()
     in_tables = sum(math.prod(kind.row_shape) * np.dtype(kind.dtype).itemsize for kind in kinds)
     return {
         "dataset": dataset,
@@ -52,6 +58,7 @@ def estimate_build(settings: BuildSettings) -> dict[str, object]:
         "image_size": size,
         "views": views,
         "probes": probes,
+        "tune_last": settings.tune_last,
         "pixels": pixels,
         "bytes": images * (in_tables + views * VIEW.itemsize + _INDEX_BYTES_AN_IMAGE),
         "frozen_passes": images * (1 + views),  # of one image: each view, and the image as it is

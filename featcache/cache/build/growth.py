@@ -50,7 +50,12 @@ def row_sources(plan: BuildPlan) -> dict[ShardId, list[RowSource]]:
     sources = defaultdict(list)
     identity, manifest = plan.manifest.identity, plan.manifest
     kinds = table_kinds(
-        manifest.shapes, identity.canvas_size, identity.views, identity.probes, pixels=True
+        manifest.shapes,
+        identity.canvas_size,
+        identity.views,
+        identity.probes,
+        identity.token_shape,
+        pixels=True,
     )
     neighbours = list(_of_other_images(plan))
     for name, table in manifest.tables.items():
@@ -88,7 +93,7 @@ def _of_other_images(plan: BuildPlan) -> Iterator[Cache]:
 def _computes_alike(plan: BuildPlan, other: Cache, name: str) -> bool:
     def inputs(identity: Identity) -> list[object]:
         canvas: list[object] = [identity.decoding, identity.canvas_size]
-        return canvas if name == PIXELS else [*canvas, *identity.forward_pass]
+        return canvas if name == PIXELS else [*canvas, *identity.forward_pass(name)]
 
     theirs = other.manifest.tables.get(name)
     return (

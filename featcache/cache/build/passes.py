@@ -46,7 +46,7 @@ class PassRunner:
                 rows = start + np.arange(size) % count
                 batch = canvases[upload(places[rows], runtime.device)]
                 outputs = frozen_outputs(
-                    frozen, batch, views[rows], probes if identity.taps else None
+                    frozen, batch, views[rows], probes if identity.taps else None, identity.cut
                 )
                 pieces.append([values[:count] for values in outputs])
                 self.advance(count)

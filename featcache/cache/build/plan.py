@@ -8,9 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from featcache.backbones.backbone import Backbone, load_backbone
+from featcache.backbones.blocks import last_blocks, tokens_entering
 from featcache.backbones.description import Shapes, short_name
+from featcache.backbones.metadata import weights_metadata
 from featcache.backbones.sources import stored_name
 from featcache.cache.format.identity import SHARD_ROWS, Identity, plan_tables
 from featcache.cache.format.index_file import encode_index, encode_views
@@ -60,6 +63,7 @@ def plan_build(settings: BuildSettings) -> BuildPlan:
     backbone = load_backbone(name, image_size, settings.weights)
     views, probes = views_and_probes(settings, listing.benchmark)
     shapes = stored_shapes(backbone, views)
+    cut, token_shape = stored_tokens(backbone, settings.tune_last)
     index = index_dataset(
         listing,
         skip_unreadable=settings.skip_unreadable,
@@ -82,6 +86,9 @@ def plan_build(settings: BuildSettings) -> BuildPlan:
         view_seed=settings.view_seed if views else 0,
         views=views,
         probes=probes,
+        tune_last=settings.tune_last,
+        cut=cut,
+        token_shape=token_shape,
     )
     return plan_cache(settings, index, identity, shapes)
 
@@ -98,6 +105,16 @@ def stored_shapes(backbone: Backbone, views: int) -> Shapes:
         return backbone.shapes.without_layers()
     backbone.require_layers()
     return backbone.shapes
+
+
+def stored_tokens(backbone: Backbone, tune_last: int | None) -> tuple[str | None, list[int] | None]:
+    """The block whose input is stored, and that input's positions and channels."""
+    if tune_last is None:
+        return None, None
+    cut = last_blocks(backbone.name, backbone.network, tune_last)[0]
+    with torch.no_grad(), tokens_entering(backbone.network, cut) as entered:
+        backbone(torch.zeros(1, 3, backbone.image_size, backbone.image_size))
+    return cut, list(entered[0].shape[1:])
 
 
 def pixels_by_default(images: int, canvas_size: int, views: int) -> bool:
@@ -121,6 +138,9 @@ def plan_cache(
     files = {INDEX: encode_index(index), VIEWS: encode_views(views)}
     files |= {store.header_name(table): store.header(table) for table in tables.values()}
     weights_file = str(settings.weights.resolve()) if settings.weights else None
+    metadata = weights_metadata(identity.backbone, settings.weights)
+    if metadata is None and before:  # the same weights, from a file that says less of them
+        metadata = before.weights_metadata
     manifest = Manifest(
         identity=identity,
         format=settings.format,
@@ -134,6 +154,7 @@ def plan_cache(
         tables=tables,
         files={name: file_record(content) for name, content in files.items()},
         shards={},
+        weights_metadata=metadata,
     )
     return BuildPlan(settings, folder, manifest, index, views, files)
 
@@ -176,6 +197,7 @@ def _place(
         short_name(identity.backbone),
         f"{identity.image_size}px",
         f"k{identity.views}",
+        *([f"last{identity.tune_last}"] if identity.tune_last else []),
         settings.format,
         identity.hash[:10],
     ]

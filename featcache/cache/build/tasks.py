@@ -34,15 +34,19 @@ _VIEWS_TOGETHER = 4
 
 
 class ViewPass(NamedTuple):
-    """A view of each image, and the names of its two tables."""
+    """A view of each image, and its number: None for the unaugmented image."""
 
     views: Views
-    sketches: str
-    embeddings: str
+    number: int | None
 
     @property
-    def tables(self) -> tuple[str, str]:
-        return self.sketches, self.embeddings
+    def tables(self) -> tuple[str, ...]:
+        """In the order of `Outputs`."""
+        number = self.number
+        tokens = names.tokens_name(number), names.token_scales_name(number)
+        if number is None:
+            return names.POOLED, names.PLAIN_EMBEDDINGS, *tokens
+        return names.sketches_name(number), names.embeddings_name(number), *tokens
 
 
 @dataclass(frozen=True)
@@ -66,11 +70,8 @@ class ShardTask:
     def passes(self) -> list[ViewPass]:
         """Those still to make."""
         plain = plain_views(len(self.paths), self.identity.canvas_size)
-        every = [ViewPass(plain, names.POOLED, names.PLAIN_EMBEDDINGS)]
-        every += [
-            ViewPass(views, names.sketches_name(number), names.embeddings_name(number))
-            for number, views in enumerate(self.views)
-        ]
+        every = [ViewPass(plain, None)]
+        every += [ViewPass(views, number) for number, views in enumerate(self.views)]
         return [view_pass for view_pass in every if self.missing.keys() & view_pass.tables]
 
     @property
@@ -143,7 +144,7 @@ class _Writer:
             self._pixels = draft.values
         if not passes:
             self._advance(task.work)
-        elif passes[0].sketches == names.POOLED:
+        elif passes[0].number is None:
             self._make([passes.pop(0)], probes=0)
         together = _VIEWS_TOGETHER if task.sources else 1
         for start in range(0, len(passes), together):

@@ -11,14 +11,17 @@ from featcache.stores.table import TableSpec
 from featcache.text import counted
 from featcache.views.parameters import Views
 
-FORMAT_VERSION = 2  # the newest
-_TABLE_VERSION = 1  # both formats lay tables out alike, so their caches can share them
+FORMAT_VERSION = 3  # the newest
+_TABLE_VERSION = 1  # all versions lay tables out alike, so their caches can share them
 SHARD_ROWS = 256
 
 PIXELS = "pixels"
 POOLED = "pooled"
 PLAIN_EMBEDDINGS = "embeddings"
-TABLE_PATTERN = r"pixels|pooled|embeddings|(sketches|embeddings)_\d+"
+TOKENS = "tokens"
+TOKEN_SCALES = "token_scales"
+TABLE_PATTERN = r"pixels|pooled|sketches_\d+|(embeddings|tokens|token_scales)(_\d+)?"
+TABLE_DTYPES = ("uint8", "float16", "int8", "float32")
 
 
 def sketches_name(view: int) -> str:
@@ -27,6 +30,14 @@ def sketches_name(view: int) -> str:
 
 def embeddings_name(view: int) -> str:
     return f"embeddings_{view}"
+
+
+def tokens_name(view: int | None) -> str:
+    return TOKENS if view is None else f"{TOKENS}_{view}"
+
+
+def token_scales_name(view: int | None) -> str:
+    return TOKEN_SCALES if view is None else f"{TOKEN_SCALES}_{view}"
 
 
 def views_each(views: int) -> str:
@@ -52,24 +63,34 @@ class Identity:
     views: int
     probes: int
     flip: bool = True
+    # Only in a cache of tokens:
+    tune_last: int | None = None
+    cut: str | None = None  # the first of those blocks, whose input is stored
+    token_shape: list[int] | None = None  # of that input: positions and channels
 
     @property
     def format_version(self) -> int:
         """The oldest that can hold this cache, so that an earlier dccl reads whatever it can."""
+        if self.tune_last:
+            return 3
         return 1 if self.views and self.flip else 2
 
     @property
     def hash(self) -> str:
         return digest([self.format_version, self.as_json()])
 
-    @property
-    def forward_pass(self) -> list[object]:
-        """All that decides the outputs for a view of a canvas."""
-        network = [self.backbone, self.weights, self.normalization, self.taps]
+    def forward_pass(self, table: str) -> list[object]:
+        """All that decides a table's row for a view of a canvas."""
+        layers = self.cut if table.startswith((TOKENS, TOKEN_SCALES)) else self.taps
+        network = [self.backbone, self.weights, self.normalization, layers]
         return [network, self.image_size, self.precision]
 
     def as_json(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if name != "flip" or not value}
+        """Without the keys of later versions where they say nothing, so that hashes stay."""
+        values = {name: value for name, value in vars(self).items() if value is not None}
+        if self.flip:
+            del values["flip"]
+        return values
 
 
 class TableKind(NamedTuple):
@@ -79,7 +100,13 @@ class TableKind(NamedTuple):
 
 
 def table_kinds(
-    shapes: Shapes, canvas_size: int, views: int, probes: int, *, pixels: bool
+    shapes: Shapes,
+    canvas_size: int,
+    views: int,
+    probes: int,
+    token_shape: list[int] | None,
+    *,
+    pixels: bool,
 ) -> dict[str, TableKind]:
     channels = sum(shapes.taps.values())
     kinds = {PIXELS: TableKind((canvas_size, canvas_size, 3), "uint8")} if pixels else {}
@@ -91,6 +118,10 @@ def table_kinds(
         kinds[sketches_name(view)] = TableKind((channels, 1 + probes), view=view)
         if not shapes.embedding_is_pooled:
             kinds[embeddings_name(view)] = TableKind((shapes.width,), view=view)
+    if token_shape:
+        for number in (None, *range(views)):
+            kinds[tokens_name(number)] = TableKind(tuple(token_shape), "int8", number)
+            kinds[token_scales_name(number)] = TableKind((token_shape[0],), "float32", number)
     return kinds
 
 
@@ -102,13 +133,16 @@ def plan_tables(
     A key covers only what its own table depends on, so that caches can share tables.
     """
     side = identity.canvas_size
-    canvases = [_TABLE_VERSION, SHARD_ROWS, identity.images, identity.decoding, side]
-    outputs = [canvases, *identity.forward_pass]
-    by_view = [[outputs, xxhash.xxh3_128_hexdigest(view.tobytes())] for view in views]
-    kinds = table_kinds(shapes, side, len(views), identity.probes, pixels=pixels)
+    canvases: list[object] = [_TABLE_VERSION, SHARD_ROWS, identity.images, identity.decoding, side]
+    view_hashes = [xxhash.xxh3_128_hexdigest(view.tobytes()) for view in views]
+    kinds = table_kinds(
+        shapes, side, len(views), identity.probes, identity.token_shape, pixels=pixels
+    )
     tables = {}
     for name, (row_shape, dtype, view) in kinds.items():
-        inputs = canvases if name == PIXELS else outputs if view is None else by_view[view]
+        inputs = canvases if name == PIXELS else [canvases, *identity.forward_pass(name)]
+        if view is not None:
+            inputs = [inputs, view_hashes[view]]
         key = digest([name, inputs, row_shape, dtype])
         tables[name] = TableSpec(name, key, views.shape[1], row_shape, dtype, SHARD_ROWS)
     return tables

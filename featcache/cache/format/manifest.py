@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 import xxhash
 
 from featcache.backbones.description import AS_IN_TIMM, CORRECTED, Shapes
-from featcache.cache.format.identity import FORMAT_VERSION, PIXELS, Identity
+from featcache.cache.format.identity import FORMAT_VERSION, PIXELS, TABLE_DTYPES, Identity
 from featcache.cache.format.layout import INDEX, MANIFEST, VIEWS, has_layout, is_own
 from featcache.durable import write_whole
 from featcache.errors import CacheError, damaged
@@ -74,6 +74,7 @@ class Manifest:
     tables: dict[str, TableSpec]
     files: dict[str, FileRecord]  # every file that is no shard
     shards: dict[str, list[ShardRecord]]  # by table; empty until the build ends
+    weights_metadata: str | None = None  # the `dccl` entry of the weights' file, as it stood there
 
     @property
     def finished(self) -> bool:
@@ -117,6 +118,7 @@ class Manifest:
             "--weights": origin.weights_file,
             "--image-size": identity.image_size,
             **(of_views if identity.views else {"--views": 0}),
+            "--tune-last": identity.tune_last,
             "--precision": identity.precision,
             "--format": self.format,
         }
@@ -152,6 +154,7 @@ class Manifest:
             "flip": self.identity.flip and self.identity.views > 0,
             "views": self.identity.views,
             "probes": self.identity.probes,
+            "tune_last": self.identity.tune_last,
             "precision": self.identity.precision,
             "format": self.format,
             "pixels": self.has_pixels,
@@ -165,6 +168,8 @@ class Manifest:
 def encode_manifest(manifest: Manifest) -> bytes:
     body = {"format_version": manifest.identity.format_version, **dataclasses.asdict(manifest)}
     body["identity"] = manifest.identity.as_json()
+    if manifest.weights_metadata is None:
+        del body["weights_metadata"]
     return json.dumps({**body, "checksum": digest(body)}, indent=1).encode()
 
 
@@ -209,7 +214,7 @@ def _is_well_formed(manifest: Manifest) -> bool:
     return (
         manifest.files.keys() == {INDEX, VIEWS, *headers}
         and all(map(is_own, headers))
-        and all(table.dtype in ("uint8", "float16") for table in tables.values())
+        and all(table.dtype in TABLE_DTYPES for table in tables.values())
         and shard_counts in ({}, {table.name: table.shard_count for table in tables.values()})
     )
 
@@ -232,4 +237,5 @@ def _from_json(body: dict[str, Any]) -> Manifest:
             name: [ShardRecord(**shard) for shard in shards]
             for name, shards in body["shards"].items()
         },
+        weights_metadata=body.get("weights_metadata"),
     )
