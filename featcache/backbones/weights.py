@@ -23,6 +23,7 @@ from featcache.backbones.loading import (
     timm_loading_onto_blanks,
     unprefixed,
 )
+from featcache.backbones.lora import merged
 from featcache.backbones.sources import blueprint, first_line
 from featcache.errors import DcclError, SettingsError
 from featcache.settings import several
@@ -192,6 +193,7 @@ def _timm_key(key: str) -> str:
 
 
 def _filled(network: nn.Module, name: str, state: dict[str, Tensor], origin: str) -> nn.Module:
+    state = merged(state)
     if wrong := _misfits(network, state):
         # timm renames the tensors of a family's authors, and resamples positions to this size.
         with suppress(Exception):  # a family may have no such function, and its failures vary
