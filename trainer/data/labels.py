@@ -1,5 +1,6 @@
 """Images without a label: those of the class folder or label that --unlabelled names."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeVar
 
@@ -11,24 +12,39 @@ from featcache.settings import nearest
 from featcache.text import some
 
 NO_LABEL = -1
+_SPELLINGS = ("unlabelled", "unlabeled")
 
 Images = TypeVar("Images", bound=Listing)
+
+
+def unlabelled_name(classes: Sequence[str]) -> str | None:
+    """The class whose name says that it is none, if there is one."""
+    return next((name for name in classes if name.casefold() in _SPELLINGS), None)
+
+
+def unlabelled_classes(classes: Sequence[str], name: str) -> list[str]:
+    """Those that --unlabelled means. One spelling of the word itself stands for all."""
+    if name.casefold() in _SPELLINGS:
+        return [other for other in classes if other.casefold() in _SPELLINGS]
+    return [other for other in classes if other == name]
 
 
 def without_label(images: Images, name: str | None) -> Images:
     """The same rows, with that class gone and its images at `NO_LABEL`."""
     if name is None:
         return images
-    if name not in images.classes:
+    gone = unlabelled_classes(images.classes, name)
+    if not gone:
         raise SettingsError(
             f"--unlabelled must be a class folder or label of {one_line(images.name)} "
             f"({some(images.classes)}), not {name!r}.{nearest(name, images.classes)}"
         )
-    if len(images.classes) < 3:
+    classes = tuple(other for other in images.classes if other not in gone)
+    if len(classes) < 2:
         raise SettingsError(f"Without {name}, {images.name} has under two classes to tell apart.")
-    gone, labels = images.classes.index(name), images.labels
-    renumbered = np.where(labels == gone, NO_LABEL, labels - (labels > gone)).astype(np.int32)
-    return replace(images, classes=tuple(c for c in images.classes if c != name), labels=renumbered)
+    places = {other: place for place, other in enumerate(classes)}
+    numbers = np.array([places.get(other, NO_LABEL) for other in images.classes], np.int32)
+    return replace(images, classes=classes, labels=numbers[images.labels])
 
 
 def labelled_domains(images: Listing) -> tuple[str, ...]:

@@ -1,6 +1,7 @@
 """Which weights a run keeps: SWAD's average, the best checkpoint or average, or the last."""
 
 import logging
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -123,6 +124,38 @@ class WeightAveraging(Selector):
         self._weights.restore(state)
 
 
+class LaterAveraging(WeightAveraging):
+    """SWAD, but a run that finds no valley averages all steps from the segment `start` on."""
+
+    def __init__(self, weights: WeightSum, tolerance: float, start: int) -> None:
+        super().__init__(weights, tolerance)
+        self._start = start
+        self._later: Tensor | None = None  # the sum over those steps, until there is a valley
+        self._later_steps = 0
+
+    def after_validation(self, loss: float, score: float) -> None:
+        if self._valley.seen >= self._start:
+            total = self._weights.total
+            self._later = total.clone() if self._later is None else self._later.add_(total)
+            self._later_steps += self._weights.count
+        super().after_validation(loss, score)
+        if self._valley.threshold is not None:
+            self._later = None
+
+    def select(self) -> tuple[int, int]:
+        if self._later is None:
+            return super().select()
+        self._weights.set_parameters(self._later / self._later_steps)
+        return self._start, self._valley.last
+
+    def state(self) -> dict[str, Any]:
+        return super().state() | {"later": self._later, "later_steps": self._later_steps}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        super().restore(state)
+        self._later, self._later_steps = state["later"], state["later_steps"]
+
+
 class BestValidation(Selector):
     def __init__(self, weights: WeightSum) -> None:
         self._weights = weights
@@ -216,14 +249,18 @@ class Last(Selector):
         self._segments = state["segments"]
 
 
-def selector_for(learner: Learner, selection: str) -> Selector:
+def selector_for(learner: Learner, selection: str, *, is_own_data: bool = False) -> Selector:
     if selection == "last":
         return Last()
     # The classifier's statistics are measured anew at the end, but an average validates before.
     statistics = learner.predicting_statistics(with_classifier=selection == "best-average")
     weights = WeightSum([*learner.predicting_parameters(), *statistics])
+    recipe = learner.method.recipe
+    if selection == "swad" and (is_own_data or recipe.tune_last or recipe.lora):
+        segments = math.ceil(recipe.steps / recipe.eval_every)
+        return LaterAveraging(weights, recipe.tolerance, start=segments // 3)
     if selection == "swad":
-        return WeightAveraging(weights, learner.method.recipe.tolerance)
+        return WeightAveraging(weights, recipe.tolerance)
     if selection == "best-average":
         return BestAverage(weights, learner.method.average_from)
     return BestValidation(weights)

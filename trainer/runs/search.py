@@ -152,7 +152,10 @@ class Search:
         """The accuracy on one of the run's sources, at each step of the run that left it out."""
         others = frozenset(run.train_domains) - {source}
         validator = self.validators[number, run.seed, others, source]
-        return {scores.step: scores.in_split[source] for scores in _checkpoints(validator)}
+        checkpoints = _checkpoints(validator)
+        if run.setup["label_ratio"] < 1:  # which drops labels of the in split alone
+            return {scores.step: scores.out_split[source] for scores in checkpoints}
+        return {scores.step: scores.in_split[source] for scores in checkpoints}
 
 
 def _best_of_each_seed(picks: list[Pick]) -> list[Pick]:
