@@ -113,14 +113,31 @@ def training_facts(calibration: Calibration | None, seen: Seen) -> Record:
 def _seen_to_record(seen: Seen) -> Record | None:
     if seen.hashes is None:
         return None
-    hashes = base64.b64encode(b"".join(sorted(seen.hashes))).decode()
-    return {"hashes": hashes, "domains": sorted(seen.domains), "negatives": seen.negatives}
+    return {
+        "hashes": _hashes_to_text(seen.hashes),
+        "domains": sorted(seen.domains),
+        "negatives": seen.negatives,
+        "validated": _hashes_to_text(seen.validated),
+        "tested": _hashes_to_text(seen.tested),
+    }
 
 
 def seen_from_record(record: Record) -> Seen:
-    hashes = np.frombuffer(base64.b64decode(record["hashes"]), FILE_FACTS["hash"])
-    negatives = record.get("negatives", True)
-    return Seen(frozenset(map(bytes, hashes)), frozenset(record["domains"]), negatives)
+    return Seen(
+        _hashes_from_text(record["hashes"]),
+        frozenset(record["domains"]),
+        record.get("negatives", True),
+        _hashes_from_text(record.get("validated", "")),
+        _hashes_from_text(record.get("tested", "")),
+    )
+
+
+def _hashes_to_text(hashes: frozenset[bytes]) -> str:
+    return base64.b64encode(b"".join(sorted(hashes))).decode()
+
+
+def _hashes_from_text(text: str) -> frozenset[bytes]:
+    return frozenset(map(bytes, np.frombuffer(base64.b64decode(text), FILE_FACTS["hash"])))
 
 
 def write_file(path: Path, state: Tensors, description: Record) -> None:

@@ -49,18 +49,25 @@ class Seen:
     domains: frozenset[str]
     # Whether TIFFs with white as zero may have reached it as negatives, as in earlier releases.
     negatives: bool = True
+    # The hashes of its validation and test images. Both are empty for earlier releases.
+    validated: frozenset[bytes] = frozenset()
+    tested: frozenset[bytes] = frozenset()
 
     @classmethod
     def of(cls, index: Index, split: Split) -> Self:
         rows = np.concatenate(split.train)
         domains = (index.domains[number] for number in np.unique(index.domain_ids[rows]))
-        hashes = frozenset(map(bytes, index.files["hash"][rows]))
-        return cls(hashes, frozenset(domains), bool(negative_images(index)))
+        hashes, validated, tested = (
+            frozenset(map(bytes, index.files["hash"][part]))
+            for part in (rows, np.concatenate(split.validation), split.test)
+        )
+        return cls(hashes, frozenset(domains), bool(negative_images(index)), validated, tested)
 
     def __or__(self, other: "Seen") -> "Seen":
-        """All that either is known to have trained on."""
+        """All that either is known to have trained or validated on, with this one's test."""
         hashes = (self.hashes or frozenset()) | (other.hashes or frozenset())
-        return Seen(hashes, self.domains | other.domains, self.negatives or other.negatives)
+        domains, negatives = self.domains | other.domains, self.negatives or other.negatives
+        return Seen(hashes, domains, negatives, self.validated | other.validated, self.tested)
 
 
 @dataclass(frozen=True)
