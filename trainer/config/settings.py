@@ -31,6 +31,7 @@ SHORT_FORMS: dict[str, type] = {
 _TRUTHS = {"true": "True", "false": "False"}
 _DEEPEST = 16
 _BY_BENCHMARK = ("steps", "eval_every", "tolerance")
+_BY_SIZE = ("steps", "eval_every", "batch_size")
 
 
 @dataclass(frozen=True, kw_only=True, init=False)
@@ -45,7 +46,9 @@ class TrainSettings(SharedSettings):
     out: Path = setting("runs", "Where run folders go.")
 
     unlabelled: str | None = setting(
-        None, "The class folder or label of images that have none. Only --teacher trains on them."
+        None,
+        "The class folder or label of images that have none. Only --teacher trains on them.",
+        shown_default="one called unlabelled or unlabeled",
     )
 
     test_domain: str | tuple[str, ...] | None = setting(
@@ -130,7 +133,9 @@ class TrainSettings(SharedSettings):
         None, "Start the classifier from a linear probe on the cache."
     )
     init: Path | None = setting(None, "Warm-start from the model of this run or export.")
-    teacher: Path | None = setting(None, "Also learn the embeddings in this cache, of any network.")
+    teacher: Path | None = setting(
+        None, "Also learn another network's embeddings: its name, or the folder of its cache."
+    )
     w_teacher: float | None = setting(
         None, "The teacher's weight.", above=0, shown_default=f"{TEACHER_WEIGHT:g}"
     )
@@ -195,7 +200,9 @@ class TrainSettings(SharedSettings):
         if name == "augment" or RECIPE_DEFAULTS.get(name) is None:
             return super().shown_default(name)
         default = str(RECIPE_DEFAULTS[name]).lower()
-        return f"{default}, or the benchmark's" if name in _BY_BENCHMARK else default
+        if name in _BY_BENCHMARK:
+            default += ", or the benchmark's"
+        return f"{default}; less for a small dataset of your own" if name in _BY_SIZE else default
 
     @classmethod
     def from_mapping(cls, values: Mapping[str, Any]) -> Self:

@@ -112,7 +112,8 @@ class Loop:
         with self.selector.validating():
             line = {"step": progress.step, **self.validate(), "losses": losses}
         self._refuse_unless_finite({"validation": line["val_loss"]})
-        self.selector.after_validation(line["val_loss"], line[self.score_name])
+        loss = line.get("val_balanced_loss", line["val_loss"])  # only a user's own data has that
+        self.selector.after_validation(loss, line[self.score_name])
         progress.history.append(line)
         progress.loss_sums, progress.absences = {}, {}
         self._note_times()
