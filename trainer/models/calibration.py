@@ -7,6 +7,7 @@ from typing import Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from scipy.optimize import minimize_scalar
 from torch import Tensor
 from torch.nn import functional as F
@@ -21,6 +22,8 @@ _ROWS_AT_ONCE = 4096  # one copy of DomainNet's validation logits is 150 MB
 class Calibration:
     temperature: float
     largest_logits: list[float]  # of the validation images, at evenly spaced quantiles
+    # As many validation images have a `trust` under this as are wrong. Earlier releases lack it.
+    trust_threshold: float | None = None
 
     @classmethod
     def fitted(cls, logits: Tensor, labels: Tensor, largest_logits: Tensor | None = None) -> Self:
@@ -28,7 +31,9 @@ class Calibration:
         largest = logits.amax(dim=1) if largest_logits is None else largest_logits
         shares = np.linspace(0, 1, min(len(logits), _QUANTILES))
         quantiles = np.quantile(largest.double().numpy(), shares)
-        return cls(_best_temperature(logits, labels), quantiles.tolist())
+        temperature = _best_temperature(logits, labels)
+        wrong = int((logits.argmax(dim=1) != labels).sum())
+        return cls(temperature, quantiles.tolist(), threshold_of(trust(logits, temperature), wrong))
 
     def confidences(self, logits: Tensor) -> Tensor:
         return (logits / self.temperature).softmax(dim=1)
@@ -36,6 +41,24 @@ class Calibration:
     def threshold(self, rate: float) -> float:
         """That share of the validation images has its largest logit under this."""
         return float(np.quantile(self.largest_logits, rate))
+
+    def estimated_accuracy(self, logits: Tensor) -> float:
+        """ATC (Garg et al. 2022): the share of the images that are trusted above the threshold."""
+        assert self.trust_threshold is not None
+        share = float(np.mean(trust(logits, self.temperature) > self.trust_threshold))
+        # Few validation images cannot vouch for more than this, even if all were right.
+        return min(share, 1 - 1 / (len(self.largest_logits) + 2))
+
+
+def trust(logits: Tensor, temperature: float) -> NDArray[np.float64]:
+    """The score that the estimate of accuracy thresholds: each image's confidence."""
+    pieces = (logits[rows].double() / temperature for rows in _pieces(len(logits)))
+    return torch.cat([piece.softmax(dim=1).amax(dim=1) for piece in pieces]).numpy()
+
+
+def threshold_of(scores: NDArray[np.float64], wrong: int) -> float:
+    """That many scores lie under it, and at least one: no mistake so far does not mean none."""
+    return float(np.quantile(scores, max(wrong, 1) / len(scores)))
 
 
 def _best_temperature(logits: Tensor, labels: Tensor) -> float:

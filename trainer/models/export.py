@@ -20,6 +20,7 @@ from featcache.durable import is_vacant, placed_whole
 from featcache.errors import SettingsError
 from featcache.settings import several
 from trainer.methods.pcl import PclClassifier
+from trainer.models.blanks import BLANK
 from trainer.models.files import (
     EXPORT_CONFIG,
     EXPORT_HEAD,
@@ -30,6 +31,7 @@ from trainer.models.files import (
 )
 from trainer.models.loader import load_model
 from trainer.models.model import Model, Network
+from trainer.models.predict import rejection
 from trainer.models.settings import UseSettings
 from trainer.runs.folder import Record, RunError
 
@@ -38,7 +40,9 @@ _TRAINING = (
     *("dataset", "images_hash", "protocol", "seed", "precision", "metric", "weights_hash"),
     *("domains", "test_domain", "train_domains", "test_domains"),
     *("val_accuracy", "test_accuracy", "test_macro_f1", "calibration"),
+    "seen_test_domains",
 )
+_RATES = (0.01, 0.02, 0.05, 0.1, 0.2)  # of --unknown; `largest_logits` gives any other
 
 
 class _Classified(nn.Module):
@@ -76,7 +80,7 @@ def export(run: Path, destination: Path, *, onnx: bool = False) -> Record:
         (folder / EXPORT_CONFIG).write_text(json.dumps(config, indent=2) + "\n")
         if onnx:
             whole = _Classified(timm_model, head).eval() if head else timm_model
-            _write_onnx(whole, config, folder / "model.onnx")
+            _write_onnx(whole, config, _unknowns(model), folder / "model.onnx")
         files = sorted(file.name for file in folder.iterdir())
     return {"path": str(destination.resolve()), "files": files, "classes": model.classes}
 
@@ -189,7 +193,18 @@ def _check_logits(network: Network, exported: nn.Module) -> None:
     torch.testing.assert_close(actual, expected, atol=1e-3 * expected.abs().max().item(), rtol=0)
 
 
-def _write_onnx(network: nn.Module, config: Record, path: Path) -> None:
+def _unknowns(model: Model) -> Record:
+    """All that it takes to answer `unknown` as `predict` does."""
+    calibration = model.calibration
+    return {
+        "label": rejection(model.classes),
+        "largest_logits": calibration.largest_logits if calibration else None,
+        "thresholds": {rate: calibration.threshold(rate) for rate in _RATES} if calibration else {},
+        "blank": BLANK,
+    }
+
+
+def _write_onnx(network: nn.Module, config: Record, unknowns: Record, path: Path) -> None:
     timm_config, ours = config["pretrained_cfg"], config["dccl"]
     side = timm_config["input_size"][-1]
     program: Any = torch.onnx.export(
@@ -208,6 +223,7 @@ def _write_onnx(network: nn.Module, config: Record, path: Path) -> None:
         "labels": config["label_names"],
         "preprocessing": sizes | {"mean": timm_config["mean"], "std": timm_config["std"]},
         "temperature": ours["temperature"],
+        "unknown": unknowns,
     }
     for key, value in described.items():
         program.model.metadata_props[key] = json.dumps(value)

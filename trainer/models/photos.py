@@ -30,6 +30,7 @@ from featcache.datasets.levels import Flaw
 from featcache.device.runtime import upload
 from featcache.errors import DatasetError
 from featcache.stores.table import Rows
+from trainer.models.blanks import are_blank
 from trainer.models.model import Model
 
 log = logging.getLogger(__name__)
@@ -63,7 +64,7 @@ class _Reader:
         if picture.deep:
             levels = picture.deep.levels
             flaw = levels.flaw(self._decoding)
-            if flaw:
+            if flaw and flaw is not Flaw.FLAT:  # a flat one is answered as blank
                 self._flawed[flaw].add(name)
             if levels.min_is_white and not levels.is_inverted(self._decoding):
                 self._has_negatives = True
@@ -102,9 +103,11 @@ class Photos:
         self._model, self._skip_unreadable = model, skip_unreadable
         self._reader = _Reader(model)
         self._skipped: dict[int, UnreadableImageError] = {}
+        self.is_blank = np.zeros(len(given), bool)  # of those read so far
 
     def pixels(self, rows: Rows) -> Tensor:
         canvases = np.stack([self._canvas(row) for row in rows.tolist()])
+        self.is_blank[rows] = are_blank(canvases)
         return upload(canvases, self._model.runtime.device)
 
     def readable(self) -> list[int]:

@@ -18,8 +18,9 @@ from PIL import Image
 from featcache.device.runtime import upload
 from featcache.errors import CacheError, DatasetError, one_line
 from featcache.text import inert
+from trainer.models.blanks import are_blank
 from trainer.models.calibration import Calibration
-from trainer.models.images import images_for
+from trainer.models.images import LabelledAnswers, images_for
 from trainer.models.loader import load_model
 from trainer.models.model import Answers, Model
 from trainer.models.photos import Photo, Photos, image_files, streamed
@@ -69,19 +70,23 @@ class Predictor:
         asked = AnswerSettings(top=top, unknown=unknown)
         self._model, threshold = with_threshold(self._model, self._settings, asked.unknown)
         predictions = []
-        for answers in self._answers_in_parts(images):
-            predictions += predictions_of(self._model, answers, threshold, asked.top)
+        for answers, is_blank in self._answers_in_parts(images):
+            predictions += predictions_of(self._model, answers, is_blank, threshold, asked.top)
         return predictions
 
-    def _answers_in_parts(self, images: Iterable[Photo]) -> Iterator[Answers]:
+    def _answers_in_parts(
+        self, images: Iterable[Photo]
+    ) -> Iterator[tuple[Answers, NDArray[np.bool_]]]:
+        """With which of the images are blank."""
         is_listed = isinstance(images, Collection) and len(images) > 0
         if is_listed and all(isinstance(image, str | os.PathLike) for image in images):
             # These stay as they are, so threads may read them ahead.
-            _, answers = _answers(self._model, Photos(list(images), self._model))
-            yield answers
+            photos = Photos(list(images), self._model)
+            rows, answers = _answers(self._model, photos)
+            yield answers, photos.is_blank[rows]
         else:
             for canvases in streamed(images, self._model):
-                yield _answers_to_canvases(self._model, canvases)
+                yield _answers_to_canvases(self._model, canvases), are_blank(canvases)
 
 
 def predict(
@@ -89,8 +94,9 @@ def predict(
 ) -> list[Record]:
     files = image_files(places)
     model, threshold = with_threshold(load_model(run, settings), settings, asked.unknown)
-    rows, answers = _answers(model, Photos(files, model, settings.skip_unreadable))
-    predictions = predictions_of(model, answers, threshold, asked.top)
+    photos = Photos(files, model, settings.skip_unreadable)
+    rows, answers = _answers(model, photos)
+    predictions = predictions_of(model, answers, photos.is_blank[rows], threshold, asked.top)
     lines = []
     for row, prediction in zip(rows, predictions, strict=True):
         line = {"path": str(files[row]), **asdict(prediction)}
@@ -106,13 +112,13 @@ def with_threshold(model: Model, settings: UseSettings, rate: float | None) -> t
         return model, -math.inf
     if model.calibration:
         return model, model.calibration.threshold(rate)
-    calibration = _fit_calibration(model, settings)
+    calibration = fit_calibration(model, settings, "--unknown")
     return replace(model, calibration=calibration), calibration.threshold(rate)
 
 
-def _fit_calibration(model: Model, settings: UseSettings) -> Calibration:
-    """For a model that has none, as its run would have fitted it."""
-    problem = f"{model.path} was saved without the calibration that --unknown needs"
+def fit_calibration(model: Model, settings: UseSettings, purpose: str) -> Calibration:
+    """For a model of an earlier release, as its run would fit it now."""
+    problem = f"{model.path} was saved without the calibration that {purpose} needs"
     if model.kind == "export":
         raise RunError(f"{problem}. Name its run instead, or export a run that was trained since.")
     log.info(f"{problem}, so it is measured on the run's validation images now.")
@@ -124,10 +130,9 @@ def _fit_calibration(model: Model, settings: UseSettings) -> Calibration:
             "train again with another --out."
         ) from error
     assert images.split is not None
-    rows = np.sort(np.concatenate(images.split.validation))
-    logits, largest_logits = images.answers(model, rows)
-    labels = torch.tensor(images.index.labels[rows]).long()
-    return Calibration.fitted(logits, labels, largest_logits)
+    labelled = LabelledAnswers.of(model, images, np.sort(np.concatenate(images.split.validation)))
+    logits, largest_logits = labelled.answers
+    return Calibration.fitted(logits, torch.from_numpy(labelled.labels), largest_logits)
 
 
 def _answers(model: Model, photos: Photos) -> tuple[list[int], Answers]:
@@ -135,7 +140,7 @@ def _answers(model: Model, photos: Photos) -> tuple[list[int], Answers]:
     everything = np.arange(len(photos.given))
     answers = model.answers(photos.pixels, everything, np.zeros_like(everything))
     rows = photos.readable()
-    if model.predicts_in_context and len(rows) < len(everything):  # blanks were in the context
+    if model.predicts_in_context and len(rows) < len(everything):  # stand-ins were in context
         return rows, model.answers(photos.pixels, everything[rows], np.zeros(len(rows), int))
     return rows, Answers(*(column[rows] for column in answers))
 
@@ -145,8 +150,8 @@ def _answers_to_canvases(model: Model, canvases: NDArray[np.uint8]) -> Answers:
     return model.answers(lambda batch: upload(canvases[batch], device), rows, np.zeros_like(rows))
 
 
-def _rejection(classes: list[str]) -> str:
-    """The answer of `--unknown`, which is none of the classes in any letter case."""
+def rejection(classes: list[str]) -> str:
+    """The answer for an unknown image, which is none of the classes in any letter case."""
     answer, taken = "unknown", {name.casefold() for name in classes}
     while answer in taken:
         answer = f"({answer})"
@@ -154,20 +159,25 @@ def _rejection(classes: list[str]) -> str:
 
 
 def predictions_of(
-    model: Model, answers: Answers, threshold: float, top: int | None = None
+    model: Model,
+    answers: Answers,
+    is_blank: NDArray[np.bool_],
+    threshold: float,
+    top: int | None = None,
 ) -> list[Prediction]:
-    """A rejected image keeps the figures of its likeliest class."""
+    """A rejected or blank image keeps the figures of its likeliest class."""
     logits, calibration = answers.logits, model.calibration
     ranked = logits.argsort(dim=1, descending=True, stable=True)[:, : top or 1]
     probabilities = logits.softmax(dim=1).gather(1, ranked).tolist()
     confidences: list[list[float | None]] = [[None] * ranked.shape[1]] * len(ranked)
     if calibration:
         confidences = calibration.confidences(logits).gather(1, ranked).tolist()
-    predictions, rejection = [], _rejection(model.classes)
+    predictions, unknown = [], rejection(model.classes)
     for row, largest in enumerate(answers.largest_logits.tolist()):
         labels = [model.classes[label] for label in ranked[row].tolist()]
         guesses = list(map(Guess, labels, probabilities[row], confidences[row]))
-        best = replace(guesses[0], label=rejection) if largest < threshold else guesses[0]
+        is_unknown = is_blank[row] or largest < threshold
+        best = replace(guesses[0], label=unknown) if is_unknown else guesses[0]
         predictions.append(Prediction(**vars(best), top=tuple(guesses) if top else ()))
     return predictions
 
