@@ -24,7 +24,8 @@ class AdaptedLinear(nn.Linear):
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
         """With the adapter, since EVA, BEiT and SwinV2 read this and never call the layer."""
-        return _merged_weight(self._frozen_weight, self.lora_up, self.lora_down)
+        with torch.autocast(self.lora_up.device.type, enabled=False):
+            return torch.addmm(self._frozen_weight, self.lora_up, self.lora_down)
 
     @property
     def _frozen_weight(self) -> Tensor:
@@ -79,8 +80,14 @@ def merged(state: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _merged_weight(weight: Tensor, up: Tensor, down: Tensor) -> Tensor:
-    with torch.autocast(weight.device.type, enabled=False):
-        return torch.addmm(weight, up, down)
+    """The same bits on any machine, since their hash names a run that starts from them.
+
+    Products of floats are exact in doubles, and here they are summed in one order.
+    """
+    total = weight.to(torch.float64, copy=True)
+    for column, row in zip(up.double().T, down.double(), strict=True):
+        total.addcmul_(column[:, None], row)
+    return total.to(weight.dtype)
 
 
 def _attention_layers(backbone: str, network: nn.Module, tune_last: int | None) -> list[nn.Linear]:

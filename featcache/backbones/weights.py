@@ -1,6 +1,7 @@
 """A timm network with exactly the weights asked for, or an error."""
 
 import hashlib
+import json
 import logging
 import re
 import sys
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+import safetensors
 import timm
 import torch
 from torch import Tensor, nn
@@ -158,6 +160,11 @@ def _from_file(name: str, image_size: int, path: Path) -> nn.Module:
     network = untrained_network(name, image_size)
     if not path.is_file():
         raise SettingsError(f"--weights {path}: there is no such file.")
+    if _is_partial_model(path):
+        raise SettingsError(
+            f"--weights {path} holds only what its run trained. Start from that run with --init, "
+            "or `dccl export` it and name the export's model.safetensors."
+        )
     blank(network)
     state = None
     try:
@@ -174,6 +181,15 @@ def _from_file(name: str, image_size: int, path: Path) -> nn.Module:
         _filled(network, name, unprefixed(state, network), str(path))
     _refuse_blanks(network, f"The weights in {path}")
     return network
+
+
+def _is_partial_model(path: Path) -> bool:
+    """Whether it is one of our models that names its frozen weights."""
+    with suppress(safetensors.SafetensorError, OSError, KeyError, TypeError, ValueError):
+        with safetensors.safe_open(path, "pt") as file:
+            description = json.loads(file.metadata()["dccl"])
+        return "frozen" in description
+    return False
 
 
 def _read_state(path: Path) -> dict[str, Tensor]:

@@ -28,6 +28,7 @@ from trainer.methods.pcl import PclClassifier
 from trainer.models.adaptation import MethodPasses
 from trainer.models.calibration import Calibration
 from trainer.models.passes import Domains, PlainPasses
+from trainer.models.pretrained import Pretrained
 from trainer.models.snapshot import Snapshot
 from trainer.runs.folder import Record, RunError
 
@@ -80,6 +81,7 @@ class Network:
     # Only where prediction takes the method's own code: the method, and what it is built from.
     method: Method | None = None
     sizes: Sizes | None = None
+    pretrained: Pretrained | None = None  # if its file names those weights, and holds the rest
 
     @classmethod
     def of(cls, backbone: Backbone, method: Method, sizes: Sizes, *, adapts: bool) -> Self:
@@ -168,8 +170,14 @@ class Model:
         return bool(self._recipe.get("model_labelled"))
 
     @property
+    def kept(self) -> Record:
+        """The flips and jitter that were chosen for it, which a warm start keeps."""
+        chosen = self.record.get("departures", {}) | self.record.get("kept", {})
+        return {name: chosen[name] for name in ("augment", "flip") if name in chosen}
+
+    @property
     def _recipe(self) -> Record:
-        """A soup or an export has none, and keeps the two values above beside its other keys."""
+        """A soup or an export has none, and keeps such values beside its other keys."""
         recipe: Record = self.record.get("recipe", self.record)
         return recipe
 

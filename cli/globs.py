@@ -1,0 +1,61 @@
+"""`runs/probe/*` where one model is wanted: once it matches several runs, the newest is meant."""
+
+from pathlib import Path
+from typing import Any
+
+from featcache.errors import SettingsError
+from trainer.runs.folder import RunError, RunFolder
+from trainer.runs.newest import newest_run
+
+_OF_ONE_MODEL = ("evaluate", "predict", "export", "cam", "connectivity")
+
+
+def with_one_run(command: Any, words: list[str]) -> list[str]:
+    """The words of a command line, in which the newest run stands for all that a glob matched."""
+    subcommands = getattr(command, "commands", {})
+    if words and words[0] in subcommands:
+        return [words[0], *with_one_run(subcommands[words[0]], words[1:])]
+    arguments = _arguments(command, words)
+    if command.name in _OF_ONE_MODEL:
+        return _collapsed(words, [place for place in arguments if _is_run(words[place])])
+    # Only in `train` can the words after --init be no arguments of their own.
+    if command.name == "train" and "--init" in words[:-1]:
+        matched = [words.index("--init") + 1, *arguments]
+        if all(_is_run(words[place]) for place in matched):
+            return _collapsed(words, matched)
+    return words
+
+
+def _arguments(command: Any, words: list[str]) -> list[int]:
+    """The places of the words that are neither a flag nor its value."""
+    options = [option for option in command.params if not getattr(option, "is_flag", False)]
+    with_value = {name for option in options for name in option.opts if name.startswith("-")}
+    places, numbered = [], enumerate(words)
+    for place, word in numbered:
+        if word in with_value:
+            next(numbered, None)
+        elif not word.startswith("-"):
+            places.append(place)
+    return places
+
+
+def _is_run(word: str) -> bool:
+    """A folder of images or an export may hold a `settings.json` of someone else's."""
+    folder = RunFolder(Path(word))
+    try:
+        return "algorithm" in (folder.read_result if folder.is_finished else folder.read_settings)()
+    except (RunError, OSError):
+        return False
+
+
+def _collapsed(words: list[str], places: list[int]) -> list[str]:
+    if len(places) < 2:
+        return words
+    runs = [Path(words[place]) for place in places]
+    if apart := [run for run in runs if run.absolute().parent != runs[0].absolute().parent]:
+        raise SettingsError(
+            f"{runs[0]} and {apart[0]} are both runs, and this takes one model. Name one run, or "
+            "one folder of runs for its newest."
+        )
+    chosen = [*words[: places[0]], str(newest_run(runs)), *words[places[0] + 1 :]]
+    return [word for place, word in enumerate(chosen) if place not in places[1:]]
