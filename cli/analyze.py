@@ -61,7 +61,8 @@ def tsne(
 
 @app.command()
 @with_options(
-    UseSettings, only=["algorithm", "dataset", "cache", "data_dir", "skip_unreadable", "device"]
+    UseSettings,
+    only=["algorithm", "weights", "dataset", "cache", "data_dir", "skip_unreadable", "device"],
 )
 @with_json
 def cam(

@@ -13,7 +13,7 @@ from featcache.text import percent, some
 from trainer.models.settings import AnswerSettings, UseSettings
 
 RunArgument = Annotated[
-    Path, typer.Argument(help="A finished run's folder, a soup's or an export's.")
+    Path, typer.Argument(help="A finished run, a soup, an export, or a folder of runs: its newest.")
 ]
 DomainOption = Annotated[
     str | None, typer.Option(help="Only this domain. Default: the run's test images.")
@@ -70,7 +70,7 @@ def evaluate(
         say(f"Wrote {some(written)}")
 
 
-@with_options(UseSettings, only=["algorithm", "skip_unreadable", "device", "precision"])
+@with_options(UseSettings, only=["algorithm", "weights", "skip_unreadable", "device", "precision"])
 @with_options(AnswerSettings)
 def predict(
     run: RunArgument,
@@ -97,16 +97,18 @@ def predict(
         print_table(list(predictions[0]), rows, text_columns=2)
 
 
+@with_options(UseSettings, only=["weights"])
 @with_json
 def export(
     run: RunArgument,
     dest: Annotated[Path, typer.Argument(help="A new or empty folder.")],
     onnx: Annotated[bool, typer.Option("--onnx", help="Write model.onnx too.")] = False,
+    **flags: Any,
 ) -> Answer:
     """Write a folder that timm loads without dccl."""
     from trainer.models.export import export
 
-    written = export(run, dest, onnx=onnx)
+    written = export(run, dest, onnx=onnx, weights=flags["weights"])
     yield written
     say(f"Wrote {', '.join(written['files'])} in {written['path']}. In Python:")
     say(f"  timm.create_model({'local-dir:' + written['path']!r}, pretrained=True).eval()")
@@ -129,9 +131,6 @@ def soup(
         bool,
         typer.Option("--towards-start", help="Mix one run with the weights it began at (WiSE-FT)."),
     ] = False,
-    weights: Annotated[
-        Path | None, typer.Option(help="For --towards-start: its pre-trained weights, if moved.")
-    ] = None,
     init: Annotated[
         Path | None, typer.Option(help="For --towards-start: its warm start, if moved.")
     ] = None,
@@ -141,12 +140,12 @@ def soup(
     settings = UseSettings.from_mapping(given(flags))
     if towards_start and (len(runs) > 1 or ensemble or uniform):
         raise SettingsError("--towards-start takes one run, and neither --uniform nor --ensemble.")
-    if (weights or init) and not towards_start:
-        raise SettingsError("--weights and --init have no effect without --towards-start.")
+    if init and not towards_start:
+        raise SettingsError("--init has no effect without --towards-start.")
     from trainer.models import soup
 
     if towards_start:
-        made = soup.towards_start(runs[0], out, settings, weights=weights, init=init)
+        made = soup.towards_start(runs[0], out, settings, init=init)
     else:
         made = soup.make_soup(runs, out, settings, ensemble=ensemble, uniform=uniform)
     yield made

@@ -10,6 +10,7 @@ from typing import Any, get_args, get_type_hints
 
 from typer.core import TyperGroup
 
+from cli.globs import with_one_run
 from cli.terminal import tell
 from featcache.errors import SettingsError
 
@@ -32,6 +33,7 @@ class RepeatsChecked(TyperGroup):
                     "Give one, or run the command once for each."
                 )
             tell(f"{flag} {value} overrides {flag} {before}.")
+        args = with_one_run(self, args)
         _refuse_several_folders(args)
         return super().parse_args(ctx, args)
 

@@ -26,7 +26,7 @@ from benchmarks.faults.outcome import (
 
 FAULTS = (*INTERRUPTIONS, *DAMAGE)
 
-_VOLATILE = ("resumed_from", "seconds", "seconds_per_step", "path")
+_VOLATILE = ("resumed_from", "seconds", "seconds_per_step", "finished_at", "path")
 
 
 @dataclass(frozen=True)

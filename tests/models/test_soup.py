@@ -178,5 +178,6 @@ def test_what_has_no_start_to_go_towards_is_refused(dccl, trained, random_weight
         ([trained(algorithm="pcl")["path"]], "batch statistics"),
     ]:
         assert message in dccl("soup", *words, "--towards-start", fails=True).err
-    assert "no effect without" in dccl("soup", run, run, weights=other, fails=True).err
+    second = trained(algorithm="erm")["path"]
+    assert "no effect without" in dccl("soup", run, second, weights=other, fails=True).err
     assert not Path("soup").exists()

@@ -114,7 +114,7 @@ def test_awkward_and_unreadable_files(dccl, learnt, source):
 
 
 def test_what_is_no_intact_run_is_refused(dccl, learnt):
-    assert "Name one of them" in dccl("evaluate", learnt["path"].parent, fails=True).err
+    assert "is not the folder of a run" in dccl("evaluate", ".", fails=True).err
     run = shutil.copytree(learnt["path"], Path("run"))
     content = bytearray((run / "model.safetensors").read_bytes())
     content[-5] ^= 1

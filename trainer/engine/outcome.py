@@ -3,6 +3,7 @@
 import platform
 import statistics
 import time
+from dataclasses import replace
 
 import numpy as np
 import PIL
@@ -14,8 +15,10 @@ from trainer.config.spec import RunSpec
 from trainer.models.calibration import Calibration, calibration_errors
 from trainer.models.files import save_model
 from trainer.models.model import Model, Network, Seen
+from trainer.models.pretrained import Pretrained
 from trainer.models.scores import GroupScores, Scorer, calibrate, mean_scores, score_held_out
 from trainer.runs.folder import Record
+from trainer.runs.newest import now
 
 
 def validation_line(spec: RunSpec, score: Scorer) -> Record:
@@ -50,7 +53,7 @@ def conclude(spec: RunSpec, network: Network, score: Scorer, facts: Record, star
         path=spec.folder.path,
         kind="run",
         record=scores | facts,
-        networks=[network],
+        networks=[replace(network, pretrained=_pretrained_of(spec))],
         classes=list(spec.index.classes),
         decoding=spec.index.decoding,
         calibration=calibration,
@@ -59,6 +62,16 @@ def conclude(spec: RunSpec, network: Network, score: Scorer, facts: Record, star
     )
     save_model(model, spec.folder)
     write_result(spec, model.record, started)
+
+
+def _pretrained_of(spec: RunSpec) -> Pretrained | None:
+    """What the model's file may name. Never a warm start, whose folder may go."""
+    recipe = spec.objective.recipe
+    if not (recipe.tune_last or recipe.lora):
+        return None
+    if spec.start:
+        return spec.start.network.pretrained
+    return Pretrained.of(spec.networks.tuned, spec.networks.files["weights_file"])
 
 
 def final_scores(spec: RunSpec, score: Scorer) -> tuple[Record, Calibration]:
@@ -81,7 +94,7 @@ def seen_in(spec: RunSpec) -> Seen:
 
 
 def write_result(spec: RunSpec, outcome: Record, started: float) -> None:
-    machine = {"seconds": time.monotonic() - started} | environment(spec)
+    machine = {"seconds": time.monotonic() - started, "finished_at": now()} | environment(spec)
     spec.folder.write_result(spec.record() | outcome | machine)
 
 

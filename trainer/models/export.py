@@ -60,12 +60,14 @@ class _Classified(nn.Module):
         return logits
 
 
-def export(run: Path, destination: Path, *, onnx: bool = False) -> Record:
+def export(
+    run: Path, destination: Path, *, onnx: bool = False, weights: Path | None = None
+) -> Record:
     if not is_vacant(destination):
         raise SettingsError(f"{destination} already holds something. Name a new or empty folder.")
     if onnx and not importlib.util.find_spec("onnxscript"):
         raise SettingsError("--onnx needs the `onnx` extra. In a clone: pip install -e '.[onnx]'")
-    model = load_model(run, UseSettings(device="cpu"))
+    model = load_model(run, UseSettings(device="cpu", weights=weights))
     network = model.plain_network("export")
     timm_model, head = _as_timm(model)
     config = _timm_config(model, timm_model, 0 if head else len(model.classes))

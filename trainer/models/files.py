@@ -10,6 +10,7 @@ import safetensors
 import torch
 from torch import Tensor, nn
 
+from featcache.backbones.lora import is_adapter
 from featcache.cache.format.identity import Identity
 from featcache.datasets.index import FILE_FACTS
 from trainer.methods.base import Method
@@ -26,7 +27,9 @@ EXPORT_WEIGHTS = "model.safetensors"
 EXPORT_HEAD = "head.safetensors"  # a classifier that timm's model cannot hold
 HEAD_AS_TRAINED = "trained."  # the prefix of its tensors there, as they were before folding
 
-_PROBE_VERSION = 2  # a probe's file alone: version 1 holds its backbone
+# A file has the lowest version that can hold it. Version 1 holds a whole, plain backbone.
+_PROBE_VERSION = 2  # names its backbone's weights
+_PARTIAL_VERSION = 3  # has adapters, or names those weights and holds what differs from them
 
 Tensors = dict[str, Tensor]
 
@@ -36,7 +39,13 @@ def save_model(model: Model, folder: RunFolder) -> None:
     files = folder.soup_models(len(model.networks))
     for network, file in zip(model.networks, files, strict=True):
         description = _describe(model, network) | training_facts(model.calibration, model.seen)
-        write_file(file, network.modules().state_dict(), description)
+        state = network.modules().state_dict()
+        if network.pretrained:
+            description["frozen"] = network.pretrained.to_record()
+            state = network.pretrained.changed(state)
+        if network.pretrained or any(map(is_adapter, state)):
+            description["format_version"] = _PARTIAL_VERSION
+        write_file(file, state, description)
 
 
 def save_probe(
@@ -159,9 +168,7 @@ def read_file(path: Path, *, may_be_bare: bool = False) -> tuple[Record, Tensors
         if may_be_bare and metadata == {"format": "pt"}:
             return {}, tensors
         description = json.loads(metadata["dccl"])
-        version = description.get("format_version", FORMAT_VERSION)
-        if version != _PROBE_VERSION:
-            refuse_newer(version, path)
+        refuse_newer(description.get("format_version", FORMAT_VERSION), path, _PARTIAL_VERSION)
         if description.pop("checksum") != checksum(json.dumps(description), tensors):
             raise ValueError("it does not match its checksum")
     except (safetensors.SafetensorError, OSError, KeyError, ValueError) as error:

@@ -1,6 +1,8 @@
 """The one loader. What an earlier release wrote is upgraded here, and nowhere else."""
 
 import json
+import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,11 +10,11 @@ import timm
 import torch
 from torch import nn
 
-from featcache.backbones.backbone import Backbone, backbone_with, load_backbone
+from featcache.backbones.backbone import Backbone, backbone_with
 from featcache.backbones.description import CORRECTED, LOCAL, Shapes, full_name
 from featcache.backbones.weights import untrained_network
 from featcache.device.runtime import Runtime
-from featcache.errors import SettingsError
+from featcache.errors import DcclError, SettingsError
 from featcache.settings import several
 from trainer.data.splits import recorded_tests
 from trainer.method_table import METHODS
@@ -31,18 +33,23 @@ from trainer.models.files import (
     seen_from_record,
 )
 from trainer.models.model import Model, ModelKind, Network, Seen
+from trainer.models.pretrained import load_pretrained
 from trainer.models.settings import UseSettings
 from trainer.runs.copies import UnnamedCodeError, method_copy
 from trainer.runs.folder import Record, RunError, RunFolder
+from trainer.runs.newest import newest_run, runs_in
+
+log = logging.getLogger(__name__)
 
 
 def load_model(path: Path, settings: UseSettings) -> Model:
-    """The model in the folder of a finished run, a soup or an export.
+    """The model in the folder of a finished run, a soup or an export; or a folder's newest run.
 
     No code is loaded from the folder. `settings.algorithm` names a method file where one is needed.
     """
     runtime = Runtime.choose(settings.device, settings.precision)
-    kind, folder = _kind_of(path), RunFolder(path)
+    kind, path = _model_at(path)
+    folder = RunFolder(path)
     with torch.random.fork_rng(devices=[]):  # new layers draw weights, only to lose them
         if kind == "export":
             record, description, network = _read_export(path)
@@ -50,10 +57,12 @@ def load_model(path: Path, settings: UseSettings) -> Model:
         elif kind == "soup":
             record = folder.read_soup()
             files = folder.soup_models(record["networks"])
-            description, networks = _read_networks(files, settings.algorithm)
+            description, networks = _read_networks(files, settings)
         else:
             record = folder.read_result()
-            description, networks = _read_networks([folder.model], settings.algorithm)
+            description, networks = _read_networks([folder.model], settings)
+    if settings.weights and not any(network.pretrained for network in networks):
+        log.warning(f"{path} holds all of its weights, so --weights has no effect on it.")
     for network in networks:
         network.backbone.to(runtime.device)
         network.modules().to(runtime.device).eval()
@@ -77,14 +86,27 @@ def load_model(path: Path, settings: UseSettings) -> Model:
     )
 
 
-def _kind_of(path: Path) -> ModelKind:
+def load_start(path: Path, settings: UseSettings) -> Model:
+    """For a command whose --weights has another use too: the model takes them only if it must."""
+    _, path = _model_at(path)
+    try:
+        return load_model(path, replace(settings, weights=None))
+    except DcclError:
+        if settings.weights is None:
+            raise
+    return load_model(path, settings)
+
+
+def _model_at(path: Path) -> tuple[ModelKind, Path]:
     folder = RunFolder(path)
     if folder.is_finished:
-        return "run"
+        return "run", path
     if folder.is_soup:
-        return "soup"
+        return "soup", path
     if (path / EXPORT_CONFIG).is_file():
-        return "export"
+        return "export", path
+    if runs := runs_in(path):
+        return "run", newest_run(runs)
     raise RunError(why_no_model(path))
 
 
@@ -114,25 +136,34 @@ def _training_facts(description: Record, record: Record) -> tuple[Calibration | 
     return calibration, Seen(None, domains)
 
 
-def _read_networks(files: list[Path], algorithm: str | None) -> tuple[Record, list[Network]]:
+def _read_networks(files: list[Path], settings: UseSettings) -> tuple[Record, list[Network]]:
     """The first file's description, and the network of each."""
     descriptions, networks = [], []
     for file in files:
         description, tensors = read_file(file)
         descriptions.append(description)
+        frozen, pretrained = None, None
+        if "frozen" in description:
+            frozen, pretrained = load_pretrained(file, description, settings.weights)
         if "method" in description:
-            networks.append(_network_with_method(file, description, tensors, algorithm))
+            network = _network_with_method(file, description, tensors, settings.algorithm, frozen)
         else:
-            networks.append(_plain_network(file, description, tensors))
+            network = _plain_network(file, description, tensors, frozen)
+        networks.append(replace(network, pretrained=pretrained))
     return descriptions[0], networks
 
 
-def _plain_network(file: Path, description: Record, tensors: Tensors) -> Network:
+def _plain_network(
+    file: Path, description: Record, tensors: Tensors, frozen: Backbone | None = None
+) -> Network:
+    """Adapters are merged into its weights. `frozen` has those that the file does not."""
     name, image_size = description["backbone"], description["preprocessing"]["image_size"]
-    if "frozen" in description:
-        backbone = _frozen_backbone(file, name, image_size, description["frozen"])
+    trained = _under("backbone.", tensors)
+    if frozen and not trained and frozen.image_size == image_size:
+        backbone = frozen
     else:
-        backbone = backbone_with(name, image_size, _under("backbone.", tensors))
+        rest = frozen.network.state_dict() if frozen else {}
+        backbone = backbone_with(name, image_size, rest | trained)
     state = _under("classifier.", tensors)
     width, classes = backbone.shapes.width, len(description["classes"])
     classifier: nn.Module
@@ -150,24 +181,12 @@ def _plain_network(file: Path, description: Record, tensors: Tensors) -> Network
     return Network(backbone, classifier, description["algorithm"])
 
 
-def _frozen_backbone(file: Path, name: str, image_size: int, frozen: Record) -> Backbone:
-    weights = Path(frozen["file"]) if frozen["file"] else None
-    if weights and not weights.is_file():
-        raise RunError(
-            f"{file} is a probe on the weights in {weights}, which is gone. Put that file back. "
-            "`dccl export` then makes a model that holds them."
-        )
-    backbone = load_backbone(name, image_size, weights)
-    if backbone.pretrained_hash != frozen["hash"]:
-        raise RunError(
-            f"{file} is a probe on other weights than {weights or name} has now. Put the old ones "
-            "back, or build the cache and fit the probe again."
-        )
-    return backbone
-
-
 def _network_with_method(
-    file: Path, description: Record, tensors: Tensors, algorithm: str | None
+    file: Path,
+    description: Record,
+    tensors: Tensors,
+    algorithm: str | None,
+    frozen: Backbone | None,
 ) -> Network:
     name = description["algorithm"]
     algorithm = name if name in METHODS else algorithm
@@ -194,7 +213,12 @@ def _network_with_method(
     untrained = Backbone(architecture, untrained_network(architecture, image_size), image_size)
     method, backbone = built(found.method, recipe, sizes, untrained)
     network = Network(backbone, method.classifier, name, method, sizes)
-    network.modules().load_state_dict(tensors)
+    modules = network.modules()
+    if frozen:
+        kept = modules.state_dict().keys()  # the method may have taken layers out
+        rest = frozen.network.state_dict(prefix="backbone.")
+        tensors = {key: tensor for key, tensor in rest.items() if key in kept} | tensors
+    modules.load_state_dict(tensors)
     return network
 
 

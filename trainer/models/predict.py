@@ -52,8 +52,14 @@ class Predictor:
         device: str = "auto",
         precision: str = "auto",
         algorithm: str | None = None,
+        weights: str | os.PathLike[str] | None = None,
     ) -> None:
-        self._settings = UseSettings(device=device, precision=precision, algorithm=algorithm)
+        self._settings = UseSettings(
+            device=device,
+            precision=precision,
+            algorithm=algorithm,
+            weights=Path(weights).expanduser() if weights else None,
+        )
         self._model = load_model(Path(path).expanduser(), self._settings)
 
     @property

@@ -20,6 +20,9 @@ class UseSettings(Settings):
     algorithm: str | None = setting(
         None, "The method's FILE.py, for a model that predicts with its own code.", panel="Method"
     )
+    weights: Path | None = setting(
+        None, "The pre-trained weights that the model names, if their file has moved."
+    )
     device: str = setting("auto", "auto, cpu, cuda or cuda:N.", panel="Machine")
     precision: str = setting(
         "auto",

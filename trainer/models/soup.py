@@ -26,13 +26,14 @@ from trainer.method_table import METHODS, PROBE
 from trainer.methods.registry import find_method
 from trainer.models.files import Tensors, save_model
 from trainer.models.images import Images, images_for, seen_by
-from trainer.models.loader import load_model
+from trainer.models.loader import load_start
 from trainer.models.model import Answers, Model, Network, pooled
 from trainer.models.scores import GroupScores, calibrate, mean_scores, score_held_out, scores_of
 from trainer.models.settings import UseSettings
 from trainer.models.start import starting_state
 from trainer.runs.copies import keep_method
 from trainer.runs.folder import Record, RunError, RunFolder
+from trainer.runs.newest import runs_in
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +69,13 @@ def make_soup(
             "A soup takes two or more runs, each named once, or one with --towards-start."
         )
     _refuse_unless_vacant(out)
-    models = [load_model(run, settings) for run in runs]
+    models = [_member(run, settings) for run in runs]
+    if settings.weights and not any(model.network.pretrained for model in models):
+        raise SettingsError(
+            "These runs hold all of their weights, so --weights has no effect without "
+            "--towards-start."
+        )
+    models = [_whole_if_probe(model) for model in models]
     for model in models:
         _check_same_task(models[0], model)
         if not ensemble:
@@ -76,7 +83,7 @@ def make_soup(
     given = RunFolder(runs[0]).read_settings()["given"]
     # One precision chooses, tests and is recorded, or the soup would not give its own scores.
     models = [replace(model, runtime=models[0].runtime) for model in models]
-    images, metric = _own_images(models[0], settings), models[0].record["metric"]
+    images, metric = _own_images(models, settings), models[0].record["metric"]
 
     validate = _validator(models, images, ensemble)
     chosen = list(range(len(models)))
@@ -101,20 +108,15 @@ def make_soup(
 
 
 def towards_start(
-    run: Path,
-    out: Path,
-    settings: UseSettings,
-    *,
-    weights: Path | None = None,
-    init: Path | None = None,
+    run: Path, out: Path, settings: UseSettings, *, init: Path | None = None
 ) -> Record:
-    """WiSE-FT (Wortsman et al. 2022). `weights` or `init` is the start, if that has moved."""
+    """WiSE-FT (Wortsman et al. 2022). `settings.weights` or `init` is a start that has moved."""
     _refuse_unless_vacant(out)
-    model = load_model(run, settings)
+    model = _member(run, settings)
     _check_has_start(model)
     given = RunFolder(run).read_settings()["given"]
-    start = starting_state(model, weights=weights, init=init)
-    images, metric = _own_images(model, settings), model.record["metric"]
+    start = starting_state(model, weights=settings.weights, init=init)
+    images, metric = _own_images([model], settings), model.record["metric"]
 
     def mixed(share: float) -> Model:
         return replace(model, networks=[_interpolated(model.network, start, share)])
@@ -157,11 +159,48 @@ def _refuse_unless_vacant(out: Path) -> None:
         raise SettingsError(f"{out} already holds something. Name another folder with --out.")
 
 
-def _own_images(model: Model, settings: UseSettings) -> Images:
+def _member(run: Path, settings: UseSettings) -> Model:
+    """Here a folder of runs must not stand for its newest."""
+    if not RunFolder(run).has_begun and runs_in(run):
+        raise RunError(f"{run} holds runs. Name each of them, as {run / '*'} does.")
+    return load_start(run, settings)
+
+
+def _whole_if_probe(model: Model) -> Model:
+    """A soup of probes holds its backbone, which earlier releases can read."""
+    if model.network.algorithm != PROBE:
+        return model
+    return replace(model, networks=[replace(model.network, pretrained=None)])
+
+
+def _own_images(models: list[Model], settings: UseSettings) -> Images:
+    model = models[0]
     images = images_for(model, settings)
     if images.split is None:
         raise RunError("Those are not the images that the runs trained on. Leave --dataset out.")
-    return replace(images, index=without_label(images.index, model.unlabelled))
+    validation = _not_trained_on(models, images)
+    split = replace(images.split, validation=validation)
+    return replace(images, index=without_label(images.index, model.unlabelled), split=split)
+
+
+def _not_trained_on(models: list[Model], images: Images) -> list[Rows]:
+    """The validation groups, less what a warm start or a probe of all photos has learnt."""
+    trained_on: set[bytes] = set()
+    for model in models:
+        recipe = model.record["recipe"]
+        if "init" in recipe or recipe.get("split") == "grouped":  # a benchmark keeps its copies
+            trained_on |= model.seen.hashes or set()
+    hashes, groups = images.index.files["hash"], []
+    for rows in _validation_groups(images):
+        unseen = [row for row in rows if bytes(hashes[row]) not in trained_on]
+        if unseen:
+            groups.append(np.array(unseen))
+    if not groups:
+        raise RunError(
+            "These runs have trained on every validation image, so none is left to choose by. "
+            "Name runs that held out a domain, or fine-tuned ones."
+        )
+    return groups
 
 
 def _inherited(model: Model) -> Record:
@@ -188,12 +227,15 @@ def _test_and_save(
     tests, test_scores = score_held_out(record["protocol"], images.split, score)
     calibration, calibration_scores = calibrate(validation.groups, tests, validation.largest_logits)
     seen = functools.reduce(operator.or_, (seen_by(member, images) for member in members))
+    seen_tests = {name for member in members for name in member.record.get("seen_test_domains", ())}
     record = record | {
         "source": str(images.index.source),
         "precision": soup.runtime.precision,
         "unlabelled": soup.unlabelled,
         "model_labelled": any(member.is_model_labelled for member in members),
         "networks": len(soup.networks),
+        **({"kept": members[0].kept} if members[0].kept else {}),
+        **({"seen_test_domains": sorted(seen_tests)} if seen_tests else {}),
         **({"adapts": True} if any(member.adapts for member in members) else {}),
         "val_accuracy": validation.mean("accuracy"),
         f"val_{metric}": validation.mean(metric),
@@ -314,7 +356,10 @@ def _combined(models: list[Model], ensemble: bool) -> Model:
 
 @torch.no_grad()
 def _averaged(networks: list[Network]) -> Network:
+    """Adapters were merged on loading, and so any ranks and seeds mix. Their factors would not."""
     mean = replace(copy.deepcopy(networks[0]), algorithm="soup")
+    if not all(network.pretrained for network in networks):
+        mean = replace(mean, pretrained=None)
     states = [network.modules().state_dict() for network in networks]
     for name, target in mean.modules().state_dict().items():
         tensors = [state[name] for state in states]

@@ -8,8 +8,9 @@ from featcache.backbones.backbone import backbone_with, load_backbone
 from featcache.backbones.weights import weights_hash
 from featcache.errors import SettingsError
 from featcache.hashing import digest
+from trainer.method_table import PROBE
 from trainer.models.files import Tensors
-from trainer.models.loader import load_model
+from trainer.models.loader import load_start
 from trainer.models.model import Model
 from trainer.models.settings import UseSettings
 from trainer.runs.folder import RunError, RunFolder
@@ -28,9 +29,9 @@ def starting_state(run: Model, *, weights: Path | None, init: Path | None) -> Te
     """
     inputs = RunInputs.read(RunFolder(run.path))
     if "init" in run.record["recipe"]:
-        if weights:
+        if weights and not run.network.pretrained:
             raise SettingsError(f"{run.path} was warm-started. Name that model with --init.")
-        return _warm_start(run, init or inputs.require("init", "--init"))
+        return _warm_start(run, init or inputs.require("init", "--init"), weights)
     if init:
         raise SettingsError(f"{run.path} was not warm-started. Leave --init out.")
     if weights is None and inputs.recorded("weights"):
@@ -45,8 +46,8 @@ def starting_state(run: Model, *, weights: Path | None, init: Path | None) -> Te
     return dict(backbone.network.state_dict(prefix="backbone."))
 
 
-def _warm_start(run: Model, path: Path) -> Tensors:
-    start = load_model(path, UseSettings(device="cpu"))
+def _warm_start(run: Model, path: Path, weights: Path | None) -> Tensors:
+    start = load_start(path, UseSettings(device="cpu", weights=weights))
     if start_hash(start) != run.record["recipe"]["init"]:
         raise RunError(
             f"{run.path} started from another model than {path} is now. Name that one with --init."
@@ -57,6 +58,9 @@ def _warm_start(run: Model, path: Path) -> Tensors:
         network.backbone.name, run.image_size, network.backbone.network.state_dict()
     )
     state = dict(resized.network.state_dict(prefix="backbone."))
-    if start.classes == run.classes and isinstance(network.classifier, nn.Linear):
+    # On own data a probe has seen the validation images, so the run fitted a classifier anew.
+    is_refitted = network.algorithm == PROBE and run.record["recipe"].get("split") == "grouped"
+    is_taken = start.classes == run.classes and not is_refitted
+    if is_taken and isinstance(network.classifier, nn.Linear):
         state |= network.classifier.state_dict(prefix="classifier.")
     return state

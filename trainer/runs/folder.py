@@ -175,10 +175,10 @@ def read_record(path: Path, remedy: str = "Submit its job again, or remove it.")
     return record
 
 
-def refuse_newer(version: int, path: Path) -> None:
-    if version > FORMAT_VERSION:
+def refuse_newer(version: int, path: Path, newest: int = FORMAT_VERSION) -> None:
+    if version > newest:
         raise RunError(
-            f"{path} has format version {version}, newer than the {FORMAT_VERSION} that this dccl "
+            f"{path} has format version {version}, newer than the {newest} that this dccl "
             "reads. Upgrade dccl."
         )
 

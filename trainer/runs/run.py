@@ -27,6 +27,7 @@ _ADDED_KEYS: Record = {
     "title": None,
     "test_balanced_accuracy": None,
     "calibration": None,
+    "finished_at": None,
 }
 
 # Older runs and soups lack some of these, and a run that diverged has no calibration error.
