@@ -92,6 +92,7 @@ def info(path: CachePath) -> Answer:
         "domains": ", ".join(f"{name} ({count:,})" for name, count in summary["domains"].items()),
         "classes": ", ".join(summary["classes"]),
         "skipped": ", ".join(summary["skipped"]) or "none",
+        "tune_last": summary["tune_last"] or "none",
         "bytes": decimal(summary["bytes"]),
     }
     print_table(["", ""], shown.items(), text_columns=2)
@@ -163,9 +164,10 @@ def remove(path: CachePath) -> Answer:
 def _show_estimate(estimate: dict[str, Any]) -> None:
     from featcache.cache.format.identity import views_each
 
+    contents = views_each(estimate["views"], estimate["tune_last"])
     say(
         f"{estimate['dataset']}{'' if estimate['is_present'] else ' (not here yet)'}: "
-        f"{estimate['images']:,} images, {views_each(estimate['views'])}, with "
+        f"{estimate['images']:,} images, {contents}, with "
         f"{estimate['backbone']} at {estimate['image_size']} px.\n"
         f"The cache takes {decimal(estimate['bytes'])} "
         f"{'with' if estimate['pixels'] else 'without'} pixels, and "
@@ -177,9 +179,10 @@ def _row(cache: dict[str, Any]) -> list[str]:
     size = decimal(cache["bytes"]) if cache["finished"] else "unfinished"
     pixels = "yes" if cache["pixels"] else "no"
     jitter = cache["augment"] + ("" if cache["flip"] else ", no flip")
+    tokens = f", last {cache['tune_last']}" if cache["tune_last"] else ""
     return [
         cache["path"],
-        jitter if cache["views"] else "no views",
+        (jitter if cache["views"] else "no views") + tokens,
         pixels,
         f"{cache['images']:,}",
         size,

@@ -13,6 +13,7 @@ from featcache.anchors.cached import CachedAnchors
 from featcache.anchors.interface import Anchors
 from featcache.backbones.backbone import Backbone
 from featcache.cache.freshness import check_anchors, network_of
+from featcache.cache.outputs import dequantized
 from featcache.cache.pixels import ReadCanvases, cache_pixels
 from featcache.cache.select import CacheRequest, named_cache
 from featcache.device.runtime import Runtime, upload
@@ -52,7 +53,8 @@ class CachedDataset:
         self.device = self._runtime.device
         self._cache = named_cache(path, request)
         self.views = self._cache.identity.views
-        if self.views:  # embeddings alone are of use without their images
+        self.tune_last = self._cache.identity.tune_last
+        if self.views and not self.tune_last:  # embeddings and tokens need no images
             self._pixels = cache_pixels(self._cache)
         self._anchors = CachedAnchors(self._cache, self.device) if self.views else None
         self._index = self._cache.index
@@ -92,6 +94,12 @@ class CachedDataset:
         """The frozen network's float32 embeddings of the unaugmented images, and their labels."""
         rows = numbers_below(len(self), rows, "Rows")
         return upload(self._cache.embeddings(rows), self.device).float(), self._labels(rows)
+
+    def tokens(self, rows: ArrayLike, views: ArrayLike | None = None) -> tuple[Tensor, Tensor]:
+        """The float32 input of the last blocks, of the plain images or of `views`, and labels."""
+        rows = numbers_below(len(self), rows, "Rows")
+        values, scales = (upload(part, self.device) for part in self._cache.tokens(rows, views))
+        return dequantized(values, scales), self._labels(rows)
 
     def backbone(self, weights: str | Path | None = None) -> Backbone:
         """A new copy of the pre-trained network, shown to give the cache's anchors."""

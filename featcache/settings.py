@@ -218,7 +218,7 @@ class BuildSettings(SharedSettings):
 
     views: int | None = setting(
         None,
-        "Augmented views stored for each image (K). With 0, the plain image's embedding alone.",
+        "Augmented views stored for each image (K). With 0, only the plain image.",
         panel="Cache",
         minimum=0,
         maximum=MAX_VIEWS,

@@ -5,10 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from featcache.backbones.backbone import Frozen
 from featcache.backbones.blocks import tokens_entering
+from featcache.cache.reader import Tokens
 from featcache.device.runtime import upload
 from featcache.errors import CacheError
 from featcache.sketch import sketch
@@ -61,6 +63,17 @@ def quantized(tokens: Tensor) -> tuple[Tensor, Tensor]:
 
 def dequantized(values: Tensor, scales: Tensor) -> Tensor:
     return values * scales[..., None]
+
+
+def token_errors(stored: Tokens, outputs: Outputs) -> NDArray[np.float32]:
+    """For each image, how far its stored tokens are from these, over their length.
+
+    The least noise can move a value by a step of its scale, so one step does not count.
+    """
+    fresh = dequantized(outputs.tokens, outputs.token_scales)
+    distances = (dequantized(*map(torch.from_numpy, stored)) - fresh).abs()
+    beyond = (distances - outputs.token_scales[..., None]).clamp(min=0)
+    return (beyond.norm(dim=(1, 2)) / fresh.norm(dim=(1, 2)).clamp(min=1e-12)).numpy()
 
 
 def downloaded(outputs: Outputs, backbone: str) -> Outputs:

@@ -15,6 +15,7 @@ from featcache.cache.format.identity import Identity
 from featcache.cache.format.manifest import Manifest
 from featcache.cache.freshness import refuse_if_dark, source_changes, stale, warn_if_dark
 from featcache.cache.library import readable_manifests, survey
+from featcache.cache.newest import without_outdated
 from featcache.cache.reader import Cache, finished_cache, open_cache
 from featcache.datasets.index import Listing
 from featcache.datasets.levels import heeds_min_is_white
@@ -100,6 +101,8 @@ def imposed(identity: Identity, unsaid: Collection[str]) -> dict[str, Any]:
 
 def _gives_tokens(identity: Identity, request: CacheRequest) -> bool:
     """Whether the run would train from this cache's tokens."""
+    if request.views == 0:
+        return False
     if request.tune_last:
         return identity.tune_last == request.tune_last
     return "tune_last" in imposed(identity, request.unsaid)
@@ -167,22 +170,57 @@ def select_cache(
             + (f"\n{first_few(misfits)}\n" if misfits else " ")
             + f"Build one:\n  {command}"
         )
+    fitting = without_outdated(fitting)
     if request.backbone and not request.weights:
         # A bare name means the published weights, if any cache has them.
         fitting = [cache for cache in fitting if not cache.manifest.origin.weights_file] or fitting
     names = {cache.identity.backbone for cache in fitting}
     fitting = [cache for cache in fitting if cache.identity.backbone + CORRECTED not in names]
-    if request.tune_last:
-        fitting = [cache for cache in fitting if _gives_tokens(cache.identity, request)] or fitting
-    if request.augment or len({_subject(cache) for cache in fitting}) == 1:
-        fitting = least_imposing(fitting, request.unsaid)
+    if request.views != 0:  # the plain embeddings are the same in all caches of one subject
+        fitting = _by_tokens(fitting, request)
+        if request.augment or len({_subject(cache) for cache in fitting}) == 1:
+            fitting = least_imposing(fitting, RESTRAINTS.keys() & request.unsaid)
     if len({_kind(cache, request) for cache in fitting}) > 1:
+        if (
+            len({cache.identity.tune_last for cache in fitting}) > 1
+            and "tune_last" in request.unsaid
+        ):
+            raise _several(fitting, "Narrow it with --dataset, --backbone or --tune-last")
         raise _several(fitting, "Narrow it with --dataset, --backbone or --image-size")
     best, *others = sorted(fitting, key=lambda cache: _merit(cache, request), reverse=True)
     if others:
         log.info(f"These caches fit too:\n{first_few([_line(cache) for cache in others])}")
     best.refuse_if_any(best.wrong_sizes())
     return best
+
+
+def _by_tokens(caches: list[Cache], request: CacheRequest) -> list[Cache]:
+    """Tokens win if they are asked for. If not, they change no run that another cache serves."""
+    giving = [cache for cache in caches if _gives_tokens(cache.identity, request)]
+    if request.tune_last and giving:
+        served = {cache.identity.images for cache in giving}
+        caches = giving + [cache for cache in caches if cache.identity.images not in served]
+    else:
+        ordinary = {_subject(cache) for cache in caches if not cache.identity.tune_last}
+        for cache in giving:
+            if _subject(cache) in ordinary:
+                log.info(
+                    f"With --tune-last {cache.identity.tune_last}, this would take {cache.path}."
+                )
+        caches = [
+            cache
+            for cache in caches
+            if not (cache.identity.tune_last and _subject(cache) in ordinary)
+        ]
+    # More views win. A cache without any differs in more than their number, so it goes here.
+    with_views = {
+        (_subject(cache), cache.identity.tune_last) for cache in caches if cache.identity.views
+    }
+    return [
+        cache
+        for cache in caches
+        if cache.identity.views or (_subject(cache), cache.identity.tune_last) not in with_views
+    ]
 
 
 def _build_command(request: CacheRequest, others: Iterable[Manifest]) -> str:
@@ -220,7 +258,9 @@ def _sort_out(
             or _gives_tokens(manifest.identity, request)
         ):
             # It is often of a large teacher, which nobody means to tune without saying so.
-            misfits.append(f"{folder.name}: {_NO_VIEWS}, so a run takes it only by --cache")
+            stored_for = manifest.identity.tune_last
+            unless = f" or with --tune-last {stored_for}" if stored_for else ""
+            misfits.append(f"{folder.name}: {_NO_VIEWS}, so a run takes it only by --cache{unless}")
         elif request.needs_probes and not manifest.identity.probes and "probes" not in stored:
             datasets.add(manifest.origin.name)
             misfits.append(
@@ -327,23 +367,28 @@ def _subject(cache: Cache) -> object:
 
 def _kind(cache: Cache, request: CacheRequest) -> object:
     """Caches of one kind stand in for each other."""
+    identity = dataclasses.replace(cache.identity, views=0)
+    if _gives_tokens(identity, request):
+        return identity.hash
     if request.augment is None:
         return _subject(cache)
-    return dataclasses.replace(cache.identity, views=0).hash
+    return dataclasses.replace(identity, tune_last=None, cut=None, token_shape=None).hash
 
 
-def _merit(cache: Cache, request: CacheRequest) -> tuple[int, bool]:
-    views = cache.identity.views if request.augment else 0
-    return views, cache.manifest.has_pixels
+def _merit(cache: Cache, request: CacheRequest) -> tuple[int, bool, bool]:
+    identity = cache.identity
+    views = identity.views if request.augment or _gives_tokens(identity, request) else 0
+    return views, cache.manifest.has_pixels, not identity.tune_last
 
 
 def _line(cache: Cache) -> str:
     identity = cache.identity
+    tokens = f", --tune-last {identity.tune_last}" if identity.tune_last else ""
     if not identity.views:
-        return f"{cache.path}: no views, {identity.precision}"
+        return f"{cache.path}: no views, {identity.precision}{tokens}"
     return (
         f"{cache.path}: {identity.augment}{'' if identity.flip else ', no flip'}, "
-        f"{identity.views} views, {identity.probes} probes, {identity.precision}"
+        f"{identity.views} views, {identity.probes} probes, {identity.precision}{tokens}"
     )
 
 

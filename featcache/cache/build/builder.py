@@ -48,7 +48,8 @@ def build_cache(settings: BuildSettings) -> BuildResult:
     identity = plan.manifest.identity
     log.info(
         f"Caching {len(plan.index):,} images of {one_line(plan.index.name)} with "
-        f"{identity.backbone} at {identity.image_size} px, {views_each(identity.views)}: "
+        f"{identity.backbone} at {identity.image_size} px, "
+        f"{views_each(identity.views, identity.tune_last)}: "
         f"{decimal(plan.size)} {'with' if plan.manifest.has_pixels else 'without'} pixels, "
         f"in {plan.folder}"
     )

@@ -40,8 +40,10 @@ def token_scales_name(view: int | None) -> str:
     return TOKEN_SCALES if view is None else f"{TOKEN_SCALES}_{view}"
 
 
-def views_each(views: int) -> str:
+def views_each(views: int, tune_last: int | None) -> str:
     """For a message."""
+    if tune_last:
+        return f"{views_each(views, None)} and the tokens for --tune-last {tune_last}"
     return f"{counted(views, 'view')} each" if views else "the embedding of each"
 
 
