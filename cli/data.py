@@ -99,6 +99,7 @@ def check(
     from featcache.datasets.audit import check_dataset
     from featcache.datasets.contact_sheet import sheet_format, write_contact_sheet
     from featcache.datasets.indexer import emptied_domains, unreadable_error
+    from featcache.datasets.listings import Use
     from featcache.datasets.sources import list_dataset
 
     settings = SharedSettings(**given(flags))
@@ -107,7 +108,7 @@ def check(
         raise SettingsError("Name one dataset to check: dccl data check --dataset NAME_OR_FOLDER")
     if contact_sheet:
         sheet_format(contact_sheet)  # refuse now, not after the decoding
-    checkup = check_dataset(list_dataset(name, settings.data_dir))
+    checkup = check_dataset(list_dataset(name, settings.data_dir, use=Use.DEPLOY))
     if as_json:
         print_json(_summary(checkup.readable) | _findings(checkup))
     else:
@@ -179,7 +180,7 @@ def _findings(checkup: "Checkup") -> dict[str, object]:
 
 def _size(listing: "Listing") -> str:
     domains, classes = len(listing.domains), len(listing.classes)
-    return f"{counted(len(listing), 'image')} of {classes} classes in {domains} domains"
+    return f"{counted(len(listing), 'image')} of {classes} classes in {counted(domains, 'domain')}"
 
 
 def _print_counts(listing: "Listing") -> None:

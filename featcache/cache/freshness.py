@@ -12,7 +12,8 @@ from featcache.cache.format.manifest import Manifest
 from featcache.cache.outputs import downloaded, frozen_outputs
 from featcache.cache.pixels import cache_pixels, is_reachable
 from featcache.cache.reader import Cache
-from featcache.datasets.index import Listing
+from featcache.datasets.groups import with_current_table
+from featcache.datasets.index import Index, Listing
 from featcache.datasets.indexer import changes, dark_images
 from featcache.datasets.listings import Use
 from featcache.datasets.negatives import negative_images
@@ -45,6 +46,20 @@ def source_changes(
         except DatasetError as error:
             return [str(error)] if has_source(cache) else []
     return changes(index, listing, rehash=rehash, strict=strict)
+
+
+def current_index(cache: Cache, source: Path | None = None) -> Index:
+    """With the groups and the split of its table as that is now, or of `source` if one is named."""
+    index = cache.index
+    if source or has_source(cache):
+        return with_current_table(index, source or index.source)
+    if index.columns is None and index.source != index.root and index.source.suffix:
+        log.warning(
+            f"The cache {cache.path} is from an earlier dccl, and its table {index.source} cannot "
+            "be read with its images. If that has a split, group, patient or subject column, name "
+            "it with --dataset, or the column is not obeyed."
+        )
+    return index
 
 
 def has_source(cache: Cache) -> bool:

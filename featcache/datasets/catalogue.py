@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 DIGITS = "Digits"
-DIGITS_A_CLASS = 60  # in each of its four domains
+DIGITS_DOMAINS = ("handwritten", "outlined", "photographs", "printed")
+DIGITS_A_CLASS = 60  # in each domain
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from featcache.datasets.catalogue import CATALOGUE, Benchmark, bare
+from featcache.datasets.catalogue import CATALOGUE, DIGITS_DOMAINS, Benchmark, bare
 from featcache.datasets.index import Listing
 from featcache.errors import one_line
 from featcache.text import counted
@@ -29,6 +29,12 @@ def recognise(domains: Collection[str], classes: Collection[str]) -> Benchmark |
         if len(domains) == benchmark.domains or len(classes) == benchmark.classes:
             return benchmark
     return None
+
+
+def is_known(listing: Listing) -> bool:
+    """Whether it is a benchmark or the built-in Digits, and so none of the user's own."""
+    is_digits = listing.domains == DIGITS_DOMAINS and listing.classes == tuple("0123456789")
+    return is_digits or listing.benchmark is not None
 
 
 def edition(listing: Listing) -> str | None:

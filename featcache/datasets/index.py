@@ -62,6 +62,10 @@ class Listing:
     parts: NDArray[np.int8] | None = None
     left_out: Mapping[str, str] = field(default_factory=dict)  # why, for files that have no row
     unresolved: Mapping[str, str] = field(default_factory=dict)  # why, for paths of no one file
+    # A table's other columns, as a hash of each cell, and the parts that its split column gives.
+    # No embedding depends on them, so they are not in the fingerprint.
+    columns: Mapping[str, NDArray[np.uint64]] | None = None
+    marks: NDArray[np.int8] | None = None
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -79,9 +83,10 @@ class Listing:
         """The listing less these rows. Domains and classes keep their numbers."""
         keep = np.ones(len(self), bool)
         keep[list(rows)] = False
-        columns = {name: getattr(self, name) for name in ("domain_ids", "labels", "parts")}
-        kept = {name: column[keep] for name, column in columns.items() if column is not None}
-        return replace(self, paths=list(compress(self.paths, keep)), **kept)
+        arrays = {name: getattr(self, name) for name in ("domain_ids", "labels", "parts", "marks")}
+        kept = {name: array[keep] for name, array in arrays.items() if array is not None}
+        columns = self.columns and {name: cells[keep] for name, cells in self.columns.items()}
+        return replace(self, paths=list(compress(self.paths, keep)), columns=columns, **kept)
 
     def class_counts(self) -> NDArray[np.int64]:
         """The number of images of each class (a column) in each domain (a row)."""
@@ -105,6 +110,7 @@ class Index(Listing):
     files: NDArray[np.void]
     skipped: tuple[str, ...] = ()
     stamps: NDArray[np.void] | None = None  # a `STAMP` for each; earlier versions kept none
+    thumbnails: NDArray[np.uint8] | None = None  # not of a benchmark, nor from earlier versions
 
     @cached_property
     def fingerprint(self) -> str:

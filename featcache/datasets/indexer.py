@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from featcache.datasets.editions import is_known
 from featcache.datasets.folders import UNREADABLE_FORMAT, has_image_suffix
 from featcache.datasets.images import (
     IN_FULL_UP_TO,
@@ -26,6 +27,7 @@ from featcache.datasets.index import FILE_FACTS, Decoding, Index, Listing
 from featcache.datasets.layouts.file_names import loose_path
 from featcache.datasets.levels import Flaw, Levels, fitted_decoding, is_partial_range
 from featcache.datasets.stamps import read_stamps, suspects
+from featcache.datasets.thumbnails import DECODED_SIDE, SIDE, Thumbnails, thumbnail
 from featcache.device.prefetch import map_rows
 from featcache.errors import DatasetError, one_line
 from featcache.text import counted, some
@@ -42,6 +44,7 @@ class _Examined(NamedTuple):
     facts: Facts
     levels: Levels
     is_newly_readable: bool  # an earlier version would have skipped it
+    thumbnail: Thumbnails | None
 
 
 def index_dataset(
@@ -56,7 +59,7 @@ def index_dataset(
     With `rehash`, it vouches only for a file that is read and has the same hash.
     """
     stamps = read_stamps(listing.root, listing.paths)  # first, so that a later change shows
-    files, unreadable, levels = _examine(listing, known, rehash)
+    files, thumbnails, unreadable, levels = _examine(listing, known, rehash)
     decoding = fitted_decoding(listing.decoding, levels.values())
     readable = replace(listing.without(unreadable), decoding=decoding)
     if reasons := {listing.paths[row]: reason for row, reason in unreadable.items()}:
@@ -68,6 +71,7 @@ def index_dataset(
         files=np.delete(files, list(unreadable)),
         skipped=tuple(listing.paths[row] for row in unreadable),
         stamps=np.delete(stamps, list(unreadable)),
+        thumbnails=None if thumbnails is None else np.delete(thumbnails, list(unreadable), axis=0),
     )
     if is_partial_range(decoding):
         log.info(f"The 16-bit images use part of their range, so they are decoded as {decoding}.")
@@ -75,6 +79,20 @@ def index_dataset(
     for flaw, paths in flawed(levels, decoding).items():
         log.warning(flaw.warning(paths))
     return index
+
+
+def read_thumbnails(index: Index) -> Thumbnails | None:
+    """For an index that has none. None if its files are gone, or are others by now."""
+    thumbnails = np.zeros((len(index), SIDE * SIDE), np.uint8)
+    for row, outcome in map_rows(
+        lambda row: _read_facts(index, index.paths[row], with_thumbnail=True),
+        range(len(index)),
+        f"Grouping {one_line(index.name)}",
+    ):
+        if isinstance(outcome, str) or (outcome.facts[0] != index.files["hash"][row]).any():
+            return None
+        thumbnails[row] = outcome.thumbnail
+    return thumbnails
 
 
 def flawed(levels: Mapping[str, Levels], decoding: Decoding) -> dict[Flaw, list[str]]:
@@ -193,21 +211,26 @@ def _overlooked(index: Index, listing: Listing, added: set[str]) -> set[str]:
 
 def _examine(
     listing: Listing, known: Iterable[Index], rehash: bool
-) -> tuple[NDArray[np.void], dict[int, str], dict[str, Levels]]:
-    """Each row's facts, the reason for each row that cannot be read, and the levels of note."""
+) -> tuple[NDArray[np.void], Thumbnails | None, dict[int, str], dict[str, Levels]]:
+    """Each row's facts and thumbnail, why any row cannot be read, and the levels of note."""
     files = np.zeros(len(listing), FILE_FACTS)
+    thumbnails = None if is_known(listing) else np.zeros((len(listing), SIDE * SIDE), np.uint8)
     unread = np.ones(len(listing), bool)
     is_plain = listing.decoding == "plain"
     for index in known:
+        if thumbnails is not None and index.thumbnails is None:
+            continue
         if (index.root, index.decoding == "plain") == (listing.root, is_plain):
-            for row, facts in _unchanged(index, listing, np.flatnonzero(unread).tolist(), rehash):
+            for row, theirs in _unchanged(index, listing, np.flatnonzero(unread).tolist(), rehash):
                 # An index keeps no levels, and those of the deep images decide the decoding.
                 if is_plain or not is_deep(listing.root / listing.paths[row]):
-                    files[row], unread[row] = facts, False
+                    files[row], unread[row] = index.files[theirs], False
+                    if thumbnails is not None and index.thumbnails is not None:
+                        thumbnails[row] = index.thumbnails[theirs]
 
     unreadable, levels = {}, {}
     for row, outcome in map_rows(
-        lambda row: _read_facts(listing, listing.paths[row]),
+        lambda row: _read_facts(listing, listing.paths[row], with_thumbnail=thumbnails is not None),
         np.flatnonzero(unread).tolist(),
         f"Indexing {one_line(listing.name)}",
     ):
@@ -215,9 +238,11 @@ def _examine(
             unreadable[row] = outcome
             continue
         files[row] = outcome.facts
+        if thumbnails is not None:
+            thumbnails[row] = outcome.thumbnail
         if outcome.levels.kind != "byte" or outcome.levels.flaw(listing.decoding):
             levels[listing.paths[row]] = outcome.levels
-    return files, unreadable, levels
+    return files, thumbnails, unreadable, levels
 
 
 def _unreadable_files(root: Path, reasons: Mapping[str, str]) -> str:
@@ -226,14 +251,16 @@ def _unreadable_files(root: Path, reasons: Mapping[str, str]) -> str:
     return "\n".join(map(one_line, lines))
 
 
-def _read_facts(listing: Listing, relative: str) -> _Examined | str:
+def _read_facts(
+    listing: Listing, relative: str, *, with_thumbnail: bool = False
+) -> _Examined | str:
     """A file's facts, or why it cannot be read."""
     if relative in listing.unresolved:
         return listing.unresolved[relative]
     try:
         with opened_with_status(listing.root / relative) as (file, status):
             # At an eighth of its size a JPEG is still read to its end, in a fraction of the time.
-            picture = decode(file, listing.decoding, at_least=1)
+            picture = decode(file, listing.decoding, at_least=DECODED_SIDE if with_thumbnail else 1)
             size, levels = (picture.width, picture.height), picture.levels()
             if picture.image.size != size and levels.flaw(listing.decoding):
                 # Shrinking evens out fine detail, such as stars.
@@ -243,7 +270,9 @@ def _read_facts(listing: Listing, relative: str) -> _Examined | str:
         return error.reason
     facts = (digest, *size, picture.cut_short, status.st_size, status.st_mtime_ns)
     is_newly_readable = picture.has_large_metadata or math.prod(size) > _FORMER_MAX_PIXELS
-    return _Examined(facts, levels, is_newly_readable)
+    return _Examined(
+        facts, levels, is_newly_readable, thumbnail(picture) if with_thumbnail else None
+    )
 
 
 def _has_hash(path: Path, expected: NDArray[np.uint8]) -> bool:
@@ -266,8 +295,8 @@ def _changed(index: Index, listing: Listing, doubted: NDArray[np.bool_]) -> list
 
 def _unchanged(
     index: Index, listing: Listing, rows: list[int], rehash: bool
-) -> Iterator[tuple[int, np.void]]:
-    """Those of the listing's rows that the index has the facts of."""
+) -> Iterator[tuple[int, int]]:
+    """Those of the listing's rows that the index has the facts of, each with its row there."""
     known_rows = {path: row for row, path in enumerate(index.paths)}
     rows = [row for row in rows if listing.paths[row] in known_rows]
     if not rows:
@@ -278,7 +307,7 @@ def _unchanged(
     is_touched, is_restamped = suspects(index, listing.root)
     is_same &= ~is_touched  # read anew, for its new time
     is_same[_changed(index, listing, is_same if rehash else is_same & is_restamped)] = False
-    return compress(zip(rows, index.files[theirs], strict=True), is_same[theirs])
+    return compress(zip(rows, theirs, strict=True), is_same[theirs])
 
 
 def _labels(listing: Listing) -> Iterator[tuple[str, str, str, int | None]]:

@@ -13,6 +13,7 @@ from featcache.datasets.editions import recognise, usual_domain_name
 from featcache.datasets.folders import left_out_warnings
 from featcache.datasets.index import PARTS, Listing
 from featcache.datasets.layouts.found import FoundImages
+from featcache.datasets.layouts.table_columns import hashed, marked
 from featcache.errors import DatasetError
 from featcache.text import some
 
@@ -49,6 +50,7 @@ def tabulate(source: Path, found: FoundImages, use: Use) -> tuple[Listing, list[
         classes.sort(key=int)
     domain_ids, labels = _numbers(domain_names, domains), _numbers(class_names, classes)
     rows = sorted(found.rows, key=lambda row: (domain_ids[row.domain], labels[row.label], row.path))
+    paths = [row.path for row in rows]
     listing = Listing(
         name=source.name if source.is_dir() else source.stem,
         benchmark=benchmark.name if benchmark else None,
@@ -57,12 +59,14 @@ def tabulate(source: Path, found: FoundImages, use: Use) -> tuple[Listing, list[
         decoding="plain" if benchmark else "viewer",
         domains=tuple(domains),
         classes=tuple(classes),
-        paths=[row.path for row in rows],
+        paths=paths,
         domain_ids=np.array([domain_ids[row.domain] for row in rows], np.int32),
         labels=np.array([labels[row.label] for row in rows], np.int32),
         parts=np.array([PARTS.index(row.part) for row in rows], np.int8) if rows[0].part else None,
         left_out=found.left_out,
         unresolved=found.unresolved,
+        columns=None if found.columns is None else hashed(found.columns, paths),
+        marks=marked(found.columns or {}, paths),
     )
     return listing, warnings
 

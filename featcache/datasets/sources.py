@@ -13,7 +13,7 @@ from featcache.datasets.catalogue import CATALOGUE, DIGITS, bare, benchmark_name
 from featcache.datasets.editions import are_domains_of, count_report, edition, has_whole_domains
 from featcache.datasets.folders import subfolders
 from featcache.datasets.index import Listing
-from featcache.datasets.layouts.class_folders import OtherLayoutError, is_split
+from featcache.datasets.layouts.class_folders import OtherLayoutError
 from featcache.datasets.layouts.wilds import METADATA
 from featcache.datasets.listings import Use, tabulate
 from featcache.durable import is_vacant
@@ -61,8 +61,6 @@ def list_dataset(
 
     if (typed := absolute(name_or_path)).is_dir() and not typed.samefile(source):
         warnings.append(f"{name_or_path} is taken to be {source}. For {typed}, give that path.")
-    if use is not Use.SCORE and all(map(is_split, listing.domains)):
-        warnings.append(f"The domains are {some(listing.domains)}, which sound like splits.")
     asked = benchmark_named(name_or_path)
     if asked and asked.name != listing.benchmark:
         warnings.append(

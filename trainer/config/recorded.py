@@ -13,13 +13,14 @@ from featcache.settings import flag
 from trainer.config.objective import unused_settings
 from trainer.config.resolver import cache_request
 from trainer.config.settings import TrainSettings, is_probe
+from trainer.data.splits import DOMAINBED
 from trainer.method_table import METHODS
 from trainer.runs.copies import UnnamedCodeError, method_copy
 from trainer.runs.folder import Record, RunError
 from trainer.runs.inputs import RunInputs
 
 # Keys of a recipe that describe an input, and are no setting of that value.
-_FACTS = ("algorithm", "init", "teacher", "teacher_hash", "model_labelled")
+_FACTS = ("algorithm", "init", "teacher", "teacher_hash", "model_labelled", "groups_hash")
 # These are looked for anew. `options` could name a file of code, and no run records that key.
 _PLACES = (
     *("out", "dataset", "data_dir", "cache", "use_cache", "cache_dir", "weights", "anchor_weights"),
@@ -33,6 +34,8 @@ def recorded_settings(inputs: RunInputs, flags: Record) -> TrainSettings:
     # The recipe holds the defaults of its day, which may have changed since.
     recipe = {name: value for name, value in record["recipe"].items() if name not in _FACTS}
     recipe.setdefault("flip", True)  # which a recipe leaves out, and a cache would then decide
+    if "group_by" not in flags:
+        recipe.setdefault("split", DOMAINBED)
     values = {name: value for name, value in (given | recipe).items() if name not in _PLACES}
     values |= {
         "test_domain": record.get("test_domains", record["test_domain"]),

@@ -6,17 +6,20 @@ from pathlib import Path
 
 from featcache.backbones.backbone import Backbone
 from featcache.cache.reader import Cache
+from featcache.cache.select import RESTRAINTS, imposed
 from featcache.datasets.catalogue import CATALOGUE
 from featcache.datasets.index import Index
 from featcache.datasets.sources import absolute
 from featcache.device.runtime import Runtime
+from featcache.hashing import digest
 from trainer.config.networks import Networks
 from trainer.config.objective import Objective
+from trainer.config.settings import is_probe
 from trainer.config.teacher import Teacher
 from trainer.data.labels import labelled_domains
-from trainer.data.splits import LEAVE_ONE_OUT, Holdout, Split
+from trainer.data.splits import GROUPED, LEAVE_ONE_OUT, Holdout, Split
 from trainer.methods.base import Sizes
-from trainer.models.model import Model
+from trainer.models.model import Model, Seen
 from trainer.recipe import CHOSEN_DOMAINS, Recipe
 from trainer.runs.copies import SweepFile
 from trainer.runs.folder import Record, RunFolder
@@ -51,6 +54,9 @@ class RunSpec:
     given: Record  # the settings as they were given, only to be recorded
     sweep_file: SweepFile | None = None  # of the sweep that trains it
     original: RunFolder | None = None  # the run that it repeats
+    inherited: Seen | None = None  # what its start, its weights and its teacher trained on
+    seen_test_domains: tuple[str, ...] = ()
+    refits_classifier: bool = False
 
     @property
     def protocol(self) -> str:
@@ -68,7 +74,14 @@ class RunSpec:
         return own | ({"train_domain": list(sources)} if sources else {})
 
     @property
+    def is_own_data(self) -> bool:
+        """Whether it takes the defaults for a user's images, and not a benchmark's protocol."""
+        return self.split.is_grouped
+
+    @property
     def metric(self) -> str:
+        if self.is_own_data:
+            return "balanced_accuracy"
         return CATALOGUE[self.index.benchmark].metric if self.index.benchmark else "accuracy"
 
     @property
@@ -115,6 +128,13 @@ class RunSpec:
             "departures": objective.departures | ({"probes": 0} if self.has_pooled_gt else {}),
             **self.networks.files,
             "cache": _cache_facts(cache) if cache else None,
+            "seen_test_domains": list(self.seen_test_domains),
+            **(
+                {"kept": imposed(cache.identity, RESTRAINTS)}
+                if cache and is_probe(self.given)
+                else {}
+            ),
+            **(_split_facts(self.split) if self.is_own_data else {}),
         }
 
     @property
@@ -149,6 +169,16 @@ class RunSpec:
 def images_a_step(recipe: Recipe, split: Split) -> int:
     sources = len(split.train)
     return recipe.batch_size * min(recipe.domains_per_step or sources, sources)
+
+
+def _split_facts(split: Split) -> Record:
+    """Runs with one `split_hash` validate and test on the same images."""
+    scored = [rows.tolist() for rows in (*split.validation, split.test)]
+    return {
+        "split": GROUPED,
+        "split_hash": digest(scored)[:16],
+        "left_out_copies": len(split.left_out),
+    }
 
 
 def _cache_facts(cache: Cache) -> Record:

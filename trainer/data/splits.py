@@ -1,7 +1,7 @@
 """Which rows train, validate and test: DomainBed's protocol, or a WILDS set's own."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,17 +20,41 @@ OFFICIAL = "official"
 OFFICIAL_TEST = "test"
 ALL_DOMAINS = "all-domains"
 NO_TEST = "none"
-_VALIDATION_SHARE = 0.2
+GROUPED = "grouped"
+DOMAINBED = "domainbed"
+VALIDATION_SHARE = 0.2
+
+
+def _no_rows() -> Rows:
+    return np.arange(0)
 
 
 @dataclass(frozen=True)
 class Split:
     train: list[Rows]  # a batch draws equally from each group
     validation: list[Rows]  # scores are means over these groups
-    test: Rows  # empty if all domains are sources
+    test: Rows  # empty if all domains are sources, and the user marked no test
     sources: tuple[str, ...]  # the training groups' names
     held_out: dict[str, tuple[Rows, Rows]]  # each test domain's in split and out split
     labelled: list[Rows]  # of each training group, the rows whose labels may be read
+    # The rest are of the grouped split alone.
+    groups: Rows | None = None  # a group's number for every row of the index
+    whole_tests: dict[str, Rows] = field(default_factory=dict)  # of each held-out domain
+    source_test: Rows = field(
+        default_factory=_no_rows
+    )  # the sources' own, beside a held-out domain
+    left_out: Rows = field(default_factory=_no_rows)  # sources' rows in the group of a scored one
+    must_train: Rows = field(default_factory=_no_rows)  # the groups that the start has trained on
+    has_own_validation: bool = False  # the user marked it
+
+    @property
+    def is_grouped(self) -> bool:
+        return self.groups is not None
+
+    @property
+    def tests(self) -> dict[str, Rows]:
+        """The rows that each held-out domain is scored on."""
+        return self.whole_tests or {name: rows for name, (rows, _) in self.held_out.items()}
 
     @property
     def has_unlabelled(self) -> bool:
@@ -48,6 +72,11 @@ class Holdout(NamedTuple):
     def name(self) -> str:
         """Stored, and hashed into a run's name. It cannot tell a and b from a domain `a+b`."""
         return "+".join(self.tests)
+
+    @property
+    def held_out(self) -> tuple[str, ...]:
+        """Those of `tests` that are domains."""
+        return self.tests if self.protocol in (LEAVE_ONE_OUT, CHOSEN_DOMAINS) else ()
 
 
 def choose_protocol(listing: Listing, asked: str | None) -> str:
@@ -167,8 +196,7 @@ class Splits:
         return self.of(Holdout(self._protocol, (domain,)))
 
     def of(self, holdout: Holdout) -> Split:
-        listing, is_by_domain = self._listing, holdout.protocol in (LEAVE_ONE_OUT, CHOSEN_DOMAINS)
-        tests = holdout.tests if is_by_domain else ()
+        listing, tests = self._listing, holdout.held_out
         held_out = {name: (self._whole[name], self._validation[name]) for name in tests}
         test = np.concatenate([np.arange(0), *(larger for larger, _ in held_out.values())])
         if holdout.protocol == OFFICIAL:
@@ -200,7 +228,7 @@ def recorded_tests(record: Mapping[str, Any]) -> list[str]:
 
 
 def recorded_split(listing: Listing, record: Mapping[str, Any]) -> Split:
-    """The split of the run with this `result.json`, of the images that it was made from."""
+    """DomainBed's split of the run with this `result.json`, of the images that it was made from."""
     recipe = record["recipe"]
     holdout = Holdout(
         record["protocol"],
@@ -215,7 +243,7 @@ def recorded_split(listing: Listing, record: Mapping[str, Any]) -> Split:
 def domain_split(count: int, seed: int, domain: int) -> tuple[Rows, Rows]:
     """A domain's training and validation places, exactly as DomainBed draws them."""
     order = np.random.RandomState(seed_hash(seed, domain)).permutation(count)
-    validating = int(_VALIDATION_SHARE * count)
+    validating = int(VALIDATION_SHARE * count)
     return order[validating:], order[:validating]
 
 

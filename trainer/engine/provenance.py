@@ -1,14 +1,20 @@
 """What a run records as it starts: all that `dccl rerun` needs to train it again."""
 
+import logging
 from contextlib import suppress
 
 from featcache.datasets.sources import absolute
 from featcache.durable import write_whole
+from featcache.errors import one_line
+from featcache.text import counted
 from trainer.config.spec import RunSpec
+from trainer.data.stored_split import write_split
 from trainer.runs.copies import keep_method
 from trainer.runs.folder import Record, RunError
 from trainer.runs.git import GitState, git_state
 from trainer.runs.inputs import absolute_paths
+
+log = logging.getLogger(__name__)
 
 
 def record_start(spec: RunSpec) -> None:
@@ -24,7 +30,16 @@ def record_start(spec: RunSpec) -> None:
         "sweep": _keep_sweep(spec, resumed, original),
         "rerun_of": str(absolute(spec.original.path)) if spec.original else resumed.get("rerun_of"),
     }
+    if spec.is_own_data:
+        write_split(folder.path, spec.index, spec.split)
     folder.write_settings(settings)
+    if len(left_out := spec.split.left_out):
+        scored = "test or validation" if spec.split.has_own_validation else "test"
+        example = one_line(spec.index.paths[left_out[0]])
+        log.info(
+            f"Left out of training: {counted(len(left_out), 'image')} among the copies of {scored} "
+            f"images and the others of their groups, such as {example}."
+        )
 
 
 def _keep_method(spec: RunSpec, resumed: Record, original: Record) -> Record | None:

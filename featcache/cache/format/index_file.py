@@ -20,10 +20,12 @@ def encode_index(index: Index) -> bytes:
         "labels": index.labels,
         "files": index.files,
     }
-    if index.parts is not None:
-        columns["parts"] = index.parts
-    if index.stamps is not None:
-        columns["stamps"] = index.stamps
+    for name in ("parts", "stamps", "thumbnails", "marks"):
+        if getattr(index, name) is not None:
+            columns[name] = getattr(index, name)
+    if index.columns is not None:
+        columns["column_names"] = np.array(list(index.columns), str)
+        columns["column_hashes"] = np.array(list(index.columns.values()), np.uint64)
     buffer = io.BytesIO()
     np.savez(buffer, **columns)
     return buffer.getvalue()
@@ -31,6 +33,10 @@ def encode_index(index: Index) -> bytes:
 
 def decode_index(content: bytes, manifest: Manifest) -> Index:
     with np.load(io.BytesIO(content), allow_pickle=False) as columns:
+        table = None
+        if "column_names" in columns:
+            names = columns["column_names"].tolist()
+            table = dict(zip(names, columns["column_hashes"], strict=True))
         return Index(
             name=manifest.origin.name,
             benchmark=manifest.origin.benchmark,
@@ -45,6 +51,9 @@ def decode_index(content: bytes, manifest: Manifest) -> Index:
             parts=columns.get("parts"),
             files=columns["files"],
             stamps=columns.get("stamps"),
+            thumbnails=columns.get("thumbnails"),
+            columns=table,
+            marks=columns.get("marks"),
             skipped=tuple(manifest.skipped),
         )
 

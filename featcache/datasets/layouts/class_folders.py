@@ -1,9 +1,8 @@
 """`<domain>/<class>/<image>`. Folders inside a class folder count towards that class.
 
-Between a domain and its classes may stand `images`, or splits, which are pooled.
+Between a domain and its classes may stand `images`, or splits. Those may stand above it too.
 """
 
-import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
@@ -12,12 +11,12 @@ from pathlib import Path
 from featcache.datasets.catalogue import bare
 from featcache.datasets.folders import has_image_suffix, is_junk, subfolders, walk
 from featcache.datasets.layouts.found import FoundImages, LabelledPath
+from featcache.datasets.own_split import is_split, split_names
 from featcache.errors import DatasetError
 from featcache.text import counted, some
 
 STRAY = "in no class folder"
 
-_SPLIT = re.compile(r"(train(ing)?|val(id(ation)?)?|eval|test(ing)?)(set|data|images|20\d\d)?")
 _WRAPPERS = {"images", "image", "imgs", "img", "jpegimages", "data"}
 _EXPECTED = "Expected <domain>/<class>/<image>"
 _DEPTH = 2  # folders between the root and an image
@@ -31,21 +30,6 @@ class OtherLayoutError(DatasetError):
     def __init__(self, message: str, guesses: Iterable[Path] = ()) -> None:
         super().__init__(message)
         self.guesses = guesses
-
-
-def is_split(name: str) -> bool:
-    return bool(_SPLIT.fullmatch(bare(name)))
-
-
-def _splits(names: Collection[str]) -> list[str]:
-    """Also `seg_train` beside `seg_test`, or `test1` beside `train`; not a lone `toy_train`."""
-    alike: dict[tuple[str, ...], dict[str, str]] = defaultdict(dict)
-    for name in names:
-        words = re.findall(r"[^\W\d_]+", name.casefold())
-        if split := next(filter(is_split, words), None):
-            alike[tuple(word for word in words if word != split)][name] = split
-    paired = (name for group in alike.values() if len({*group.values()}) > 1 for name in group)
-    return sorted({*paired, *filter(is_split, names)})
 
 
 def read(
@@ -65,13 +49,17 @@ def read(
     telling = telling or list(filled)
     above = (root.name,) if may_be_a_domain and max(map(len, telling)) == _DEPTH - 1 else ()
     places = {folder: above + folder for folder in filled} if above else _unwrapped(filled)
+    if not any(len(place) == _DEPTH for place in places.values()):
+        places = _below_splits(filled) or places
 
     domains = {place[0] for place in places.values() if len(place) == _DEPTH}
     too_deep = [
-        folder for folder in telling if len(places[folder]) > _DEPTH and folder[0] not in domains
+        folder
+        for folder in telling
+        if len(places[folder]) > _DEPTH and places[folder][0] not in domains
     ]
     if too_deep or not domains:
-        _check_outer_splits(root, too_deep)
+        _refuse_uneven_splits(root, too_deep)
         example = too_deep[0] if too_deep else max(telling, key=len)
         raise OtherLayoutError(
             f"{_EXPECTED} under {root}, but found images {counted(len(example), 'folder')} down, "
@@ -85,13 +73,10 @@ def read(
         else:
             found.rows += (LabelledPath(path, place[0], place[1]) for path in images)
     _check_classes(found)
-    between = {
-        name for folder in filled for name in folder[1 : 1 + len(folder) - len(places[folder])]
-    }
-    if splits := _splits(between):
-        found.warnings.append(
-            f"The folders {some(splits)} of each domain are pooled: runs draw their own splits."
-        )
+    between = set()
+    for folder, place in places.items():
+        start = 1 if folder[:1] == place[:1] else 0
+        between.update(folder[start : start + len(folder) - len(place)] if place else ())
     empty = _empty_folders(tree.images, filled, _DEPTH - len(above), between)
     if empty := [name for name in empty if name not in imageless]:
         found.warnings.append(
@@ -119,7 +104,7 @@ def _is_wrapping(inside: list[FolderParts], domain: FolderParts) -> bool:
     if not any(len(folder) > 1 for folder in inside):
         return False
     if len(names) > 1:
-        return set(_splits(names)) == names
+        return set(split_names(names)) == names
     (name,) = names
     if (name,) in inside:
         # With images of its own it is a class, even "train", but for strays in a plain wrapper.
@@ -127,12 +112,22 @@ def _is_wrapping(inside: list[FolderParts], domain: FolderParts) -> bool:
     return is_split(name) or bare(name) in _WRAPPERS or name in domain
 
 
-def _check_outer_splits(root: Path, too_deep: list[FolderParts]) -> None:
+def _below_splits(filled: Collection[FolderParts]) -> dict[FolderParts, FolderParts]:
+    """Each folder's place in `<split>/<domain>/<class>`; none if they do not lie so."""
+    outer = {folder[0] for folder in filled if len(folder) > _DEPTH}
+    splits = split_names(outer)
+    if len(splits) < max(2, len(outer)):
+        return {}
+    places = _unwrapped({folder[1:] for folder in filled})
+    return {folder: places[folder[1:]] if folder[0] in splits else () for folder in filled}
+
+
+def _refuse_uneven_splits(root: Path, too_deep: list[FolderParts]) -> None:
     """No one split is suggested: it would read well, and the others' images would go unused."""
-    if len(splits := _splits({folder[0] for folder in too_deep})) > 1:
+    if len(splits := split_names({folder[0] for folder in too_deep})) > 1:
         raise OtherLayoutError(
-            f"The folders {some(splits)} in {root} are splits, which may stand only inside a "
-            "domain, as <domain>/<split>/<class>/<image>.",
+            f"The folders {some(splits)} in {root} are splits, so all images must lie in them, as "
+            "<split>/<domain>/<class>/<image> or as <split>/<class>/<image>.",
             _tables(root),
         )
 
@@ -144,7 +139,7 @@ def _check_classes(found: FoundImages) -> None:
         classes[domain].add(label)
     everywhere = set().union(*classes.values())
     for names in (everywhere, *classes.values()):
-        splits = _splits(names)
+        splits = split_names(names)
         if len(set(map(bare, splits))) > 1 and 2 * len(splits) > len(names):
             example = min(row.path for row in found.rows if row.label in splits)
             raise OtherLayoutError(
@@ -152,7 +147,7 @@ def _check_classes(found: FoundImages) -> None:
                 f"images such as {example} have no label.",
                 _tables(found.root),
             )
-    if len(set(map(bare, splits := _splits(everywhere)))) > 1:
+    if len(set(map(bare, splits := split_names(everywhere)))) > 1:
         found.warnings.append(
             f"The classes {some(splits)} sound like splits. If they are, move their images into "
             "class folders."

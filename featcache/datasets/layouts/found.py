@@ -22,6 +22,7 @@ class FoundImages:
     numbered_classes: bool = False  # the classes are ids, and sort as numbers
     left_out: dict[str, str] = field(default_factory=dict)  # as in `Listing`
     unresolved: dict[str, str] = field(default_factory=dict)
+    columns: dict[str, dict[str, str]] | None = None  # a table's others, by name, then by path
 
 
 # A layout answers None for a source that is not laid out its way.

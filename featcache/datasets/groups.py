@@ -1,0 +1,152 @@
+"""Images that must stay on one side of a split: copies, frames of a burst, a patient's rows."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from featcache.datasets.catalogue import bare
+from featcache.datasets.index import Index
+from featcache.datasets.indexer import read_thumbnails
+from featcache.datasets.layouts.table_columns import EMPTY, GROUP_COLUMNS
+from featcache.datasets.listings import Use
+from featcache.datasets.own_split import sites_of
+from featcache.datasets.sources import list_dataset
+from featcache.datasets.thumbnails import Numbers, Thumbnails, join_frames, merged
+from featcache.errors import SettingsError, one_line
+from featcache.settings import nearest
+from featcache.text import some
+
+_THRESHOLDS = (0.95, 0.98, 0.99, 0.995, 0.999)
+_LONGEST_BURST = 10  # a longer one that is most of its class is taken for a fixed camera
+
+
+@dataclass(frozen=True, eq=False)
+class Groups:
+    numbers: Numbers  # of each row, from 0
+    keys: NDArray[np.uint64]  # of each group; other groups, paths and labels do not change it
+    warnings: list[str]
+
+
+def groups_of(index: Index, group_by: str | None = None, *, by_table: bool = True) -> Groups:
+    """Identical files, near-identical frames of one class and site, and a table's groups.
+
+    Without `by_table`, the near-copies alone. Give a cache's index as `with_current_table` has it.
+    """
+    columns = _group_columns(index, group_by) if by_table else []
+    contents = content_keys(index)
+    numbers = np.unique(contents, return_inverse=True)[1]
+    names = np.full(len(index), EMPTY, np.uint64)
+    for cells in columns:
+        rows = np.flatnonzero(cells != EMPTY)
+        numbers = _joined_by(numbers, rows, cells[rows])
+        names = np.where(names == EMPTY, cells, names)
+    thumbnails = read_thumbnails(index) if index.thumbnails is None else index.thumbnails
+    if thumbnails is None:
+        warnings = [
+            f"The cache of {one_line(index.name)} is from an earlier dccl, and its images are not "
+            f"in {one_line(index.root)}, so near-identical frames may fall on both sides of the "
+            "split. Name their place with --dataset."
+        ]
+    else:
+        numbers, warnings = _with_frames(index, thumbnails, numbers)
+
+    # A patient's name outlasts any of the photos. Else the lowest hash stands for the group.
+    keys = np.where(names == EMPTY, contents, names)
+    order = np.lexsort((keys, names == EMPTY, numbers))
+    firsts = order[np.unique(numbers[order], return_index=True)[1]]
+    by_key = np.argsort(keys[firsts], kind="stable")
+    return Groups(np.argsort(by_key)[numbers], keys[firsts][by_key], warnings)
+
+
+def content_keys(index: Index) -> NDArray[np.uint64]:
+    return np.ascontiguousarray(index.files["hash"][:, :8]).view("<u8").ravel()
+
+
+def with_current_table(index: Index, source: Path) -> Index:
+    """A cache's index, with what `source` says of its images now. No embedding depends on that."""
+    if source.is_dir() and (index.thumbnails is not None or source == index.source):
+        return index
+    listing = list_dataset(str(source), Path(), use=Use.DEPLOY, quiet=True)
+    places = {path: row for row, path in enumerate(listing.paths)}
+    if not all(path in places for path in index.paths):
+        return index  # its images are gone, or stale, which is refused elsewhere
+    rows = [places[path] for path in index.paths]
+    columns = listing.columns and {name: cells[rows] for name, cells in listing.columns.items()}
+    marks = None if listing.marks is None else listing.marks[rows]
+    current = replace(index, columns=columns, marks=marks)
+    if index.thumbnails is None:
+        return replace(current, thumbnails=read_thumbnails(replace(index, root=listing.root)))
+    return current
+
+
+def _group_columns(index: Index, group_by: str | None) -> list[NDArray[np.uint64]]:
+    columns = index.columns or {}
+    wanted = [bare(group_by.strip())] if group_by is not None else GROUP_COLUMNS
+    found = [cells for one in wanted for name, cells in columns.items() if bare(name) == one]
+    if found or group_by is None:
+        return found
+    source = one_line(index.source)
+    if index.columns is None:
+        raise SettingsError(
+            f"--group-by names a column of a table, and {source} is no table, or is not there. "
+            "Give --dataset a CSV with that column."
+        )
+    raise SettingsError(
+        f"--group-by must name a column of {source} other than its path, domain and label "
+        f"({one_line(some(list(columns))) or 'it has none'}), not {group_by!r}."
+        + nearest(group_by, list(columns))
+    )
+
+
+def _joined_by(numbers: Numbers, rows: Numbers, values: NDArray[Any]) -> Numbers:
+    """Those of the `rows` that have one value become one group."""
+    _, firsts, same = np.unique(values, return_index=True, return_inverse=True)
+    return merged(numbers, np.stack([numbers[rows], numbers[rows[firsts[same]]]]))
+
+
+def _with_frames(
+    index: Index, thumbnails: Thumbnails, numbers: Numbers
+) -> tuple[Numbers, list[str]]:
+    sites = sites_of(index)
+    # By content, so that the search does not depend on the files' names.
+    order = np.lexsort((content_keys(index), index.labels, sites))
+    is_new = (np.diff(sites[order]) != 0) | (np.diff(index.labels[order]) != 0)
+    cells = np.split(order, np.flatnonzero(is_new) + 1)
+    found = [_frames(thumbnails[rows], numbers[rows], _LONGEST_BURST) for rows in cells]
+    if not any(frames.max() for frames, _ in found):  # each class is one group, however small
+        found = [_frames(thumbnails[rows], numbers[rows], 1) for rows in cells]
+
+    frames_by_cell = [cell * len(index) + frames for cell, (frames, _) in enumerate(found)]
+    numbers = _joined_by(numbers, order, np.concatenate(frames_by_cell))
+    tightened = {
+        _cell_name(index, rows[0]): threshold
+        for rows, (_, threshold) in zip(cells, found, strict=True)
+        if threshold != _THRESHOLDS[0]
+    }
+    if not tightened:
+        return numbers, []
+    limits = [f"{name} ({threshold or 'identical files'})" for name, threshold in tightened.items()]
+    return numbers, [
+        "Most images of a class look alike, as from a fixed camera, so the threshold for "
+        f"near-identical frames is tightened from {_THRESHOLDS[0]}: {one_line(some(limits, 4))}. "
+        "If they are frames of one scene, a table's group column keeps them together."
+    ]
+
+
+def _frames(thumbnails: Thumbnails, groups: Numbers, burst: int) -> tuple[Numbers, float | None]:
+    """The groups of one class and site, at the first threshold at which none swallows it."""
+    groups = np.unique(groups, return_inverse=True)[1]
+    most = max(len(groups) // 2, burst - 1 + int(np.bincount(groups).max()))
+    for threshold in _THRESHOLDS:
+        if (frames := join_frames(thumbnails, groups, threshold, most)) is not None:
+            return frames, threshold
+    return groups, None
+
+
+def _cell_name(index: Index, row: int) -> str:
+    label = index.labels[row]
+    name = index.classes[label] if label >= 0 else "unlabelled"
+    return f"{index.domains[index.domain_ids[row]]}/{name}"
