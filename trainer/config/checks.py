@@ -16,6 +16,7 @@ from trainer.config.memo import Memo
 from trainer.config.networks import tune_only
 from trainer.config.spec import RunSpec
 from trainer.config.warnings import SMALLER_STEP, split_warnings, training_warnings
+from trainer.data.grouped import GroupedSplits
 from trainer.data.splits import Splits
 from trainer.methods.base import Method, built, optimizers_of
 
@@ -23,7 +24,7 @@ from trainer.methods.base import Method, built, optimizers_of
 _CHECK_WHOLE_UP_TO = 4 * 10**9
 
 
-def check_splits(specs: list[RunSpec], splits: Splits, memo: Memo) -> None:
+def check_splits(specs: list[RunSpec], splits: Splits | GroupedSplits, memo: Memo) -> None:
     for message in split_warnings(_unfinished(specs), splits, memo):
         memo.warn(message)
 

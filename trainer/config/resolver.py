@@ -25,9 +25,10 @@ from trainer.config.networks import Networks
 from trainer.config.objective import Objective, resolve_objective, unused_settings
 from trainer.config.settings import TEACHER_WEIGHT, TrainSettings, is_probe
 from trainer.config.spec import Machine, RunSpec, images_a_step
+from trainer.config.splitting import cached_images, draw_splits, protocol_for
 from trainer.config.teacher import Teacher
 from trainer.data.labels import without_label
-from trainer.data.splits import ALL_DOMAINS, Split, Splits, choose_protocol, holdouts
+from trainer.data.splits import ALL_DOMAINS, Split, holdouts
 from trainer.models.loader import load_model
 from trainer.models.model import Model
 from trainer.models.settings import UseSettings
@@ -60,13 +61,12 @@ def resolve(
         cache = select_cache(request, settings.cache)
         settings = dataclasses.replace(settings, **imposed(cache.identity, request.unsaid))
     images = (settings.dataset, settings.data_dir, settings.skip_unreadable)
-    listing = cache.index if cache else memo.once(("listing", images), lambda: _listed(settings))
-    protocol = choose_protocol(listing, settings.protocol)
+    cached = cached_images(cache, settings, memo) if cache else None
+    listing = cached or memo.once(("listing", images), lambda: _listed(settings))
+    protocol = protocol_for(listing, settings, memo)
     tests, sources = several(settings.test_domain), several(settings.train_domain)
     runs = holdouts(without_label(listing, settings.unlabelled), protocol, tests, sources)
-    whole = (
-        cache.index if cache else memo.once(("index", images), lambda: _indexed(listing, settings))
-    )
+    whole = cached or memo.once(("index", images), lambda: _indexed(listing, settings))
     index = memo.once(
         (whole, settings.unlabelled), lambda: without_label(whole, settings.unlabelled)
     )
@@ -93,9 +93,8 @@ def resolve(
         settings.resident,
         settings.loader_threads or loader_threads(),
     )
-    recipe = objective.recipe
-    drawn_by = (index, protocol, recipe.seed, recipe.label_ratio, taught_by is not None)
-    splits = memo.once(drawn_by, lambda: Splits(*drawn_by))
+    trained = (start.seen.hashes if start else None) or frozenset()
+    splits, objective = draw_splits(whole, index, protocol, objective, settings, trained, memo)
     specs = [
         RunSpec(
             objective=_on_split(objective, settings, split),

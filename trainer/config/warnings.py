@@ -12,6 +12,7 @@ from featcache.stores.table import Rows
 from featcache.text import counted, some
 from trainer.config.memo import Memo
 from trainer.config.spec import RunSpec
+from trainer.data.grouped import GroupedSplits
 from trainer.data.splits import Splits
 from trainer.models.model import Model
 
@@ -20,12 +21,25 @@ HEAVY_STEP = 1000  # images; the paper's largest has 160
 SMALLER_STEP = "lower --batch-size, or name fewer sources with --train-domain"
 
 
-def split_warnings(specs: list[RunSpec], splits: Splits, memo: Memo) -> Iterator[str]:
+def split_warnings(
+    specs: list[RunSpec], splits: Splits | GroupedSplits, memo: Memo
+) -> Iterator[str]:
     if not specs:
         return
     yield from memo.once(("unsaid", splits), lambda: iter(splits.warnings))
     for spec in specs:
-        yield from memo.once((splits, spec.holdout), partial(_of_overlap, spec, splits, memo))
+        if isinstance(splits, Splits):
+            yield from memo.once((splits, spec.holdout), partial(_of_overlap, spec, splits, memo))
+        else:  # which leaves copies of test images out
+            labels, split = spec.index.labels, spec.split
+            trained = labels[np.concatenate(split.labelled)]
+            yield from _of_untrained(spec, np.setdiff1d(labels[split.test], trained).tolist())
+
+
+def _of_untrained(spec: RunSpec, labels: list[int]) -> Iterator[str]:
+    if labels:
+        names = some([spec.index.classes[label] for label in labels])
+        yield f"No training image is of {names}, so those test images will be wrong."
 
 
 def training_warnings(specs: list[RunSpec]) -> Iterator[str]:
@@ -64,9 +78,8 @@ def _of_overlap(spec: RunSpec, splits: Splits, memo: Memo) -> Iterator[str]:
         return [everywhere[value] > apart[value] for value in values(test)]
 
     is_known = are_trained_on("labels", splits.labelled, lambda rows: index.labels[rows].tolist())
-    if len(unseen := np.unique(index.labels[test[~np.array(is_known, bool)]])):
-        names = some([index.classes[label] for label in unseen])
-        yield f"No training image is of {names}, so those test images will be wrong."
+    unseen = np.unique(index.labels[test[~np.array(is_known, bool)]])
+    yield from _of_untrained(spec, unseen.tolist())
     hashes = index.files["hash"]
     if leaks := sum(
         are_trained_on("files", splits.train, lambda rows: [*map(bytes, hashes[rows])])
