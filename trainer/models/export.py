@@ -38,7 +38,7 @@ from trainer.runs.folder import Record, RunError
 # An export is for sharing, so it takes nothing from a record that names this machine's folders.
 _TRAINING = (
     *("dataset", "images_hash", "protocol", "seed", "precision", "metric", "weights_hash"),
-    *("domains", "test_domain", "train_domains", "test_domains"),
+    *("domains", "test_domain", "train_domains", "test_domains", "split"),
     *("val_accuracy", "test_accuracy", "test_macro_f1", "calibration"),
     "seen_test_domains",
 )

@@ -76,7 +76,7 @@ def macro_f1(labels: NDArray[np.integer], predictions: NDArray[np.integer]) -> f
 def score_held_out(protocol: str, split: Split, score: Scorer) -> tuple[list[GroupScores], Record]:
     """The scores of each group of test images, and what a result says of them."""
     if protocol == CHOSEN_DOMAINS:
-        groups = [score(in_split) for in_split, _ in split.held_out.values()]
+        groups = [score(rows) for rows in split.tests.values()]
     else:
         groups = [score(split.test)] if len(split.test) else []
     mean = mean_scores(groups) if groups else None
@@ -91,6 +91,10 @@ def score_held_out(protocol: str, split: Split, score: Scorer) -> tuple[list[Gro
             }
             for domain, group in zip(split.held_out, groups, strict=True)
         }
+    if len(split.source_test):
+        of_sources = score(split.source_test)
+        record["source_test_accuracy"] = of_sources.accuracy
+        record["source_test_balanced_accuracy"] = of_sources.balanced_accuracy
     return groups, record
 
 

@@ -22,6 +22,7 @@ from featcache.errors import SettingsError
 from featcache.stores.table import Rows
 from trainer.data.labels import without_label
 from trainer.data.splits import OFFICIAL
+from trainer.data.stored_split import write_split
 from trainer.method_table import METHODS, PROBE
 from trainer.methods.registry import find_method
 from trainer.models.files import Tensors, save_model
@@ -46,6 +47,8 @@ _SAME_FOR_ANY = {
     "test_domains": "held-out domains",
     "train_domains": "source domains",
     "seed": "seed, which draws the split",
+    "split": "kind of split",
+    "split_hash": "validation or test images",
     "image_size": "image size",
 }
 _SAME_TO_AVERAGE = {"backbone": "backbone", "weights_hash": "pre-trained weights"}
@@ -246,6 +249,8 @@ def _test_and_save(
         folder = RunFolder(partial)
         save_model(replace(soup, calibration=calibration, seen=seen), folder)
         _keep_named_method(soup, folder, settings.algorithm)
+        if images.split.is_grouped:
+            write_split(partial, images.index, images.split)
         folder.write_soup(record)
     return record | {"path": str(out)}
 

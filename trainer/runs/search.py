@@ -186,6 +186,8 @@ def _best_over_seeds(picks: list[Pick]) -> list[Pick]:
 def _checkpoints(run: Run) -> list[_HeldOutScores]:
     if run.setup["selection"] not in _OFFER_EVERY_CHECKPOINT:
         in_split = {name: scores["accuracy"] for name, scores in run.test_by_domain.items()}
+        if run.setup.get("split"):  # a grouped split tests on the out split too
+            in_split |= _accuracies(run.record, "larger")
         return [_HeldOutScores(None, in_split, _accuracies(run.record, "smaller"))]
     return [
         _HeldOutScores(line["step"], _accuracies(line, "larger"), _accuracies(line, "smaller"))
