@@ -3,7 +3,8 @@
 import io
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
@@ -43,24 +44,30 @@ def write_split(folder: Path, index: Index, split: Split) -> None:
     write_whole(folder / SPLIT_FILE, buffer.getvalue())
 
 
-def read_split(folder: Path, index: Index) -> Split:
-    """`index` must be of the images that the run was made from."""
+@contextmanager
+def _stored(folder: Path) -> Iterator[Any]:
     path = folder / SPLIT_FILE
     try:
         with np.load(io.BytesIO(path.read_bytes()), allow_pickle=False) as arrays:
-            if not np.array_equal(arrays["hashes"], index.files["hash"]):
-                raise ValueError("it is of other images")
-            about = json.loads(str(arrays["about"]))
-            rows = {name: arrays[name] for name in _ROWS}
-            lists = {
-                name: np.split(arrays[name], np.cumsum(sizes, dtype=int))[:-1]
-                for name, sizes in about["sizes"].items()
-            }
+            yield arrays
     except (OSError, ValueError, KeyError, EOFError, BadZipFile, zlib.error) as error:
         raise DatasetError(
             f"{path} is missing or damaged ({error}), and says which images the run trained on. "
             "Copy the run's whole folder again."
         ) from error
+
+
+def read_split(folder: Path, index: Index) -> Split:
+    """`index` must be of the images that the run was made from."""
+    with _stored(folder) as arrays:
+        if not np.array_equal(arrays["hashes"], index.files["hash"]):
+            raise ValueError("it is of other images")
+        about = json.loads(str(arrays["about"]))
+        rows = {name: arrays[name] for name in _ROWS}
+        lists = {
+            name: np.split(arrays[name], np.cumsum(sizes, dtype=int))[:-1]
+            for name, sizes in about["sizes"].items()
+        }
     halves = zip(lists["in_splits"], lists["out_splits"], strict=True)
     return Split(
         train=lists["train"],
@@ -72,6 +79,12 @@ def read_split(folder: Path, index: Index) -> Split:
         has_own_validation=about["has_own_validation"],
         **rows,
     )
+
+
+def stored_hashes(folder: Path) -> frozenset[bytes]:
+    """Of all the images that the run was made from."""
+    with _stored(folder) as arrays:
+        return frozenset(map(bytes, arrays["hashes"]))
 
 
 def split_of_run(folder: Path, index: Index, record: Mapping[str, Any]) -> Split:

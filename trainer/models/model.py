@@ -58,9 +58,10 @@ class Seen:
     def of(cls, index: Index, split: Split) -> Self:
         rows = np.concatenate(split.train)
         domains = (index.domains[number] for number in np.unique(index.domain_ids[rows]))
+        tests = np.concatenate([split.test, split.source_test])
         hashes, validated, tested = (
             frozenset(map(bytes, index.files["hash"][part]))
-            for part in (rows, np.concatenate(split.validation), split.test)
+            for part in (rows, np.concatenate(split.validation), tests)
         )
         return cls(hashes, frozenset(domains), bool(negative_images(index)), validated, tested)
 

@@ -52,6 +52,10 @@ _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 50  # lines
 
 
+class LabelledTableError(DatasetError):
+    """A table that was read as one without labels may have some."""
+
+
 class CsvContent(NamedTuple):
     rows: dict[int, LabelledPath]  # by line; the domains are empty where the table gives none
     has_header: bool
@@ -67,13 +71,15 @@ class _Header(NamedTuple):
     unclear: list[str]
 
 
-def read_csv(source: Path) -> CsvContent:
+def read_csv(source: Path, unlabelled: str | None = None) -> CsvContent:
+    """With `unlabelled`, the table must give no label, and each row gets that one."""
     try:
         with source.open(encoding="utf-8-sig", newline="") as file:
-            if header := _find_header(source, file):
-                return _below_header(source, file, header)
+            if header := _find_header(source, file, needs_label=not unlabelled):
+                return _below_header(source, file, header, unlabelled)
             file.seek(0)
-            rows = _as_text(source, dict(_headerless(source, file)))
+            listed = _bare_paths(file, unlabelled) if unlabelled else _headerless(source, file)
+            rows = _as_text(source, dict(listed))
             return CsvContent(rows, has_header=False, columns={}, unclear=[])
     except UnicodeDecodeError as error:
         raise DatasetError(
@@ -83,14 +89,14 @@ def read_csv(source: Path) -> CsvContent:
         raise DatasetError(f"{source} is not a readable CSV: {error}.") from error
 
 
-def _find_header(source: Path, file: TextIO) -> _Header | None:
+def _find_header(source: Path, file: TextIO, *, needs_label: bool) -> _Header | None:
     """The header tells the delimiter, and whatever stands above it is a title."""
     doubtful = None
     for number, line in enumerate(islice(file, _HEADER_WITHIN), start=1):
         for delimiter in _DELIMITERS:
             names = _as_names(_cells(line, delimiter))
             fitting = {column: _fitting(column, names) for column in _COLUMNS}
-            if not (fitting["path"] and fitting["label"]):
+            if not fitting["path"] or (needs_label and not fitting["label"]):
                 continue
             others = [name for name in names if bare(name) not in _NO_DOMAINS]
             unclear = [] if fitting["domain"] else others
@@ -127,7 +133,9 @@ def _as_names(cells: list[str]) -> list[str]:
     return [cell.strip().casefold() for cell in cells]
 
 
-def _below_header(source: Path, file: TextIO, header: _Header) -> CsvContent:
+def _below_header(
+    source: Path, file: TextIO, header: _Header, unlabelled: str | None
+) -> CsvContent:
     others = {
         place: name
         for place, name in enumerate(header.names)
@@ -146,6 +154,10 @@ def _below_header(source: Path, file: TextIO, header: _Header) -> CsvContent:
         is_empty = all(not value or is_missing_mark(value) for value in values.values())
         if is_empty or _as_names(list(values.values())) == titles:
             continue
+        if unlabelled:
+            if values.get("label") and not is_missing_mark(values["label"]):
+                raise LabelledTableError(f"{source}, line {line}, has a label.")
+            values["label"] = unlabelled
         if fault := _fault(values, surplus=cells[len(header.names) :]):
             shown = header.delimiter.join(cells)[:200]
             raise DatasetError(f"{source}, line {line}, {fault}: {shown!r}. Fix or delete it.")
@@ -154,6 +166,15 @@ def _below_header(source: Path, file: TextIO, header: _Header) -> CsvContent:
             if place in others and cell and not is_missing_mark(cell):
                 columns[others[place]].setdefault(line, cell_text(cell))
     return CsvContent(_as_text(source, rows), True, columns, header.unclear)
+
+
+def _bare_paths(file: TextIO, label: str) -> Iterator[tuple[int, LabelledPath]]:
+    for number, line in enumerate(file, start=1):
+        path = line.strip().strip('"')
+        if has_image_suffix(path):
+            yield number, LabelledPath(path, "", label)
+        elif path and not path.startswith("#"):
+            raise LabelledTableError(f"Line {number} is not just an image's path.")
 
 
 def _headerless(source: Path, file: TextIO) -> Iterator[tuple[int, LabelledPath]]:

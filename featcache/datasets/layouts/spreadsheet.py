@@ -18,10 +18,10 @@ from featcache.text import counted, some
 _TRIED = 100  # rows, in each folder that the paths might start from
 
 
-def read(source: Path) -> FoundImages | None:
+def read(source: Path, unlabelled: str | None = None) -> FoundImages | None:
     if source.is_dir():
         return None
-    table = read_csv(source)
+    table = read_csv(source, unlabelled)
     numbered = table.rows
     if not numbered:
         return FoundImages(source.parent, [])
