@@ -23,7 +23,8 @@ from featcache.datasets.sources import find_dataset, list_dataset
 from featcache.device.transfer import ReadOnDevice, TablePlacement
 from featcache.errors import CacheError, DatasetError, SettingsError
 from featcache.stores.table import Rows
-from trainer.data.splits import Split, named_domain, recorded_split
+from trainer.data.splits import GROUPED, Split, named_domain
+from trainer.data.stored_split import split_of_run
 from trainer.models.model import Answers, Model, Seen
 from trainer.models.photos import NEGATIVES
 from trainer.models.settings import UseSettings
@@ -179,10 +180,13 @@ def _as_the_model_reads(model: Model, cache: Cache) -> tuple[Index, ReadCanvases
     return index, source_pixels(index, model.canvas_size)
 
 
-def _split(model: Model, index: Index) -> Split:
-    """A soup or an export has no recipe. Its ratio of labels changed only what trained."""
+def _split(model: Model, index: Index) -> Split | None:
+    """An export keeps no grouped split, and knows its images by their hashes alone."""
+    if model.kind == "export" and model.record.get("split") == GROUPED:
+        return None
+    # A soup or an export has no recipe. Its ratio of labels changed only what trained.
     recipe = {"label_ratio": 1, "unlabelled": model.unlabelled}
-    return recorded_split(index, {"recipe": recipe} | model.record)
+    return split_of_run(model.path, index, {"recipe": recipe} | model.record)
 
 
 def open_named_cache(path: Path, settings: UseSettings, image_size: int | None = None) -> Cache:
