@@ -3,7 +3,14 @@ import torch
 from torch import nn
 
 from tests.training.authors import VALUES
-from trainer.engine.selection import BestAverage, BestValidation, Last, WeightAveraging, WeightSum
+from trainer.engine.selection import (
+    BestAverage,
+    BestValidation,
+    Last,
+    LaterAveraging,
+    WeightAveraging,
+    WeightSum,
+)
 from trainer.engine.valley import Valley
 
 
@@ -57,6 +64,17 @@ def test_no_valley_gives_the_last_segment_and_a_warning(caplog):
     _, factors = walk(lambda sums: WeightAveraging(sums, 0.3), [(3, 0), (2, 0), (1, 0)])
     assert factors == pytest.approx([5.5] * 48)
     assert "no valley" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("losses", "segments", "steps"),
+    [([9, 8, 7, 6, 5, 4], (2, 5), range(5, 13)), ([9, 8, 7, 1, 1, 1], (3, 5), range(7, 13))],
+)
+def test_the_later_part_is_averaged_unless_there_is_a_valley(caplog, losses, segments, steps):
+    found, factors = walk(lambda sums: LaterAveraging(sums, 0.3, 2), [(x, 0) for x in losses])
+    assert found == segments
+    assert factors == pytest.approx([sum(steps) / len(steps)] * 48)
+    assert not caplog.text
 
 
 def test_erm_keeps_the_first_checkpoint_with_the_best_accuracy():

@@ -20,3 +20,6 @@ class Memo:
 
     def warn(self, message: str) -> None:
         self.once(message, lambda: log.warning(message))
+
+    def say(self, message: str) -> None:
+        self.once(message, lambda: log.info(message))

@@ -2,14 +2,12 @@
 
 import dataclasses
 from collections.abc import Mapping
-from pathlib import Path
+from functools import partial
 from typing import Any
 
-from featcache.backbones.description import may_mean
-from featcache.backbones.sources import given_name
 from featcache.cache.freshness import warn_if_dark
 from featcache.cache.library import known_indexes
-from featcache.cache.reader import Cache, open_cache
+from featcache.cache.reader import Cache
 from featcache.cache.select import RESTRAINTS, CacheRequest, imposed, select_cache
 from featcache.datasets.index import Index, Listing
 from featcache.datasets.indexer import index_dataset
@@ -17,21 +15,21 @@ from featcache.datasets.listings import Use
 from featcache.datasets.sources import list_dataset
 from featcache.device.prefetch import loader_threads
 from featcache.device.runtime import Runtime
-from featcache.errors import SettingsError
 from featcache.settings import DEFAULT_BACKBONE, DEFAULT_IMAGE_SIZE, several
 from trainer.config.checks import check_fine_tuning, check_splits
+from trainer.config.leaks import Leaks
+from trainer.config.length import with_fitted_length
 from trainer.config.memo import Memo
 from trainer.config.networks import Networks
 from trainer.config.objective import Objective, resolve_objective, unused_settings
+from trainer.config.origins import origins_of
 from trainer.config.settings import TEACHER_WEIGHT, TrainSettings, is_probe
 from trainer.config.spec import Machine, RunSpec, images_a_step
-from trainer.config.splitting import cached_images, draw_splits, protocol_for
-from trainer.config.teacher import Teacher
+from trainer.config.splitting import cached_images, draw_splits, is_grouped, protocol_for
+from trainer.config.start import like_the_start, load_init, with_classes_of, with_unlabelled
+from trainer.config.teacher import Teacher, teacher_cache
 from trainer.data.labels import without_label
 from trainer.data.splits import ALL_DOMAINS, Split, holdouts
-from trainer.models.loader import load_model
-from trainer.models.model import Model
-from trainer.models.settings import UseSettings
 from trainer.models.start import start_hash
 
 
@@ -48,10 +46,9 @@ def resolve(
     """
     memo = memo or Memo()
     runtime = Runtime.choose(settings.device, settings.precision)
-    given, init = settings.as_mapping(), settings.init
-    on_cpu = UseSettings(device="cpu")
-    start = memo.once(("start", init), lambda: load_model(init, on_cpu)) if init else None
-    settings = _like_the_start(settings, start) if start else settings
+    given, start = settings.as_mapping(), load_init(settings, memo)
+    if start:
+        settings, given["init"] = like_the_start(settings, start, memo), str(start.path)
     request = cache_request(settings)
     if cache:
         # A sweep settles these for all rows. Its job names the cache, and must not take them.
@@ -63,14 +60,21 @@ def resolve(
     images = (settings.dataset, settings.data_dir, settings.skip_unreadable)
     cached = cached_images(cache, settings, memo) if cache else None
     listing = cached or memo.once(("listing", images), lambda: _listed(settings))
-    protocol = protocol_for(listing, settings, memo)
+    protocol, is_own_data = protocol_for(listing, settings, memo), is_grouped(listing, settings)
+    if is_own_data:
+        settings = with_unlabelled(settings, listing, start, memo)
     tests, sources = several(settings.test_domain), several(settings.train_domain)
     runs = holdouts(without_label(listing, settings.unlabelled), protocol, tests, sources)
     whole = cached or memo.once(("index", images), lambda: _indexed(listing, settings))
     index = memo.once(
         (whole, settings.unlabelled), lambda: without_label(whole, settings.unlabelled)
     )
-    taught_by = _teacher(settings, teacher, index, memo)
+    if start and is_own_data:
+        index = memo.once((index, start.path), lambda: with_classes_of(start, index))
+    taught_by = _teacher(settings, teacher, whole, index, memo)
+    if taught_by:
+        given["teacher"] = str(taught_by.cache.path)
+    settings = with_fitted_length(settings, index, cache, is_own_data=is_own_data)
     objective = resolve_objective(settings, index.benchmark).with_facts(
         unlabelled=settings.unlabelled,
         init=start and start_hash(start),
@@ -93,8 +97,15 @@ def resolve(
         settings.resident,
         settings.loader_threads or loader_threads(),
     )
-    trained = (start.seen.hashes if start else None) or frozenset()
-    splits, objective = draw_splits(whole, index, protocol, objective, settings, trained, memo)
+    leaks = memo.once(
+        ("leaks", networks, index, settings.teacher),
+        lambda: Leaks(origins_of(start, networks, taught_by, whole), index),
+    )
+    draw = partial(draw_splits, whole, index, protocol, objective, settings, memo=memo)
+    if leaks.origins:  # first, since such a model may also leave nothing to validate on
+        leaks.refuse_tests({run: draw(frozenset())[0].of(run) for run in runs})
+    splits, objective = draw(leaks.never_validate)
+    honest = [leaks.with_honest_validation(splits.of(run)) for run in runs]
     specs = [
         RunSpec(
             objective=_on_split(objective, settings, split),
@@ -110,8 +121,11 @@ def resolve(
             out=settings.out,
             given=given,
             start=start,
+            inherited=leaks.inherited(split),
+            seen_test_domains=leaks.doubtful_tests(holdout, split),
+            refits_classifier=leaks.probe_saw_validation(split),
         )
-        for holdout, split in zip(runs, map(splits.of, runs), strict=True)
+        for holdout, split in zip(runs, honest, strict=True)
     ]
     if cache and is_probe(given):  # its precision is that of the cached embeddings
         runtime = dataclasses.replace(runtime, precision=cache.identity.precision)
@@ -119,25 +133,9 @@ def resolve(
     else:
         check_fine_tuning(specs, memo)
     check_splits(specs, splits, memo)
+    for message in leaks.warnings:
+        memo.warn(message)
     return specs
-
-
-def _like_the_start(settings: TrainSettings, start: Model) -> TrainSettings:
-    backbone = start.only_network("--init").backbone
-    if settings.backbone and not may_mean(settings.backbone, backbone.name):
-        raise SettingsError(f"--init {settings.init} is a {backbone.name}. Drop --backbone.")
-    settings = dataclasses.replace(settings, backbone=given_name(backbone.name))
-    if settings.takes_cache:
-        return settings
-    if settings.weights and not resolve_objective(settings).needs.anchors:
-        raise SettingsError("--weights has no effect: --init gives the weights. Leave it out.")
-    # The anchors stay those of the pre-trained weights.
-    file = start.record.get("weights_file")
-    return dataclasses.replace(
-        settings,
-        weights=settings.weights or (Path(file) if file else None),
-        image_size=settings.image_size or backbone.image_size,
-    )
 
 
 def _on_split(objective: Objective, settings: TrainSettings, split: Split) -> Objective:
@@ -151,13 +149,14 @@ def _on_split(objective: Objective, settings: TrainSettings, split: Split) -> Ob
 
 
 def _teacher(
-    settings: TrainSettings, cache: Cache | None, index: Index, memo: Memo
+    settings: TrainSettings, cache: Cache | None, whole: Index, index: Index, memo: Memo
 ) -> Teacher | None:
     if (path := settings.teacher) is None:
         return None
     weight = settings.w_teacher or TEACHER_WEIGHT
     teacher = memo.once(
-        (path, index, weight), lambda: Teacher(cache or open_cache(path), index, weight)
+        (path, index, weight),
+        lambda: Teacher(cache or teacher_cache(settings, whole), index, weight),
     )
     memo.once(("dark", path), lambda: warn_if_dark(teacher.cache))
     return teacher

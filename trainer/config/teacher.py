@@ -107,7 +107,9 @@ def teacher_cache(settings: TrainSettings, images: Index) -> Cache:
     )
 
 
-def _no_teacher(request: CacheRequest, of_network: dict[Path, Manifest], images: Index) -> CacheError:
+def _no_teacher(
+    request: CacheRequest, of_network: dict[Path, Manifest], images: Index
+) -> CacheError:
     """An older cache of this dataset tells how to build the one that is missing."""
     older = [folder for folder, one in of_network.items() if one.origin.name == images.name]
     if older:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 
 import numpy as np
@@ -10,13 +10,14 @@ import numpy as np
 from featcache.settings import MAX_VIEWS
 from featcache.stores.table import Rows
 from featcache.text import counted, some
+from trainer.config.length import USUAL_SOURCES
 from trainer.config.memo import Memo
 from trainer.config.spec import RunSpec
 from trainer.data.grouped import GroupedSplits
 from trainer.data.splits import Splits
+from trainer.models.images import class_number
 from trainer.models.model import Model
 
-USUAL_SOURCES = 8
 HEAVY_STEP = 1000  # images; the paper's largest has 160
 SMALLER_STEP = "lower --batch-size, or name fewer sources with --train-domain"
 
@@ -37,9 +38,10 @@ def split_warnings(
 
 
 def _of_untrained(spec: RunSpec, labels: list[int]) -> Iterator[str]:
-    if labels:
-        names = some([spec.index.classes[label] for label in labels])
-        yield f"No training image is of {names}, so those test images will be wrong."
+    known = spec.start.classes if spec.start and spec.is_own_data else []
+    names = [spec.index.classes[label] for label in labels]
+    if names := [name for name in names if class_number(name, known) < 0]:
+        yield f"No training image is of {some(names)}, so those test images will be wrong."
 
 
 def training_warnings(specs: list[RunSpec]) -> Iterator[str]:
@@ -54,7 +56,7 @@ def training_warnings(specs: list[RunSpec]) -> Iterator[str]:
             "the learning rate never reaches --lr."
         )
     if start := specs[0].start:
-        yield from _of_start(start, specs)
+        yield from _of_start(start, specs[0])
     if specs[0].has_pooled_gt:
         yield (
             "The cache has --probes 0, so GT compares only the means of the maps. That is not the "
@@ -90,38 +92,14 @@ def _of_overlap(spec: RunSpec, splits: Splits, memo: Memo) -> Iterator[str]:
         )
 
 
-def _of_start(start: Model, specs: list[RunSpec]) -> Iterator[str]:
-    index, trained = specs[0].index, start.seen.hashes or frozenset()
-
-    def seen(groups: Iterable[Rows]) -> int:
-        rows = np.unique(np.concatenate([*groups]))
-        return sum(bytes(content) in trained for content in index.files["hash"][rows])
-
-    held_out = dict.fromkeys(name for spec in specs for name in spec.split.held_out)
-    if domains := [name for name in held_out if name in start.seen.domains]:
-        yield (
-            f"The model of --init trained on {some(domains)}, now held out, which flatters the "
-            "test accuracy. Hold out a domain that it never saw."
-        )
-    elif count := seen(spec.split.test for spec in specs):
-        yield (
-            f"The model of --init trained on {counted(count, 'test image')}, which flatters the "
-            "test accuracy."
-        )
-    if count := seen(group for spec in specs for group in spec.split.validation):
-        yield (
-            f"The model of --init trained on {counted(count, 'image')} that now validate, which "
-            "flatters the validation accuracy and the confidence fitted to it."
-        )
-    spec, origin = specs[0], start.record.get("weights_hash")
+def _of_start(start: Model, spec: RunSpec) -> Iterator[str]:
+    origin = start.record.get("weights_hash")
     if spec.objective.needs.anchors and origin not in (None, spec.networks.identity[1]):
         yield (
             "The model of --init began from other weights than those that anchor this run. If "
             "that is not meant, name them with --weights."
         )
-    if start.seen.hashes is None:
-        yield "The model of --init does not say which images it trained on. Some may now validate."
-    if not set(start.classes) & set(index.classes):
+    if all(class_number(name, start.classes) < 0 for name in spec.index.classes):
         yield f"The model of --init has none of these classes, but {some(start.classes)}."
 
 

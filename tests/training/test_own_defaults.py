@@ -1,0 +1,71 @@
+"""What a run on a user's own photos takes where its flags say nothing."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from featcache.errors import CacheError
+from tests.pictures import write_dataset
+from trainer import TrainSettings
+from trainer.config.resolver import resolve
+
+
+def lengths(**flags):
+    recipes = [spec.objective.recipe for spec in resolve(TrainSettings(**flags))]
+    return {(recipe.steps, recipe.batch_size, recipe.eval_every) for recipe in recipes}
+
+
+def test_the_length_follows_the_dataset_alike_for_all_runs(tmp_path, tiny):
+    photos = write_dataset(tmp_path / "photos", per_class=30)
+    for path in photos.glob("red/*/02*"):
+        path.unlink()
+    flags = {"dataset": photos, "algorithm": "swad"} | tiny
+    assert lengths(**flags) == lengths(**flags, seed=1, train_domain="red") == {(100, 16, 10)}
+    assert lengths(**flags, batch_size=4) == {(320, 4, 32)}
+    assert lengths(**flags, steps=2000) == {(2000, 16, 100)}
+    assert lengths(**flags, split="domainbed") == {(5000, 32, 100)}
+
+
+@pytest.mark.parametrize("method", [{"algorithm": "dccl"}, {"algorithm": "miro"}])
+def test_stored_views_are_not_used_too_often(shared_cache, caplog, method):
+    flags = {"cache": shared_cache, "device": "cpu", "augment": "aggressive"} | method
+    ((steps, _, _),) = lengths(**flags)
+    assert "stored views" not in caplog.text
+    lengths(**flags, steps=3 * steps)
+    assert "stored views" in caplog.text
+
+
+def test_a_folder_called_unlabelled_is_that(shapes, tiny):
+    for domain, name in (("blue", "Unlabeled"), ("green", "unlabelled")):
+        (shapes / domain / "post").rename(shapes / domain / name)
+    flags = {"dataset": shapes, "algorithm": "erm", "test_domain": "red"} | tiny
+    (spec,) = resolve(TrainSettings(**flags))
+    assert spec.index.classes == ("bar", "disc", "post")
+    assert (spec.index.labels < 0).sum() == 12
+    (spec,) = resolve(TrainSettings(**flags, split="domainbed"))
+    assert len(spec.index.classes) == 5
+
+
+def test_a_teachers_name_means_its_current_cache(dccl, shapes, tiny):
+    def teacher(name):
+        (spec,) = resolve(
+            TrainSettings(dataset=shapes, algorithm="erm", test_domain="red", teacher=name, **tiny)
+        )
+        return Path(spec.given["teacher"]).resolve()
+
+    def build():
+        return Path(dccl("cache", "build", "--json", dataset=shapes, views=0, **tiny).json["path"])
+
+    with pytest.raises(CacheError, match=r"dccl cache build .* --backbone test_resnet --views 0"):
+        teacher("test_resnet")
+    with pytest.raises(CacheError, match="neither a cache's folder nor a network"):
+        teacher("test_resnte")
+    old = build()
+    assert teacher("test_resnet") == old.resolve()
+    shutil.rmtree(shapes / "blue" / "bar")
+    with pytest.raises(CacheError, match=r"as it is now(.|\n)*--image-size 32"):
+        teacher("test_resnet")
+    new = build()
+    assert teacher("test_resnet") == new.resolve() != teacher(old)
+    assert "the backbone's name" in dccl("train", "--teacher", old, new, fails=True).err
