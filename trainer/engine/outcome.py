@@ -16,18 +16,21 @@ from trainer.models.calibration import Calibration, calibration_errors
 from trainer.models.files import save_model
 from trainer.models.model import Model, Network, Seen
 from trainer.models.pretrained import Pretrained
-from trainer.models.scores import GroupScores, Scorer, calibrate, mean_scores, score_held_out
+from trainer.models.scores import (
+    GroupScores,
+    Scorer,
+    calibrate,
+    class_record,
+    score_held_out,
+    validation_record,
+)
 from trainer.runs.folder import Record
 from trainer.runs.newest import now
 
 
 def validation_line(spec: RunSpec, score: Scorer) -> Record:
-    return _validation_scores(spec, [score(rows) for rows in spec.split.validation])
-
-
-def _validation_scores(spec: RunSpec, groups: list[GroupScores]) -> Record:
-    scores = mean_scores(groups)
-    return {f"val_{name}": getattr(scores, name) for name in ("loss", "accuracy", spec.metric)}
+    groups = [score(rows) for rows in spec.split.validation]
+    return validation_record(spec.split, groups, spec.metric)
 
 
 def oracle_line(spec: RunSpec, score: Scorer) -> Record:
@@ -74,10 +77,15 @@ def _pretrained_of(spec: RunSpec) -> Pretrained | None:
     return Pretrained.of(spec.networks.tuned, spec.networks.files["weights_file"])
 
 
-def final_scores(spec: RunSpec, score: Scorer) -> tuple[Record, Calibration]:
-    validation = [score(rows) for rows in spec.split.validation]
+def final_scores(
+    spec: RunSpec, score: Scorer, validation: list[GroupScores] | None = None
+) -> tuple[Record, Calibration]:
+    """A probe brings its `validation`, which may be out of fold."""
+    validation = validation or [score(rows) for rows in spec.split.validation]
     tests, test_scores = score_held_out(spec.protocol, spec.split, score)
-    scores = _validation_scores(spec, validation) | test_scores | oracle_line(spec, score)
+    scores = validation_record(spec.split, validation, spec.metric) | test_scores
+    scores |= class_record(spec.split, spec.index.classes, validation, tests)
+    scores |= oracle_line(spec, score)
     scores.pop("oracle_test_accuracy", None)
     calibration, scores["calibration"] = calibrate(validation, tests)
     if "test_by_domain" in scores:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,6 +25,7 @@ class Scores:
     macro_f1: float
     worst_domain_accuracy: float
     balanced_accuracy: float  # the mean over the classes among the true labels
+    balanced_loss: float  # likewise
 
 
 @dataclass(frozen=True)
@@ -32,24 +34,31 @@ class GroupScores(Scores):
 
     logits: Tensor = field(compare=False, repr=False)
     labels: Tensor = field(compare=False, repr=False)
+    domains: NDArray[np.int32] = field(compare=False, repr=False)
 
 
 Scorer = Callable[[Rows], GroupScores]
 
 
 def scores_of(logits: Tensor, index: Index, rows: Rows) -> GroupScores:
-    labels, domains = index.labels[rows].astype(np.int64), index.domain_ids[rows]
-    losses = F.cross_entropy(logits, torch.from_numpy(labels), reduction="none")
-    predictions = logits.argmax(dim=1).numpy()
+    labels = torch.from_numpy(index.labels[rows].astype(np.int64))
+    return _scores(logits, labels, index.domain_ids[rows])
+
+
+def _scores(logits: Tensor, targets: Tensor, domains: NDArray[np.int32]) -> GroupScores:
+    losses = F.cross_entropy(logits, targets, reduction="none").numpy()
+    labels, predictions = targets.numpy(), logits.argmax(dim=1).numpy()
     is_right = predictions == labels
     return GroupScores(
-        float(losses.numpy().mean(dtype=np.float64)),
+        float(losses.mean(dtype=np.float64)),
         float(is_right.mean()),
         macro_f1(labels, predictions),
         min(float(is_right[domains == domain].mean()) for domain in np.unique(domains)),
-        float(np.mean([is_right[labels == label].mean() for label in np.unique(labels)])),
+        balanced_accuracy(labels, predictions),
+        float(_class_means(losses, labels).mean()),
         logits,
-        torch.from_numpy(labels),
+        targets,
+        domains,
     )
 
 
@@ -60,7 +69,68 @@ def mean_scores(groups: Sequence[Scores]) -> Scores:
         float(np.mean([group.macro_f1 for group in groups])),
         min(group.worst_domain_accuracy for group in groups),
         float(np.mean([group.balanced_accuracy for group in groups])),
+        float(np.mean([group.balanced_loss for group in groups])),
     )
+
+
+def pooled_scores(groups: Sequence[GroupScores]) -> GroupScores:
+    return _scores(*_joined(groups), np.concatenate([group.domains for group in groups]))
+
+
+def validation_scores(split: Split, groups: Sequence[GroupScores]) -> Scores:
+    """DomainBed's mean over domains, but pooled on own data, whose domains may be tiny."""
+    return pooled_scores(groups) if split.is_grouped else mean_scores(groups)
+
+
+def validation_record(split: Split, groups: Sequence[GroupScores], metric: str) -> Record:
+    names = ["loss", "accuracy", metric, *(["balanced_loss"] if split.is_grouped else [])]
+    scores = validation_scores(split, groups)
+    return {f"val_{name}": getattr(scores, name) for name in names}
+
+
+def balanced_accuracy(labels: NDArray[np.integer], predictions: NDArray[np.integer]) -> float:
+    """The mean recall of the classes among the true labels."""
+    return float(_class_means(predictions == labels, labels).mean())
+
+
+def worst_class(
+    labels: NDArray[np.integer], predictions: NDArray[np.integer], classes: Sequence[str]
+) -> Record:
+    """The class with the lowest recall. Of equals, the rarest."""
+    present, counts = np.unique(labels, return_counts=True)
+    recalls = _class_means(predictions == labels, labels)
+    worst = np.lexsort((counts, recalls))[0]
+    return {
+        "name": classes[present[worst]],
+        "recall": float(recalls[worst]),
+        "images": int(counts[worst]),
+    }
+
+
+def class_record(
+    split: Split, classes: Sequence[str], validation: list[GroupScores], tests: list[GroupScores]
+) -> Record:
+    """What a result on own data says of single classes."""
+    if not split.is_grouped:
+        return {}
+
+    def worst(groups: list[GroupScores]) -> Record:
+        logits, labels = _joined(groups)
+        return worst_class(labels.numpy(), logits.argmax(dim=1).numpy(), classes)
+
+    labels = torch.cat([group.labels for group in validation])
+    scored = set(labels.tolist())
+    return {
+        "val_images": len(labels),
+        "val_worst_class": worst(validation),
+        "test_worst_class": worst(tests) if tests else None,
+        "unscored_classes": [name for label, name in enumerate(classes) if label not in scored],
+    }
+
+
+def _class_means(values: NDArray[Any], labels: NDArray[np.integer]) -> NDArray[np.float64]:
+    counts = np.bincount(labels)
+    return np.asarray(np.bincount(labels, values)[counts > 0] / counts[counts > 0])
 
 
 def macro_f1(labels: NDArray[np.integer], predictions: NDArray[np.integer]) -> float:
@@ -110,6 +180,6 @@ def calibrate(
     return calibration, record | calibration_errors(calibration, *_joined(tests), "test_")
 
 
-def _joined(groups: list[GroupScores]) -> tuple[Tensor, Tensor]:
+def _joined(groups: Sequence[GroupScores]) -> tuple[Tensor, Tensor]:
     logits = torch.cat([group.logits for group in groups])
     return logits, torch.cat([group.labels for group in groups])
