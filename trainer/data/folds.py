@@ -35,11 +35,11 @@ class Folds:
         folds = np.full(len(rows), NO_FOLD)
         is_free = ~np.isin(of_rows, groups[must_train])
         folds[is_free] = _dealt(index, rows[is_free], of_rows[is_free], seed)
-        # A class that lies in one fold could not be scored there, so it always trains.
+        # A class that lies in one fold could not be scored there, so its groups always train.
         is_anywhere = np.zeros((len(index.classes), FOLDS + 1), bool)
         is_anywhere[labels, folds] = True
         is_confined = is_anywhere.sum(axis=1)[labels] == 1
-        folds[is_confined] = NO_FOLD
+        folds[np.isin(of_rows, of_rows[is_confined])] = NO_FOLD
         return cls(rows, folds, rows[:0])
 
     @property
