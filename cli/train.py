@@ -6,19 +6,15 @@ from typing import Annotated, Any
 import typer
 
 from cli.options import Answer, SetOption, given, with_json, with_options, with_short_forms
+from cli.results import show_results
 from cli.service import DetachFlag, SchedulerOption, WorkersOption, show_submitted
-from cli.terminal import print_table, say
-from featcache.errors import one_line
 from trainer.config.settings import TrainSettings, read_config, with_assignments
 from trainer.method_table import PROBE
-from trainer.reports.table import by_domain, domain_columns
-from trainer.runs.folder import RunFolder
-from trainer.runs.run import Run
 
 _OF_A_PROBE = (
     *("dataset", "data_dir", "cache_dir", "backbone", "weights", "image_size", "device"),
     *("use_cache", "cache", "out", "unlabelled", "test_domain", "train_domain", "protocol"),
-    *("seed", "label_ratio"),
+    *("seed", "label_ratio", "split", "group_by"),
 )
 
 
@@ -68,54 +64,3 @@ def probe(**flags: Any) -> Answer:
 
     yield (finished := run.train(settings))
     show_results(finished)
-
-
-def show_results(results: list[dict[str, Any]]) -> None:
-    runs = [Run.read(RunFolder(Path(result["path"]))) for result in results]
-    first = results[0]
-    is_probe, recipe = first["algorithm"] == PROBE, first["recipe"]
-    notes = [f"frozen {first['backbone']}" if is_probe else f"anchors: {first['anchors']}"]
-    notes += [f"teacher: {recipe['teacher']}"] if "teacher" in recipe else []
-    notes += ["with unlabelled, model-labelled images"] if "model_labelled" in recipe else []
-    say(
-        f"\n{first['algorithm']} on {one_line(first['dataset'])}, {first['protocol']}, "
-        f"seed {first['seed']}, {', '.join(notes)}",
-        "bold",
-    )
-    if "test_by_domain" in first:
-        _show_chosen_domains(first)
-    else:
-        _show_each_in_turn(
-            runs, *(("s", "seconds") if is_probe else ("s/step", "seconds_per_step"))
-        )
-    for result in results:
-        say(f"Run: {result['path']}")
-
-
-def _show_each_in_turn(runs: list[Run], time_title: str, time_key: str) -> None:
-    first = runs[0].record
-    titles = {"val_accuracy": "validation %", "test_accuracy": "test %"}
-    if first["metric"] == "macro_f1":
-        titles["test_macro_f1"] = "test macro F1"
-    if first.get("test_worst_domain_accuracy") != first.get("test_accuracy"):  # it tests on several
-        titles["test_worst_domain_accuracy"] = "worst domain %"
-    scores = {title: cells for key, title in titles.items() if (cells := by_domain(runs, key))}
-    times = {run.test_domain: run.record.get(time_key) for run in runs}
-    lines = [
-        [
-            column.title,
-            *(f"{100 * cells[column].mean:.1f}" for cells in scores.values()),
-            f"{time:.3g}" if column.is_domain and (time := times[column.title]) else "",
-        ]
-        for column in domain_columns(runs[0])
-        if column in scores["validation %"]
-    ]
-    print_table(["held out", *scores, time_title], lines)
-
-
-def _show_chosen_domains(result: dict[str, Any]) -> None:
-    sources = one_line(", ".join(result["train_domains"]))
-    say(f"Trained on {sources}: {result['val_accuracy']:.1%} validation")
-    scores = [(name, score["accuracy"]) for name, score in result["test_by_domain"].items()]
-    scores += [("mean", result["test_accuracy"])] if len(scores) > 1 else []
-    print_table(["held out", "test %"], [(name, f"{100 * score:.1f}") for name, score in scores])

@@ -23,6 +23,7 @@ from trainer.models.scores import (
     class_record,
     score_held_out,
     validation_record,
+    worst_class_of,
 )
 from trainer.runs.folder import Record
 from trainer.runs.newest import now
@@ -92,6 +93,8 @@ def final_scores(
         for of_domain, group in zip(scores["test_by_domain"].values(), tests, strict=True):
             errors = calibration_errors(calibration, group.logits, group.labels)
             of_domain["calibration_error"] = errors["error_after"]
+            if spec.is_own_data:
+                of_domain["worst_class"] = worst_class_of([group], spec.index.classes)
     return scores, calibration
 
 

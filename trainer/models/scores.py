@@ -107,23 +107,23 @@ def worst_class(
     }
 
 
+def worst_class_of(groups: list[GroupScores], classes: Sequence[str]) -> Record:
+    logits, labels = _joined(groups)
+    return worst_class(labels.numpy(), logits.argmax(dim=1).numpy(), classes)
+
+
 def class_record(
     split: Split, classes: Sequence[str], validation: list[GroupScores], tests: list[GroupScores]
 ) -> Record:
     """What a result on own data says of single classes."""
     if not split.is_grouped:
         return {}
-
-    def worst(groups: list[GroupScores]) -> Record:
-        logits, labels = _joined(groups)
-        return worst_class(labels.numpy(), logits.argmax(dim=1).numpy(), classes)
-
     labels = torch.cat([group.labels for group in validation])
     scored = set(labels.tolist())
     return {
         "val_images": len(labels),
-        "val_worst_class": worst(validation),
-        "test_worst_class": worst(tests) if tests else None,
+        "val_worst_class": worst_class_of(validation, classes),
+        "test_worst_class": worst_class_of(tests, classes) if tests else None,
         "unscored_classes": [name for label, name in enumerate(classes) if label not in scored],
     }
 

@@ -5,9 +5,10 @@ import math
 import statistics
 from dataclasses import dataclass, field
 
+from featcache.text import some
 from trainer.reports.inventory import LeftOut
 from trainer.reports.sensitivity import Sensitivity
-from trainer.reports.table import Estimate, ReportRow, ReportTable, ScoreKind
+from trainer.reports.table import SEEN_MARK, Estimate, ReportRow, ReportTable, ScoreKind
 from trainer.runs.folder import Record, RunError, RunFolder
 from trainer.runs.run import Run
 
@@ -18,8 +19,10 @@ Curves = dict[str, dict[str, Curve]]  # by quantity, then by held-out domain
 
 _CONVERGENCE = {  # a title and a scale, by the name in metrics.jsonl
     "val_accuracy": ("Validation accuracy, %", 100),
+    "val_balanced_accuracy": ("Validation balanced accuracy, %", 100),
     "val_macro_f1": ("Validation macro F1, %", 100),
     "val_loss": ("Validation loss", 1),
+    "val_balanced_loss": ("Validation balanced loss", 1),
     "oracle_test_accuracy": ("Oracle: held-out accuracy, %", 100),
 }
 _TERMS = {
@@ -77,7 +80,9 @@ def plots_of(table: ReportTable, unreadable: list[LeftOut]) -> Plots:
         return Plot(title, scale, panels)
 
     def name(row: ReportRow) -> str:
-        return f"{row.label} (oracle)" if list(row.figures) == [ScoreKind.ORACLE] else row.label
+        label = f"{row.label} (oracle)" if list(row.figures) == [ScoreKind.ORACLE] else row.label
+        seen = sorted({domain for run in row.runs for domain in run.seen_test_domains})
+        return f"{label} ({SEEN_MARK} its start may have seen {some(seen)})" if seen else label
 
     others = sorted(name.removeprefix(TERM) for name in logged if name.startswith(TERM))
     terms = [name for name in dict.fromkeys([*_TERMS, *others]) if name in others]

@@ -17,7 +17,7 @@ from trainer.runs.search import grouped
 
 log = logging.getLogger(__name__)
 
-_OF_ONE_RUN = ("teacher_hash", "model_labelled")
+_OF_ONE_RUN = ("teacher_hash", "model_labelled", "split", "group_by", "train_domains")
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Inventory:
         except RunError as error:
             self.unreadable.append(LeftOut(folder.path, str(error)))
             return
-        if run.protocol == "all-domains":
+        if run.protocol == "all-domains" and "test_accuracy" not in run.scores:
             log.info(f"{run.path} held no domain out, so it has no place in the tables.")
         elif is_soup:
             self.soups.append(run)

@@ -41,6 +41,9 @@ _PHRASES = {
     "w_teacher": "teacher's weight {:g}",
     "unlabelled": "class {} unlabelled",
     "model_labelled": "with unlabelled, model-labelled images",
+    "tune_last": "last {} blocks tuned",
+    "lora": "LoRA of rank {}",
+    "group_by": "grouped by {}",
     "init": "started from the model {:.6}",
 }
 _OF_VALUES: dict[tuple[str, object], str] = {
@@ -51,6 +54,7 @@ _OF_VALUES: dict[tuple[str, object], str] = {
     ("optimizer", "adamw"): "AdamW",
     ("optimizer", "sgd"): "SGD",
     ("augment", "none"): "no jitter",
+    ("tune_last", 1): "last block tuned",
     ("probes", 0): "GT from a cache without probes",
 }
 _OF_ANCHORS = ("anchors", "cache")
@@ -173,7 +177,7 @@ def description_of(
     spelt = (*spelt, *ALWAYS_SPELT.get(setup["algorithm"], ()), *_MARKS[1:])
     named = {name: setup[name] for name in spelt if name in setup}
     for name, value in (named | run.departures).items():
-        if name not in (*switches, "teacher_hash") and (name, value) != (
+        if name not in (*switches, "teacher_hash", "split") and (name, value) != (
             "w_teacher",
             TEACHER_WEIGHT,
         ):

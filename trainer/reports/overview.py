@@ -7,6 +7,7 @@ from featcache.datasets.catalogue import CATALOGUE
 from trainer.reports.labels import Description, Labels
 from trainer.reports.table import (
     MEAN,
+    TEST_PART_PROTOCOLS,
     Cells,
     Column,
     Estimate,
@@ -22,7 +23,11 @@ Across = dict[Column, ReportRow]  # one method, by dataset
 
 def overviews(tables: list[ReportTable]) -> list[ReportTable]:
     """One for each protocol under which some row ran on two datasets or more."""
-    whole = [table for table in tables if table.protocol != "official" and not table.is_detail]
+    whole = [
+        table
+        for table in tables
+        if table.protocol not in TEST_PART_PROTOCOLS and not table.is_detail
+    ]
     groups = grouped(
         whole, lambda table: None if table.protocol == "leave-one-out" else table.sources
     )
@@ -134,7 +139,7 @@ def _figures(across: Across, datasets: int, summary: Column) -> dict[ScoreKind, 
         seeds = sorted(set(every[0].by_seed).intersection(*(cell.by_seed for cell in every)))
         means = {seed: statistics.fmean(cell.by_seed[seed] for cell in every) for seed in seeds}
         if means:
-            cells[MEAN] = Estimate(means)
+            cells[MEAN] = Estimate(means, is_seen=any(cell.is_seen for cell in every))
     return {kind: cells}
 
 

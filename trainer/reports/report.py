@@ -293,9 +293,18 @@ def _on_grids(rows: list[ReportRow]) -> list[Run]:
 
 
 def _dataset_name(run: Run, tables: list[Run]) -> str:
+    name = _of_the_images(run, tables)
+    is_split_both_ways = any(
+        other.table_key[:-1] == run.table_key[:-1] and other.is_own_data for other in tables
+    )
+    return f"{name} (DomainBed's split)" if is_split_both_ways and not run.is_own_data else name
+
+
+def _of_the_images(run: Run, tables: list[Run]) -> str:
     """Different images under one name are told apart by their folders, or else by their hash."""
-    title = (run.dataset, run.table_key[1:])
-    namesakes = [other for other in tables if (other.dataset, other.table_key[1:]) == title]
+    title = (run.dataset, run.table_key[1:3])
+    tables = list({other.table_key[:3]: other for other in tables}.values())
+    namesakes = [other for other in tables if (other.dataset, other.table_key[1:3]) == title]
     if len(namesakes) == 1:
         return run.dataset
     folders = {Path(other.source).absolute() for other in namesakes}

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from featcache.errors import one_line
-from featcache.text import counted, percent
+from featcache.text import counted, percent, some
 from trainer.recipe import CHOSEN_DOMAINS
 from trainer.reports.comparison import LEVEL
 from trainer.reports.labels import in_sentences
@@ -13,6 +13,10 @@ from trainer.reports.metrics import ACCURACY, CALIBRATION_ERROR, WORST_DOMAIN
 from trainer.reports.published import SOURCE
 from trainer.reports.report import Report
 from trainer.reports.table import (
+    SEEN_MARK,
+    SEEN_NOTE,
+    TEST_PART_PROTOCOLS,
+    WORST_CLASS,
     Cells,
     Column,
     Difference,
@@ -29,7 +33,11 @@ NOTHING = "-"
 
 visible = one_line
 
-_PROTOCOLS = {"leave-one-out": "leave one domain out", "official": "official split"}
+_PROTOCOLS = {
+    "leave-one-out": "leave one domain out",
+    "official": "official split",
+    "all-domains": "its own test split",
+}
 _FEWEST_SEEDS = 3
 _OF_A_DIFFERENCE = ("difference", f"{1 - LEVEL:.0%} interval", "p")
 _GAPS = {
@@ -161,10 +169,12 @@ def _seeds(cells: Cells) -> int:
 def _cell(estimate: Estimate | None, row_seeds: int) -> str:
     if estimate is None:
         return NOTHING
-    text = percent(estimate.mean)
+    text = percent(estimate.mean) + (SEEN_MARK if estimate.is_seen else "")
     if estimate.standard_error is not None:
         text += f" ± {percent(estimate.standard_error)}"
-    return text if len(estimate.by_seed) == row_seeds else f"{text} ({len(estimate.by_seed)})"
+    if len(estimate.by_seed) != row_seeds:
+        text += f" ({len(estimate.by_seed)})"
+    return f"{text} on {some(estimate.classes, 3)}" if estimate.classes else text
 
 
 def _difference(difference: Difference | None) -> list[str]:
@@ -198,7 +208,7 @@ def _caption(table: ReportTable) -> str:
     subject = f"{title[0].upper()}{title[1:]} on each held-out domain"
     if table.is_overview:
         subject = f"Each dataset's {'worst' if is_worst else 'mean'} held-out {title}"
-    elif table.protocol == "official":
+    elif table.protocol in TEST_PART_PROTOCOLS:
         subject = "Scores on the test part"
     elif table.protocol == CHOSEN_DOMAINS and len(table.test_domains) > 1:
         subject = f"{'Worst' if is_worst else 'Mean'} {title} over each run's test domains"
@@ -216,6 +226,16 @@ def _caption(table: ReportTable) -> str:
 def _notes(table: ReportTable) -> list[str]:
     kinds = {kind for row in table.rows for kind in row.figures}
     notes = [note for kind, note in _MARKED.items() if kind in kinds]
+    every = (cell for row in table.rows for cell in (row.held_out or {}).values())
+    if any(cell.is_seen for cell in every):
+        notes.append(SEEN_NOTE)
+    if WORST_CLASS in table.columns:
+        notes.append(
+            "Balanced accuracy is the mean recall of the classes. The worst class is each seed's "
+            "lowest recall in any of its runs."
+        )
+        if ScoreKind.VALIDATION in kinds and table.protocol not in TEST_PART_PROTOCOLS:
+            notes.append("A candidate's validation score on each domain is balanced.")
     if table.shown is CALIBRATION_ERROR:
         notes.append(
             "Calibration error is the ECE after temperature scaling on source validation. Lower "

@@ -4,14 +4,14 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from trainer.recipe import CHOSEN_DOMAINS
 from trainer.reports.labels import Description
-from trainer.reports.metrics import ACCURACY, F1, WORST_DOMAIN, Metric
+from trainer.reports.metrics import ACCURACY, BALANCED_ACCURACY, F1, WORST_DOMAIN, Metric
 from trainer.reports.sensitivity import Sensitivity
-from trainer.runs.run import Run, RunState
+from trainer.runs.run import Run, RunState, WorstClass
 from trainer.runs.search import DOMAINBED_RULES, Pick, Search, SelectionRule
 
 
@@ -30,6 +30,14 @@ class Column:
 
 
 MEAN, WORST, MACRO_F1 = Column("mean"), Column("worst domain"), Column("macro F1")
+BALANCED, WORST_CLASS = Column(BALANCED_ACCURACY.title), Column("worst class")
+# These test on a part of the images, not on a domain.
+TEST_PART_PROTOCOLS = ("official", "all-domains")
+SEEN_MARK = "†"
+SEEN_NOTE = (
+    f"{SEEN_MARK} may be too high: the model that the run started or learnt from trained on a "
+    "domain of that name, or does not say on what."
+)
 _OFFICIAL = {ACCURACY: Column("accuracy"), WORST_DOMAIN: WORST, F1: MACRO_F1}
 _WILDS_SETS = ("Camelyon17", "iWildCam")
 
@@ -37,6 +45,8 @@ _WILDS_SETS = ("Camelyon17", "iWildCam")
 @dataclass(frozen=True)
 class Estimate:
     by_seed: dict[int, float]  # 0 to 1
+    classes: tuple[str, ...] = ()  # for the worst class: that of each seed, each once
+    is_seen: bool = False  # it takes `SEEN_MARK`
 
     @property
     def mean(self) -> float:
@@ -167,7 +177,7 @@ class TableLayout:
 
     @property
     def summary(self) -> Column:
-        if self._example.protocol == "official":
+        if self._example.protocol in TEST_PART_PROTOCOLS:
             usual = F1 if self._example.metric == F1.key else ACCURACY
             return self._official[self._asked or usual]
         return WORST if self._metric is WORST_DOMAIN else MEAN
@@ -175,12 +185,17 @@ class TableLayout:
     @property
     def columns(self) -> list[Column]:
         first = self._example
-        if first.protocol == "official":
-            return list(self._official.values())
+        of_classes = [BALANCED, WORST_CLASS] if self._shows_classes else []
+        if first.protocol in TEST_PART_PROTOCOLS:
+            return [*self._official.values(), *of_classes]
         names = first.test_domains if self._is_one_split else self.splits
         has_worst = first.benchmark in _WILDS_SETS and self._metric is ACCURACY
         summaries = [MEAN, WORST] if has_worst else [self.summary]
-        return [*(Column(name, is_domain=True) for name in names), *summaries]
+        return [*(Column(name, is_domain=True) for name in names), *summaries, *of_classes]
+
+    @property
+    def _shows_classes(self) -> bool:
+        return self._example.is_own_data and self._asked is None
 
     @property
     def _official(self) -> dict[Metric, Column]:
@@ -191,8 +206,27 @@ class TableLayout:
 
     def cells(self, runs: list[Run], part: str = "test") -> Cells:
         """Of the `test` or the `val` part."""
+        cells = self._of_the_metric(runs, part)
+        if self._shows_classes:
+            cells |= class_cells(runs, part, len(self.splits))
+        if part != "test":
+            return cells
+        return {
+            column: replace(cell, is_seen=self._is_seen(runs, column, cell))
+            for column, cell in cells.items()
+        }
+
+    def _is_seen(self, runs: list[Run], column: Column, cell: Estimate) -> bool:
+        seen = [run for run in runs if run.seen_test_domains and run.seed in cell.by_seed]
+        if not column.is_domain:
+            return bool(seen)
+        if self._is_one_split:
+            return any(column.title in run.seen_test_domains for run in seen)
+        return any(column.title == run.split for run in seen)
+
+    def _of_the_metric(self, runs: list[Run], part: str) -> Cells:
         first, metric = self._example, self._metric
-        if first.protocol == "official":
+        if first.protocol in TEST_PART_PROTOCOLS:
             tested = Column(first.test_domain, is_domain=True)
             by_column = {
                 column: by_domain(runs, f"{part}_{metric.key}")
@@ -234,6 +268,22 @@ def domain_columns(run: Run) -> list[Column]:
 def by_domain(runs: list[Run], name: str) -> Cells:
     scores = [(run.seed, run.test_domain, run.scores[name]) for run in runs if name in run.scores]
     return _with_summaries(scores, len(runs[0].domains) if runs else 0)
+
+
+def class_cells(runs: list[Run], part: str, complete: int) -> Cells:
+    """A seed's mean balanced accuracy, and its lowest recall, once it has `complete` runs."""
+    key = f"{part}_{BALANCED_ACCURACY.key}"
+    scored = [run for run in runs if key in run.scores and part in run.worst_classes]
+    means = _with_summaries([(run.seed, run.split, run.scores[key]) for run in scored], complete)
+    if MEAN not in means:
+        return {}
+    worst: dict[int, WorstClass] = {
+        seed: min(run.worst_classes[part] for run in scored if run.seed == seed)
+        for seed in means[MEAN].by_seed
+    }
+    names = tuple(dict.fromkeys(name for _, name in worst.values()))
+    recalls = {seed: recall for seed, (recall, _) in worst.items()}
+    return {BALANCED: means[MEAN], WORST_CLASS: Estimate(recalls, names)}
 
 
 def _with_summaries(scores: Iterable[tuple[int, str, float]], complete: int) -> Cells:

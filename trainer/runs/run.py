@@ -5,7 +5,7 @@ import statistics
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from featcache.text import joined
 from trainer.recipe import CHOSEN_DOMAINS
@@ -28,6 +28,12 @@ _ADDED_KEYS: Record = {
     "test_balanced_accuracy": None,
     "calibration": None,
     "finished_at": None,
+    "seen_test_domains": [],
+    # Own data alone has these.
+    "val_worst_class": None,
+    "test_worst_class": None,
+    "unscored_classes": [],
+    "folds": None,
 }
 
 # Older runs and soups lack some of these, and a run that diverged has no calibration error.
@@ -46,6 +52,11 @@ class RunState(StrEnum):
     @property
     def rank(self) -> int:
         return list(RunState).index(self)
+
+
+class WorstClass(NamedTuple):
+    recall: float
+    name: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,6 +80,8 @@ class Run:
     searches: frozenset[str]  # the names of its search markers
     scores: dict[str, float]  # 0 to 1; empty until finished
     test_by_domain: dict[str, dict[str, float]]  # by domain, then such as `accuracy`
+    worst_classes: dict[str, WorstClass]  # of the `val` and the `test` part, on own data
+    seen_test_domains: tuple[str, ...]  # whose names the model that it started from trained on
     title: str | None  # its method's
     record: Record  # as it is stored, for `--json`
     is_also_plain: bool = False  # a copy of it is in no search
@@ -125,6 +138,8 @@ class Run:
             searches=folder.searches,
             scores=scores,
             test_by_domain=test_by_domain,
+            worst_classes=_worst_classes(record),
+            seen_test_domains=tuple(map(str, _typed(record, "seen_test_domains", list))),
             title=_typed(record, "title", str | None),
             record=stored,
         )
@@ -140,6 +155,11 @@ class Run:
     @property
     def metric(self) -> str:
         return str(self.setup["metric"])
+
+    @property
+    def is_own_data(self) -> bool:
+        """Whether it has the grouped split, and so weighs its classes equally."""
+        return self.metric == "balanced_accuracy"
 
     @property
     def is_finished(self) -> bool:
@@ -159,9 +179,9 @@ class Run:
         return f"{joined(self.train_domains, self.domains)} → {targets}"
 
     @property
-    def table_key(self) -> tuple[str, str, int]:
-        """Runs compare only on the same images, under one protocol, from as many sources."""
-        return self.setup["images_hash"], self.protocol, len(self.train_domains)
+    def table_key(self) -> tuple[str, str, int, bool]:
+        """Runs compare only on the same images, split and protocol, from as many sources."""
+        return self.setup["images_hash"], self.protocol, len(self.train_domains), self.is_own_data
 
     def setup_key(self, *ignored: str) -> str:
         return key_of({name: value for name, value in self.setup.items() if name not in ignored})
@@ -174,6 +194,8 @@ def upgraded(record: Record) -> Record:
 
 def setup_of(record: Record) -> Record:
     setup = {name: _typed(record, name, kind) for name, kind in _SETUP.items()}
+    if setup["protocol"] == "all-domains" and "train_domains" in record:  # which no column shows
+        setup["train_domains"] = ", ".join(_typed(record, "train_domains", list))
     return setup | _recipe(record, "recipe") | {"algorithm": _typed(record, "algorithm", str)}
 
 
@@ -201,7 +223,7 @@ def _train_and_test_domains(record: Record) -> tuple[tuple[str, ...], tuple[str,
 
 def _scores(record: Record, by_domain: dict[str, dict[str, float]]) -> dict[str, float]:
     scores = {name: _fraction(record, name) for name in ("val_accuracy", f"val_{record['metric']}")}
-    if record["protocol"] == "all-domains":
+    if record["protocol"] == "all-domains" and record.get("test_accuracy") is None:
         return scores
     tests = _test_scores(record)
     if len(by_domain) > 1:  # a mean over domains as the others are, where the record pools them
@@ -210,6 +232,15 @@ def _scores(record: Record, by_domain: dict[str, dict[str, float]]) -> dict[str,
             errors = (of_domain["calibration_error"] for of_domain in by_domain.values())
             tests["calibration_error"] = statistics.fmean(errors)
     return scores | {f"test_{name}": score for name, score in tests.items()}
+
+
+def _worst_classes(record: Record) -> dict[str, WorstClass]:
+    found = {part: _typed(record, f"{part}_worst_class", dict | None) for part in ("val", "test")}
+    return {
+        part: WorstClass(_fraction(worst, "recall"), _typed(worst, "name", str))
+        for part, worst in found.items()
+        if worst
+    }
 
 
 def _test_scores(record: Record) -> dict[str, float]:

@@ -11,6 +11,7 @@ from trainer.reports.report import Report
 from trainer.reports.sheet import difference_note, left_out, published_note, skipped_note
 from trainer.reports.table import (
     MEAN,
+    SEEN_NOTE,
     Column,
     Estimate,
     PublishedRow,
@@ -99,6 +100,9 @@ def _measured(row: ReportRow, column: Column, estimate: Estimate | None) -> dict
         for domain, point in (row.chosen or {}).items()
         if not column.is_domain or domain == column.title
     ]
+    if estimate:
+        notes += [f"class {name}" for name in estimate.classes]
+        notes += [SEEN_NOTE] if estimate.is_seen else []
     line = {"seeds": "0", "note": "; ".join(filter(None, [*notes, skipped_note(row)]))}
     if estimate:
         line |= {"percent": percent(estimate.mean), "seeds": str(len(estimate.by_seed))}

@@ -101,7 +101,9 @@ def _estimates(cells: Cells, table: ReportTable) -> Record:
 
 
 def _estimate(cell: Estimate) -> Record:
-    return {"mean": cell.mean, "standard_error": cell.standard_error, "by_seed": cell.by_seed}
+    record = {"mean": cell.mean, "standard_error": cell.standard_error, "by_seed": cell.by_seed}
+    classes = {"classes": cell.classes} if cell.classes else {}
+    return record | classes | ({"seen_test_domain": True} if cell.is_seen else {})
 
 
 def _by_kind(values: dict[Column, object]) -> Record:

@@ -18,6 +18,7 @@ _ESCAPES = str.maketrans(
         "|": r"\textbar{}",
         "`": r"\textasciigrave{}",
         "→": r"$\to$",
+        "†": r"\dag{}",
         "±": r"$\pm$",
     }
 )
