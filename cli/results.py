@@ -9,7 +9,7 @@ from featcache.text import counted, percent, some
 from trainer.method_table import PROBE
 from trainer.reports.table import SEEN_MARK, SEEN_NOTE, Column, by_domain, domain_columns
 from trainer.runs.folder import RunFolder
-from trainer.runs.run import Run
+from trainer.runs.run import SOURCE_TEST_SCORES, Run
 
 
 def show_results(results: list[dict[str, Any]]) -> None:
@@ -68,6 +68,8 @@ def _titles(run: Run) -> dict[str, str]:
             titles[f"{part}_balanced_accuracy"] = "balanced"
     if run.metric == "macro_f1":
         titles["test_macro_f1"] = "test macro F1"
+    titles["source_test_accuracy"] = "sources' test %"
+    titles["source_test_balanced_accuracy"] = "balanced"
     record = run.record
     if record.get("test_worst_domain_accuracy") != record.get("test_accuracy"):  # it has several
         titles["test_worst_domain_accuracy"] = "worst domain %"
@@ -78,6 +80,9 @@ def _show_chosen_domains(run: Run) -> None:
     result, sources = run.record, one_line(", ".join(run.record["train_domains"]))
     balanced = f", {run.validation_score:.1%} balanced" if run.is_own_data else ""
     say(f"Trained on {sources}: {result['val_accuracy']:.1%} validation{balanced}")
+    if "source_test_accuracy" in run.scores:
+        plain, balanced_test = (run.scores[key] for key in SOURCE_TEST_SCORES)
+        say(f"On the sources' own test: {plain:.1%}, {balanced_test:.1%} balanced")
 
     def line(name: str, scores: dict[str, Any], is_seen: bool) -> list[str]:
         texts = [percent(scores["accuracy"])]
@@ -115,5 +120,8 @@ def _remarks(runs: list[Run]) -> list[str]:
                 f"images that did not train: {some(unscored)}."
             )
     if folds := {run.record.get("folds") for run in runs} - {None}:
-        remarks.append(f"Validation is out of fold, in {folds.pop()} folds over the source images.")
+        fitted = (
+            ", and the saved probe is fitted to them all" if first.setup["label_ratio"] == 1 else ""
+        )
+        remarks.append(f"Validation is in {folds.pop()} folds over the source images{fitted}.")
     return remarks

@@ -17,7 +17,14 @@ from trainer.runs.search import grouped
 
 log = logging.getLogger(__name__)
 
-_OF_ONE_RUN = ("teacher_hash", "model_labelled", "split", "group_by", "train_domains")
+_OF_ONE_RUN = (
+    "teacher_hash",
+    "model_labelled",
+    "split",
+    "groups_hash",
+    "group_by",
+    "train_domains",
+)
 
 
 @dataclass(frozen=True)

@@ -177,7 +177,7 @@ def description_of(
     spelt = (*spelt, *ALWAYS_SPELT.get(setup["algorithm"], ()), *_MARKS[1:])
     named = {name: setup[name] for name in spelt if name in setup}
     for name, value in (named | run.departures).items():
-        if name not in (*switches, "teacher_hash", "split") and (name, value) != (
+        if name not in (*switches, "teacher_hash") and (name, value) != (
             "w_teacher",
             TEACHER_WEIGHT,
         ):

@@ -5,6 +5,7 @@ import statistics
 
 from featcache.datasets.catalogue import CATALOGUE
 from trainer.reports.labels import Description, Labels
+from trainer.reports.metrics import BALANCED_ACCURACY
 from trainer.reports.table import (
     MEAN,
     TEST_PART_PROTOCOLS,
@@ -28,11 +29,15 @@ def overviews(tables: list[ReportTable]) -> list[ReportTable]:
         for table in tables
         if table.protocol not in TEST_PART_PROTOCOLS and not table.is_detail
     ]
-    groups = grouped(
-        whole, lambda table: None if table.protocol == "leave-one-out" else table.sources
-    )
+    groups = grouped(whole, _kind)
     made = [_overview(sorted(group, key=_as_in_papers)) for group in groups]
     return [table for table in made if table]
+
+
+def _kind(table: ReportTable) -> tuple[int | None, bool]:
+    """The grouped split tests on other images than DomainBed's, and one dataset may have both."""
+    is_grouped = table.metric == BALANCED_ACCURACY.key
+    return None if table.protocol == "leave-one-out" else table.sources, is_grouped
 
 
 def _as_in_papers(table: ReportTable) -> int:

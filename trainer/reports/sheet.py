@@ -36,7 +36,7 @@ visible = one_line
 _PROTOCOLS = {
     "leave-one-out": "leave one domain out",
     "official": "official split",
-    "all-domains": "its own test split",
+    "all-domains": "all domains, with the dataset's test split",
 }
 _FEWEST_SEEDS = 3
 _OF_A_DIFFERENCE = ("difference", f"{1 - LEVEL:.0%} interval", "p")

@@ -38,6 +38,8 @@ _ADDED_KEYS: Record = {
 
 # Older runs and soups lack some of these, and a run that diverged has no calibration error.
 _FURTHER_SCORES = ("macro_f1", "worst_domain_accuracy", "balanced_accuracy", "calibration_error")
+# Beside a held-out domain, on the sources' images that the user marked as test.
+SOURCE_TEST_SCORES = ("source_test_accuracy", "source_test_balanced_accuracy")
 
 
 class RunState(StrEnum):
@@ -225,6 +227,7 @@ def _scores(record: Record, by_domain: dict[str, dict[str, float]]) -> dict[str,
     scores = {name: _fraction(record, name) for name in ("val_accuracy", f"val_{record['metric']}")}
     if record["protocol"] == "all-domains" and record.get("test_accuracy") is None:
         return scores
+    scores |= {name: _fraction(record, name) for name in SOURCE_TEST_SCORES if name in record}
     tests = _test_scores(record)
     if len(by_domain) > 1:  # a mean over domains as the others are, where the record pools them
         tests.pop("calibration_error", None)

@@ -11,7 +11,7 @@ from featcache.text import counted
 from trainer.analyses.audit.copies import domains_differ, labels_differ
 from trainer.analyses.audit.corrections import ACCEPTED, CORRECTED, Corrections, as_cells
 from trainer.analyses.audit.findings import RARE_NOTE, Findings
-from trainer.models.page import page_environment, thumbnail
+from trainer.models.page_parts import page_environment, thumbnail
 from trainer.runs.folder import Record
 
 _SUSPECTS = 150
@@ -22,7 +22,9 @@ _OF_A_GROUP = 6
 def render_page(findings: Findings, corrections: Corrections) -> str:
     index, read = findings.index, cache_pixels(findings.cache)
     suspects = {suspect.row: suspect for suspect in findings.verdict.suspects}
-    groups = [(_title(findings, rows), _varied(findings, rows)) for rows in findings.copies[:_GROUPS]]
+    groups = [
+        (_title(findings, rows), _varied(findings, rows)) for rows in findings.copies[:_GROUPS]
+    ]
     first = list(suspects)[:_SUSPECTS]
     shown = {*first, *(row for _, rows in groups for row in rows)}
 
@@ -46,7 +48,9 @@ def render_page(findings: Findings, corrections: Corrections) -> str:
         rare_note=RARE_NOTE,
         suspects=[card(row) for row in first],
         copies=[(title, [card(row) for row in rows]) for title, rows in groups],
-        pictures={row: thumbnail(index, row, lambda row: read(np.array([row]))[0]) for row in shown},
+        pictures={
+            row: thumbnail(index, row, lambda row: read(np.array([row]))[0]) for row in shown
+        },
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         table={
             "header": corrections.header,
