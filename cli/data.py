@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from cli.audit import audit
 from cli.options import Answer, given, with_json, with_options
 from cli.terminal import JsonFlag, print_json, print_table, say
 from featcache.datasets.catalogue import CATALOGUE, DIGITS, Benchmark, bare, benchmark_named
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from featcache.datasets.index import Listing
 
 app = typer.Typer(help="List, download and check datasets.", no_args_is_help=True)
+app.command()(audit)
 
 _WIDEST_TABLE = 8  # domains
 _LINES_SHOWN = 20

@@ -29,7 +29,16 @@ from trainer.models.files import Tensors, save_model
 from trainer.models.images import Images, images_for, seen_by
 from trainer.models.loader import load_start
 from trainer.models.model import Answers, Model, Network, pooled
-from trainer.models.scores import GroupScores, calibrate, mean_scores, score_held_out, scores_of
+from trainer.models.out_of_fold import OutOfFold
+from trainer.models.scores import (
+    GroupScores,
+    Scores,
+    calibrate,
+    class_record,
+    score_held_out,
+    scores_of,
+    validation_scores,
+)
 from trainer.models.settings import UseSettings
 from trainer.models.start import starting_state
 from trainer.runs.copies import keep_method
@@ -58,10 +67,11 @@ _SHARES = [tenths / 10 for tenths in range(11)]  # of the start
 
 class _Validation(NamedTuple):
     groups: list[GroupScores]
-    largest_logits: Tensor
+    answers: Answers
+    scores: Scores
 
     def mean(self, metric: str) -> float:
-        return float(getattr(mean_scores(self.groups), metric))
+        return float(getattr(self.scores, metric))
 
 
 def make_soup(
@@ -128,7 +138,8 @@ def towards_start(
         share: _validation(images, _validation_answers(mixed(share), images)) for share in _SHARES
     }
     # Few validation images give many ties, which the loss breaks.
-    best = max(tried, key=lambda share: (tried[share].mean(metric), -tried[share].mean("loss")))
+    loss = "balanced_loss" if metric == "balanced_accuracy" else "loss"
+    best = max(tried, key=lambda share: (tried[share].mean(metric), -tried[share].mean(loss)))
     if best == 0:
         log.warning(f"No share of the start validated better, so this is {run} as it is.")
     record = _inherited(model) | {
@@ -187,12 +198,14 @@ def _own_images(models: list[Model], settings: UseSettings) -> Images:
 
 
 def _not_trained_on(models: list[Model], images: Images) -> list[Rows]:
-    """The validation groups, less what a warm start or a probe of all photos has learnt."""
+    """The validation groups, less what a run has learnt and has no out-of-fold answer for."""
     trained_on: set[bytes] = set()
     for model in models:
         recipe = model.record["recipe"]
         if "init" in recipe or recipe.get("split") == "grouped":  # a benchmark keeps its copies
-            trained_on |= model.seen.hashes or set()
+            out_of_fold = OutOfFold.of(model)
+            answered = map(bytes, out_of_fold.hashes) if out_of_fold else ()
+            trained_on |= set(model.seen.hashes or ()).difference(answered)
     hashes, groups = images.index.files["hash"], []
     for rows in _validation_groups(images):
         unseen = [row for row in rows if bytes(hashes[row]) not in trained_on]
@@ -228,7 +241,9 @@ def _test_and_save(
 
     metric = record["metric"]
     tests, test_scores = score_held_out(record["protocol"], images.split, score)
-    calibration, calibration_scores = calibrate(validation.groups, tests, validation.largest_logits)
+    largest_logits = validation.answers.largest_logits
+    calibration, calibration_scores = calibrate(validation.groups, tests, largest_logits)
+    folds = max(member.record.get("folds") or 0 for member in members)
     seen = functools.reduce(operator.or_, (seen_by(member, images) for member in members))
     seen_tests = {name for member in members for name in member.record.get("seen_test_domains", ())}
     record = record | {
@@ -243,6 +258,8 @@ def _test_and_save(
         "val_accuracy": validation.mean("accuracy"),
         f"val_{metric}": validation.mean(metric),
         **test_scores,
+        **class_record(images.split, soup.classes, validation.groups, tests),
+        **({"folds": folds} if folds else {}),
         "calibration": calibration_scores,
     }
     with placed_whole(out) as partial:
@@ -251,6 +268,9 @@ def _test_and_save(
         _keep_named_method(soup, folder, settings.algorithm)
         if images.split.is_grouped:
             write_split(partial, images.index, images.split)
+        if folds:
+            rows = np.concatenate(_validation_groups(images))
+            OutOfFold(images.index.files["hash"][rows], validation.answers).save(folder)
         folder.write_soup(record)
     return record | {"path": str(out)}
 
@@ -298,6 +318,12 @@ def _check_weights_average(first: Model, model: Model) -> None:
         )
     if model.network.method:
         raise RunError(f"{model.path} predicts in its own way. Use --ensemble.")
+    has_folds = first.record.get("folds") or model.record.get("folds")
+    if has_folds and first.record["algorithm"] != model.record["algorithm"]:
+        raise RunError(
+            f"One of {first.path} and {model.path} is a cross-validated probe, so no image is left "
+            "to validate their averaged weights on. Use --ensemble."
+        )
     classifier = model.network.classifier
     if not isinstance(classifier, nn.Linear):
         raise RunError(
@@ -329,6 +355,10 @@ def _validator(
     def validate(chosen: list[int]) -> _Validation:
         if ensemble or len(chosen) == 1:
             return _validation(images, pooled([by_model[number] for number in chosen]))
+        if any(models[number].record.get("folds") for number in chosen):
+            # Of probes on one network, the mean weights give the mean logits.
+            logits = torch.stack([by_model[number].logits for number in chosen]).mean(dim=0)
+            return _validation(images, Answers(logits, logits.amax(dim=1)))
         soup = _combined([models[number] for number in chosen], ensemble=False)
         return _validation(images, _validation_answers(soup, images))
 
@@ -341,6 +371,8 @@ def _validation_groups(images: Images) -> list[Rows]:
 
 
 def _validation_answers(model: Model, images: Images) -> Answers:
+    if out_of_fold := OutOfFold.of(model):
+        return out_of_fold.answers(images.index, np.concatenate(_validation_groups(images)))
     by_group = (images.answers(model, rows) for rows in _validation_groups(images))
     return Answers(*map(torch.cat, zip(*by_group, strict=True)))
 
@@ -351,7 +383,8 @@ def _validation(images: Images, answers: Answers) -> _Validation:
     scores = [
         scores_of(logits, images.index, rows) for logits, rows in zip(by_group, groups, strict=True)
     ]
-    return _Validation(scores, answers.largest_logits)
+    assert images.split is not None
+    return _Validation(scores, answers, validation_scores(images.split, scores))
 
 
 def _combined(models: list[Model], ensemble: bool) -> Model:
