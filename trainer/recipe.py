@@ -38,6 +38,11 @@ class Recipe:
     lora: int | None = None
     config: Any = None  # the method's options, as its `Config`
 
+    @property
+    def is_partial(self) -> bool:
+        """Whether only the last blocks or adapters train."""
+        return bool(self.tune_last or self.lora)
+
     if not TYPE_CHECKING:  # so that mypy holds our own methods to `config`
 
         def __getattr__(self, name):

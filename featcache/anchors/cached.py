@@ -26,10 +26,8 @@ class CachedAnchors:
         self._device = device
 
         def of_all_views(name: str, read: Callable[[Rows, Rows], NDArray[Any]]) -> ReadOnDevice:
-            """One table, with view k of row r at K r + k."""
-            return (placement or TablePlacement(device)).table(
-                name, lambda places: read(*np.divmod(places, len(cache.views))), cache.views.size
-            )
+            tables = placement or TablePlacement(device)
+            return tables.table_of_views(name, read, len(cache), len(cache.views))
 
         self._tables = {"sketches": of_all_views("sketches", cache.sketches)}
         if not self.shapes.embedding_is_pooled:

@@ -1,7 +1,7 @@
 """What training asks of anchors, wherever they come from."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
@@ -19,6 +19,11 @@ class Anchors:
     embedding: Tensor  # float32 (B, D)
     taps: Sequence[Tensor]  # whole maps (B, positions, C), or sketches (B, C, 1 + M)
     sketch_seeds: Tensor | None = None  # None for whole maps
+    first_layer: int = 0  # the number of the first of `taps`, among all the network's layers
+
+    def of_last(self, layers: int) -> "Anchors":
+        dropped = len(self.taps) - layers
+        return replace(self, taps=self.taps[dropped:], first_layer=self.first_layer + dropped)
 
     def squared_differences(self, maps: Sequence[Tensor]) -> list[Tensor]:
         """For each layer, (C,): the mean over batch and positions of (map - frozen map) squared.
@@ -36,7 +41,8 @@ class Anchors:
         frozen = self.taps[layer]
         if self.sketch_seeds is None:
             return (maps.float() - frozen).square().mean(dim=(0, 1))
-        tuned = sketch(maps, self.sketch_seeds, layer, probes=frozen.shape[2] - 1)
+        number = self.first_layer + layer
+        tuned = sketch(maps, self.sketch_seeds, number, probes=frozen.shape[2] - 1)
         return (tuned - frozen).square().sum(dim=2).mean(dim=0)
 
 

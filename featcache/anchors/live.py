@@ -29,4 +29,5 @@ class LiveAnchors:
         )
 
     def anchors(self, fetched: Fetched, images: Tensor) -> Anchors:
-        return Anchors(*self._frozen(images))
+        embedding, maps = self._frozen(images)
+        return Anchors(embedding, list(maps))

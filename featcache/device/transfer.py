@@ -50,6 +50,12 @@ class TablePlacement:
                 return lambda rows: whole[upload(rows.astype(np.int64), self.device)]
         return lambda rows: upload(read(rows), self.device)
 
+    def table_of_views(
+        self, name: str, read: Callable[[Rows, Rows], NDArray[Any]], rows: int, views: int
+    ) -> ReadOnDevice:
+        """One table, with view k of row r at `views` r + k."""
+        return self.table(name, lambda places: read(*np.divmod(places, views)), rows * views)
+
     def _fill(self, whole: Tensor, name: str, read: ReadOnHost) -> None:
         pieces = np.split(np.arange(len(whole)), range(_ROWS_AT_ONCE, len(whole), _ROWS_AT_ONCE))
         ahead = prefetched(read, pieces, self._threads)

@@ -111,9 +111,10 @@ def test_views_can_keep_their_sides_and_colours(specs):
     (spec,) = specs(test_domain="red", algorithm="erm", flip=False, augment="none")
     batches = assemble(spec)[1]
     for read in batches.read_ahead(range(1, 6)):
-        ramp = torch.zeros_like(read.canvases)
+        canvases, tables = read.views
+        ramp = torch.zeros_like(canvases)
         ramp[..., 0] = torch.arange(ramp.shape[2]) * 5
-        (view,) = batches.render(read._replace(canvases=ramp)).fresh
+        (view,) = batches.render(read._replace(views=(ramp, tables))).fresh
         assert (view[:, 0, :, 0] < view[:, 0, :, -1]).all()
         assert view[:, 1:].max() < 1e-3
 

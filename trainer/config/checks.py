@@ -1,7 +1,9 @@
 """What is refused, or warned of, before any run starts: a job's own log is read too late."""
 
 import copy
+import dataclasses
 import json
+from collections.abc import Hashable
 
 import numpy as np
 import torch
@@ -15,6 +17,8 @@ from featcache.errors import SettingsError
 from trainer.config.memo import Memo
 from trainer.config.networks import tune_only
 from trainer.config.spec import RunSpec
+from trainer.config.tokens import too_few_views
+from trainer.config.trial import why_not_from_tokens
 from trainer.config.warnings import SMALLER_STEP, split_warnings, training_warnings
 from trainer.data.grouped import GroupedSplits
 from trainer.data.splits import Splits
@@ -27,6 +31,26 @@ _CHECK_WHOLE_UP_TO = 4 * 10**9
 def check_splits(specs: list[RunSpec], splits: Splits | GroupedSplits, memo: Memo) -> None:
     for message in split_warnings(_unfinished(specs), splits, memo):
         memo.warn(message)
+
+
+def with_fitting_start(specs: list[RunSpec], memo: Memo) -> list[RunSpec]:
+    """A probe's start is the default only for a classifier that is one linear layer."""
+    first = specs[0]
+    recipe = first.objective.recipe
+    if not (recipe.is_partial and recipe.probe_init) or first.given.get("probe_init"):
+        return specs
+
+    def is_linear() -> bool:
+        _check_last_blocks(first, memo)
+        with torch.random.fork_rng(devices=[]):
+            method, _ = _built_unless_too_large(first, first.networks.for_checks)
+        return isinstance(method.classifier, nn.Linear)
+
+    if memo.once(("is linear", _alike(first)), is_linear):
+        return specs
+    return [
+        dataclasses.replace(spec, objective=spec.objective.without_probe_start()) for spec in specs
+    ]
 
 
 def check_fine_tuning(specs: list[RunSpec], memo: Memo) -> None:
@@ -43,16 +67,46 @@ def _unfinished(specs: list[RunSpec]) -> list[RunSpec]:
     return [spec for spec in specs if not spec.folder.is_finished]
 
 
+def _alike(spec: RunSpec) -> Hashable:
+    """The same for runs whose method is checked alike."""
+    recipe = json.dumps(spec.objective.in_effect | {"seed": None})
+    return spec.objective.files_hash, recipe, spec.networks, len(spec.split.train)
+
+
 def _check_run(spec: RunSpec, memo: Memo) -> None:
     objective, cache, split = spec.objective, spec.cache, spec.split
-    alike = (objective.files_hash, json.dumps(objective.in_effect | {"seed": None}))
-    memo.once((alike, spec.networks, len(split.train)), lambda: _check_method(spec))
+    _check_last_blocks(spec, memo)
+    memo.once(_alike(spec), lambda: _check_method(spec))
     if cache and objective.needs.anchors:
         cache.require_views()
     if cache and cache.manifest.finished:
+        if not spec.networks.reads_tokens:
+            cache_pixels(cache)  # refuses a cache that has neither its pixels nor its source
         memo.once(cache, lambda: _check_cache(cache))
     if spec.teacher:
         spec.teacher.refuse_unless_it_has(np.concatenate([*split.train, *split.validation]))
+
+
+def _check_last_blocks(spec: RunSpec, memo: Memo) -> None:
+    objective, needs, name = spec.objective, spec.objective.needs, spec.objective.recipe.algorithm
+    if objective.recipe.lora and objective.recipe.train_only:
+        raise SettingsError("--lora and --train-only both say what to train. Give one.")
+    if not (count := objective.recipe.tune_last):
+        return
+    reason = needs.whole_network
+    if objective.files and not reason:
+        _ = spec.networks.for_checks  # whose own refusal is not the method's
+        with torch.random.fork_rng(devices=[]):
+            reason = memo.once(("trial", _alike(spec)), lambda: why_not_from_tokens(spec))
+    if reason:
+        origin = "" if spec.given.get("tune_last") else ", which its cache of tokens implies"
+        raise SettingsError(
+            f"{name} cannot train with --tune-last {count}{origin}: {reason}. Train it without "
+            "that flag and without a cache of tokens. --train-only tunes some layers from images."
+        )
+    views = needs.fresh_views + needs.anchors
+    if spec.cache and spec.networks.reads_tokens and views > max(1, spec.cache.identity.views):
+        raise too_few_views(spec.cache, name, f"{views} different views of an image")
 
 
 def _check_recorded_defaults(spec: RunSpec, memo: Memo) -> None:
@@ -136,6 +190,5 @@ def _built_unless_too_large(spec: RunSpec, backbone: Backbone) -> tuple[Method, 
 
 
 def _check_cache(cache: Cache) -> None:
-    cache_pixels(cache)  # refuses a cache that has neither its pixels nor its source
     if cache.manifest.size <= _CHECK_WHOLE_UP_TO:
         cache.refuse_if_any(cache.wrong_checksums())

@@ -1,12 +1,16 @@
 """The pre-trained networks of a run, each loaded once, when it is first needed."""
 
+import copy
 import re
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
 
+import torch
+
 from featcache.backbones.backbone import Backbone, backbone_with, load_backbone
+from featcache.backbones.cut import find_cut
 from featcache.backbones.description import CORRECTED
 from featcache.backbones.sources import stored_name
 from featcache.backbones.weights import untrained_network
@@ -27,10 +31,15 @@ class Networks:
     image_size: int
     start: Backbone | None = None  # that of --init
     needs_pretrained: bool = True
+    tune_last: int | None = None
 
     @cached_property
     def tuned(self) -> Backbone:
         """The network that runs tune a copy of."""
+        return self._cut(self._whole)
+
+    @cached_property
+    def _whole(self) -> Backbone:
         if self.start is None:
             return self.pretrained
         return backbone_with(self.start.name, self.image_size, self.start.network.state_dict())
@@ -38,7 +47,7 @@ class Networks:
     @cached_property
     def pretrained(self) -> Backbone:
         if self.start and not (self.cache or self.needs_pretrained):
-            return self.tuned  # the weights that it once came from play no part
+            return self._whole  # the weights that it once came from play no part
         if self.cache and not self.anchor_backbone:
             return network_of(self.cache, self.weights)
         return load_backbone(stored_name(self.backbone), self.image_size, self.weights)
@@ -59,8 +68,37 @@ class Networks:
         """A machine that submits jobs on a cache need not download what the workers have."""
         if self.cache and not (self.anchor_backbone or self.files["weights_file"]):
             name = self.cache.identity.backbone
-            return Backbone(name, untrained_network(name, self.image_size), self.image_size)
-        return self.pretrained
+            network = untrained_network(name, self.image_size)
+            return self._cut(Backbone(name, network, self.image_size))
+        return self._cut(self.pretrained) if self.start else self.tuned
+
+    @property
+    def reads_tokens(self) -> bool:
+        """Whether the cache holds what the tuned network's frozen blocks give."""
+        if not (self.cache and self.tune_last):
+            return False
+        return self.cache.identity.tune_last == self.tune_last and self.shares_frozen_blocks
+
+    @cached_property
+    def shares_frozen_blocks(self) -> bool:
+        """With the network of the cache and the anchors. A warm start may have trained them."""
+        if self.anchor_backbone or not self.tune_last:
+            return False
+        if self.start is None:
+            return True
+        cut, pretrained = self.tuned.cut, self.pretrained.network.state_dict()
+        assert cut is not None
+        return all(
+            cut.is_above(name) or torch.equal(tensor, pretrained[name])
+            for name, tensor in self.tuned.network.state_dict().items()
+            if tensor.is_floating_point()
+        )
+
+    def _cut(self, backbone: Backbone) -> Backbone:
+        if self.tune_last:
+            cut, backbone = find_cut(backbone, self.tune_last), copy.deepcopy(backbone)
+            backbone.start_at(cut)
+        return backbone
 
     @cached_property
     def identity(self) -> tuple[str, str, str | None]:
@@ -90,11 +128,14 @@ class Networks:
 def tune_only(backbone: Backbone, patterns: str) -> None:
     """For --train-only. A pattern matches whole parts of a name: `blocks.1` is not `blocks.10`."""
     names, tuned = [name for name, _ in backbone.network.named_parameters()], set()
+    owner = backbone.name
+    if cut := backbone.cut:
+        names, owner = list(filter(cut.is_above, names)), "the blocks that --tune-last trains"
     for pattern in map(str.strip, re.split("[,|]", patterns)):
         if not (matching := {name for name in names if fnmatchcase(f".{name}.", f"*.{pattern}.*")}):
             examples = some(names[:: max(1, len(names) // 3)][:3])
             raise SettingsError(
-                f"--train-only {pattern!r} matches no parameter of {backbone.name}. Give whole "
+                f"--train-only {pattern!r} matches no parameter of {owner}. Give whole "
                 f"parts of names such as {examples}, with * for any letters."
             )
         tuned |= matching

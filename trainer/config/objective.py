@@ -7,6 +7,7 @@ from typing import Any
 
 from featcache.errors import BadValueError, SettingsError
 from featcache.settings import BuildSettings, flag, no_such_setting
+from trainer.config.partial import partial_defaults
 from trainer.config.settings import SHORT_FORMS, TEACHER_KEYS, TrainSettings, conflicts
 from trainer.method_table import METHODS
 from trainer.methods import Dccl, Method, Miro, Needs, Pcl
@@ -69,6 +70,11 @@ class Objective:
         facts = {name: value for name, value in facts.items() if value is not None}
         return replace(self, in_effect=self.in_effect | facts, departures=self.departures | facts)
 
+    def without_probe_start(self) -> "Objective":
+        """Where that was only a default, and the classifier cannot take it."""
+        recipe = replace(self.recipe, probe_init=False)
+        return replace(self, recipe=recipe, in_effect=self.in_effect | {"probe_init": False})
+
     def in_epochs(self, epochs: int, steps_an_epoch: float, eval_every: int | None) -> "Objective":
         """Runs of as many epochs compare, although each held-out domain leaves other steps."""
         steps = math.ceil(epochs * steps_an_epoch)
@@ -117,7 +123,7 @@ def resolve_objective(settings: TrainSettings, benchmark: str | None = None) -> 
     neutral = RECIPE_DEFAULTS | {"selection": method.selection}
     used = _in_effect(method, recipe)
     in_effect = recorded_recipe({name: values[name] for name in values if name in used}, neutral)
-    usual = _defaults(found, benchmark)
+    usual = _defaults(found, benchmark, given)
     departures = {name: value for name, value in in_effect.items() if value != usual[name]}
     title = str(found.title) if found.files_hash and found.title else None
     return Objective(method, found.files_hash, recipe, in_effect, departures, title, found.files)
@@ -147,7 +153,7 @@ def paper_settings(benchmark: str | None) -> dict[str, Any]:
 
 
 def _recipe(found: FoundMethod, given: Mapping[str, Any], benchmark: str | None) -> Recipe:
-    values: dict[str, Any] = {**_defaults(found, benchmark), **given, "algorithm": found.name}
+    values = {**_defaults(found, benchmark, given), **given, "algorithm": found.name}
     options = {
         name: option.checked(
             values[name], flag(name) if name in SHORT_FORMS else f"The option {name}"
@@ -180,9 +186,12 @@ def _option_defaults(method: type[Method]) -> dict[str, Any]:
     return {name: option.default for name, option in _declared_options(method).items()}
 
 
-def _defaults(found: FoundMethod, benchmark: str | None) -> dict[str, Any]:
+def _defaults(
+    found: FoundMethod, benchmark: str | None, given: Mapping[str, Any]
+) -> dict[str, Any]:
     method = found.method
-    usual = RECIPE_DEFAULTS | _option_defaults(method) | _PAPER_PROTOCOL.get(benchmark, {})
+    usual = RECIPE_DEFAULTS | partial_defaults(given) | _option_defaults(method)
+    usual |= _PAPER_PROTOCOL.get(benchmark, {})
     named = {name for changes in method.benchmark_defaults.values() for name in changes}
     if unknown := named - usual.keys():
         raise SettingsError(f"In benchmark_defaults: {no_such_setting(min(unknown), usual)}")

@@ -4,7 +4,7 @@ cannot change it."""
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -16,10 +16,12 @@ from featcache.datasets.index import Index
 from featcache.device.runtime import upload
 from featcache.device.transfer import ReadOnDevice, sent_ahead
 from featcache.stores.table import Rows
-from featcache.views.parameters import Seeds, draw_views
-from featcache.views.renderer import render_table, view_table
+from featcache.views.parameters import Seeds, draw_views, plain_views
+from featcache.views.renderer import render, render_table, view_table
 from trainer.methods.base import Anchored, Batch
 from trainer.recipe import Recipe
+
+Words = Callable[[Any], Seeds]  # so many of a step's random numbers
 
 
 class TeacherOutputs(NamedTuple):
@@ -38,11 +40,10 @@ class TaughtBatch(Batch):
 
 class Unrendered(NamedTuple):
     step: int  # from 1
-    canvases: Tensor
+    views: Any  # as `_read_views` gives them
     labels: Tensor
     domains: Tensor
     rows: Tensor
-    tables: list[Tensor]  # of the fresh views, then of the anchored one
     fetched: Fetched | None
     targets: Tensor | None
 
@@ -51,7 +52,7 @@ class Unrendered(NamedTuple):
 class Batches:
     index: Index
     groups: list[Rows]
-    pixels: ReadOnDevice
+    pixels: ReadOnDevice | None  # None where the views are stored tokens
     anchors: AnchorSource | None
     fresh_views: int
     recipe: Recipe
@@ -69,14 +70,18 @@ class Batches:
         return sent_ahead(self._read, steps, self.threads, self.device)
 
     def render(self, read: Unrendered) -> Batch:
-        fresh = [self.render_table(read.canvases, table, self.image_size) for table in read.tables]
-        anchored = None
-        if self.anchors and read.fetched:
-            images = fresh.pop()
-            anchored = Anchored(images, self.anchors.anchors(read.fetched, images))
+        fresh, anchored = self._render_views(read.views, read.fetched)
         sources = len(read.labels) // self.recipe.batch_size
         parts = (read.labels, read.domains, fresh, anchored, read.step - 1, sources, read.rows)
         return Batch(*parts) if read.targets is None else TaughtBatch(*parts, targets=read.targets)
+
+    def read_plain(self, rows: Rows) -> Any:
+        """The unaugmented images, for `plain_input`. Safe in any thread."""
+        assert self.pixels is not None
+        return self.pixels(rows)
+
+    def plain_input(self, read: Any) -> Tensor:
+        return render(read, plain_views(*read.shape[:2]), self.image_size)
 
     def _read(self, step: int) -> Unrendered:
         # Raw PCG64 output is one of the few streams that numpy promises to keep.
@@ -87,6 +92,22 @@ class Batches:
         rows = np.concatenate(
             [group[words(self.recipe.batch_size) % len(group)] for group in groups]
         )
+        views, fetched = self._read_views(rows, words)
+        taught = self.teacher.outputs(rows, words(len(rows))) if self.teacher else None
+        labels = taught.labels if taught else self.index.labels[rows].astype(np.int64)
+        return Unrendered(
+            step,
+            views,
+            upload(labels, self.device),
+            upload(self.index.domain_ids[rows].astype(np.int64), self.device),
+            upload(rows.astype(np.int64), self.device),
+            fetched,
+            upload(taught.targets, self.device) if taught else None,
+        )
+
+    def _read_views(self, rows: Rows, words: Words) -> tuple[Any, Fetched | None]:
+        """The canvases, with a table for each fresh view and then for the anchored one."""
+        assert self.pixels is not None
         canvases = self.pixels(rows)
         views = [
             draw_views(
@@ -101,18 +122,19 @@ class Batches:
         fetched = self.anchors.fetch(rows, words(len(rows))) if self.anchors else None
         if fetched:
             views.append(fetched.views)
-        taught = self.teacher.outputs(rows, words(len(rows))) if self.teacher else None
-        labels = taught.labels if taught else self.index.labels[rows].astype(np.int64)
-        return Unrendered(
-            step,
-            canvases,
-            upload(labels, self.device),
-            upload(self.index.domain_ids[rows].astype(np.int64), self.device),
-            upload(rows.astype(np.int64), self.device),
-            [view_table(view, self.device) for view in views],
-            fetched,
-            upload(taught.targets, self.device) if taught else None,
-        )
+        return (canvases, [view_table(view, self.device) for view in views]), fetched
+
+    def _render_views(
+        self, views: Any, fetched: Fetched | None
+    ) -> tuple[list[Tensor], Anchored | None]:
+        images = self._images(views)
+        if not (self.anchors and fetched):
+            return images, None
+        return images[:-1], Anchored(images[-1], self.anchors.anchors(fetched, images[-1]))
+
+    def _images(self, views: Any) -> list[Tensor]:
+        canvases, tables = views
+        return [self.render_table(canvases, table, self.image_size) for table in tables]
 
 
 def seed_generators(seed: int, step: int, device: torch.device) -> None:

@@ -2,18 +2,22 @@
 
 import copy
 import logging
+from typing import Any
 
 from featcache.anchors.cached import CachedAnchors
 from featcache.anchors.interface import AnchorSource
 from featcache.anchors.live import LiveAnchors
+from featcache.backbones.backbone import Backbone
 from featcache.cache.pixels import cache_pixels, source_pixels
 from featcache.datasets.images import canvas_size
 from featcache.device.transfer import ReadOnDevice, TablePlacement
 from featcache.text import counted
 from featcache.views.renderer import render_table
 from trainer.config.networks import tune_only
+from trainer.config.partial import set_classifier_rate
 from trainer.config.spec import RunSpec
 from trainer.data.batches import Batches, seed_generators
+from trainer.data.token_batches import LiveTokenBatches, StoredTokenBatches, StoredTokens
 from trainer.engine.compiler import Compiler, compiling_pays
 from trainer.engine.encoder import Encoder, needs_checkpointing
 from trainer.engine.learner import Learner
@@ -26,20 +30,27 @@ log = logging.getLogger(__name__)
 
 
 class Inputs:
-    """Pixels and anchors, which the runs of one command share."""
+    """Pixels or tokens, and anchors, which the runs of one command share."""
 
     def __init__(self, spec: RunSpec) -> None:
         machine, side = spec.machine, canvas_size(spec.networks.image_size)
         placement = TablePlacement.choose(
             spec.runtime.device, machine.resident, machine.loader_threads
         )
-        read = cache_pixels(spec.cache) if spec.cache else source_pixels(spec.index, side)
-        self.pixels: ReadOnDevice = placement.table("pixels", read, len(spec.index))
+        self.pixels: ReadOnDevice | None = None
+        self.tokens: StoredTokens | None = None
+        if spec.cache and spec.networks.reads_tokens:
+            self.tokens = StoredTokens(spec.cache, placement)
+        else:
+            read = cache_pixels(spec.cache) if spec.cache else source_pixels(spec.index, side)
+            self.pixels = placement.table("pixels", read, len(spec.index))
         self.anchors: AnchorSource | None = None
         if spec.objective.needs.anchors and spec.cache:
             self.anchors = CachedAnchors(spec.cache, spec.runtime.device, placement)
         elif spec.objective.needs.anchors:
             frozen, recipe = copy.deepcopy(spec.networks.frozen), spec.objective.recipe
+            if spec.networks.shares_frozen_blocks and (cut := spec.networks.tuned.cut):
+                frozen.start_at(cut)
             self.anchors = LiveAnchors(
                 frozen, spec.index, recipe.augment, spec.runtime, recipe.flip
             )
@@ -53,23 +64,12 @@ def assemble(spec: RunSpec, inputs: Inputs | None = None, runs: int = 1) -> tupl
     method, backbone = built(objective.method, objective.recipe, spec.sizes(backbone), backbone)
     if spec.start:
         take_heads(method, spec.index.classes, spec.start)
+    set_classifier_rate(method)
     if objective.recipe.train_only:
         tune_only(backbone, objective.recipe.train_only)
     backbone.to(runtime.device)
     compiler = _compiler(spec, runs)
-    batches = Batches(
-        index=spec.index,
-        groups=spec.split.train,
-        pixels=inputs.pixels,
-        anchors=inputs.anchors,
-        fresh_views=objective.needs.fresh_views,
-        recipe=objective.recipe,
-        image_size=spec.networks.image_size,
-        device=runtime.device,
-        threads=spec.machine.loader_threads,
-        teacher=CachedTeacher(spec) if spec.teacher else None,
-        render_table=compiler(render_table, graphed=False),
-    )
+    batches = _batches(spec, inputs, backbone, compiler)
     method.to(runtime.device)
     views, checkpointed = (
         objective.needs.fresh_views + objective.needs.anchors,
@@ -84,6 +84,34 @@ def assemble(spec: RunSpec, inputs: Inputs | None = None, runs: int = 1) -> tupl
     )
     encode = Encoder(backbone, runtime, checkpointed=checkpointed, dropout=objective.recipe.dropout)
     return Learner(encode, method, runtime, compiler, spec.teacher), batches
+
+
+def _batches(spec: RunSpec, inputs: Inputs, backbone: Backbone, compiler: Compiler) -> Batches:
+    common: dict[str, Any] = {
+        "index": spec.index,
+        "groups": spec.split.train,
+        "pixels": inputs.pixels,
+        "anchors": inputs.anchors,
+        "fresh_views": spec.objective.needs.fresh_views,
+        "recipe": spec.objective.recipe,
+        "image_size": spec.networks.image_size,
+        "device": spec.runtime.device,
+        "threads": spec.machine.loader_threads,
+        "teacher": CachedTeacher(spec) if spec.teacher else None,
+        "render_table": compiler(render_table, graphed=False),
+    }
+    if backbone.cut is None:
+        return Batches(**common)
+    layers = len(backbone.shapes.taps)
+    if inputs.tokens:
+        return StoredTokenBatches(**common, tokens=inputs.tokens, layers=layers)
+    return LiveTokenBatches(
+        **common,
+        backbone=backbone,
+        runtime=spec.runtime,
+        layers=None if spec.networks.anchor_backbone else layers,
+        shares_pass=spec.networks.shares_frozen_blocks,
+    )
 
 
 def _compiler(spec: RunSpec, runs: int) -> Compiler:

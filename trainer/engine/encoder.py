@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from featcache.backbones.backbone import Backbone, Features
 from featcache.backbones.batch_norm import Folded
+from featcache.backbones.sealed import unsealed
 from featcache.device.runtime import Runtime
 
 log = logging.getLogger(__name__)
@@ -32,7 +33,8 @@ class Encoder:
         self.checkpointed = checkpointed
         self.dropout = dropout
         self.joins_views = False  # in one pass, which is right only if no image affects another
-        self.forward: Callable[[Tensor, Folded], Features] = backbone  # or that, compiled
+        self.skips_patches = False  # in the last block, until its map is read
+        self.forward: Callable[..., Features] = backbone  # or that, compiled
         self.after_pass: Callable[[Tensor, Features], None] | None = None  # sees each view
         self._runtime = runtime
 
@@ -41,11 +43,24 @@ class Encoder:
 
     def each(self, views: Sequence[Tensor]) -> list[Features]:
         folded = self.backbone.folded(self._runtime.dtype)
-        encode = self._in_pieces if self.checkpointed and torch.is_grad_enabled() else self._whole
-        if self.joins_views and len(views) > 1 and len({view.shape for view in views}) == 1:
-            encoded = _by_view(encode(torch.cat(list(views)), folded), len(views))
+        # A method may hook the last block for one pass.
+        skips = self.skips_patches and (
+            torch.compiler.is_compiling() or self.backbone.embeds_class_token
+        )
+        whole = self._for_class_token if skips else self._whole
+
+        def encode(images: Tensor) -> Features:
+            if self.checkpointed and torch.is_grad_enabled():
+                return _in_pieces(whole, images, folded)
+            return whole(images, folded)
+
+        inputs = [unsealed(view) for view in views]
+        if self.joins_views and len(inputs) > 1 and len({view.shape for view in inputs}) == 1:
+            encoded = _by_view(encode(torch.cat(inputs)), len(inputs))
         else:
-            encoded = [encode(images, folded) for images in views]
+            encoded = [encode(images) for images in inputs]
+        if skips:
+            encoded = [self.backbone.completed(features, self.autocast) for features in encoded]
         encoded = [self._dropped_out(features) for features in encoded]
         if self.after_pass:
             for images, features in zip(views, encoded, strict=True):
@@ -60,19 +75,24 @@ class Encoder:
             return features
         return Features(F.dropout(features.embedding, self.dropout), features.maps)
 
-    def _in_pieces(self, images: Tensor, folded: Folded) -> Features:
-        # With frozen statistics no image affects another, so the backward pass can compute the
-        # batch again a piece at a time. That suits any backbone, and changes no gradient.
-        pieces = images.split(math.ceil(len(images) / _CHECKPOINTED_PIECES))
-        encoded = [checkpoint(self._whole, piece, folded, use_reentrant=False) for piece in pieces]
-        embeddings, maps = zip(*encoded, strict=True)
-        return Features(
-            torch.cat(embeddings), [torch.cat(layer) for layer in zip(*maps, strict=True)]
-        )
-
     def _whole(self, images: Tensor, folded: Folded) -> Features:
         with self.autocast():
             return self.forward(images, folded)
+
+    def _for_class_token(self, tokens: Tensor, folded: Folded) -> Features:
+        with self.autocast():
+            return self.forward(tokens, folded, class_token=True)
+
+
+def _in_pieces(
+    encode: Callable[[Tensor, Folded], Features], images: Tensor, folded: Folded
+) -> Features:
+    # With frozen statistics no image affects another, so the backward pass can compute the
+    # batch again a piece at a time. That suits any backbone, and changes no gradient.
+    pieces = images.split(math.ceil(len(images) / _CHECKPOINTED_PIECES))
+    encoded = [checkpoint(encode, piece, folded, use_reentrant=False) for piece in pieces]
+    embeddings, maps = zip(*encoded, strict=True)
+    return Features(torch.cat(embeddings), [torch.cat(layer) for layer in zip(*maps, strict=True)])
 
 
 def _by_view(joined: Features, views: int) -> list[Features]:
@@ -107,9 +127,8 @@ def activation_bytes(backbone: Backbone, runtime: Runtime) -> int:
         def note(tensor: Tensor) -> None:
             kept[tensor.untyped_storage().data_ptr()] = tensor.detach()
 
-        side = backbone.image_size
         with torch.autograd.graph.saved_tensors_hooks(note, lambda _: _), runtime.autocast():
-            backbone(torch.zeros(count, 3, side, side, device=runtime.device))
+            backbone(backbone.blank_input(count))
         return sum(tensor.untyped_storage().nbytes() for tensor in kept.values())
 
     return kept_for(3) - kept_for(2)

@@ -39,7 +39,7 @@ class Learner:
         self.method = method
         self.runtime = runtime
         self.compiler = compiler
-        self._live_norms = _norms(self.backbone) if method.live_batch_norm else []
+        self._live_norms = _norms(self.backbone.trained_layers()) if method.live_batch_norm else []
         is_eager = method.needs(method.recipe).eager_backbone
         if encode.checkpointed and (is_eager or self._live_norms):
             log.warning(
@@ -53,6 +53,7 @@ class Learner:
         # On a GPU one pass for all views halves the kernels, and the graph to compile.
         is_plain = not (is_eager or self._live_norms or overrides(type(method), "edit_backbone"))
         encode.joins_views = runtime.is_cuda and is_plain and not encode.checkpointed
+        encode.skips_patches = self.backbone.embeds_class_token and not is_eager
         # A teacher's loss must see the embedding, which a whole compiled `forward` would hide.
         if vars(type(method)).get("compiles_whole") and not (encode.checkpointed or teacher):
             vars(method)["forward"] = compiler(method.forward)
@@ -61,6 +62,12 @@ class Learner:
         self._modules = nn.ModuleDict({"backbone": self.backbone, "method": method})
         self._optimizers = optimizers_of(method, self.backbone)
         self._is_backbone_frozen = not is_tuned(self.backbone)
+        # A resumed run loads the same pre-trained weights, and most of the network is those.
+        self._unsaved = {
+            name
+            for name, weight in self.backbone.named_parameters("backbone")
+            if method.recipe.is_partial and not weight.requires_grad
+        }
         self.teacher: TeacherLoss | None = None
         if teacher:
             self.teacher = TeacherLoss(teacher, encode, method.recipe, self._optimizers)
@@ -120,8 +127,9 @@ class Learner:
         for name, optimizer in self._optimizers.items():
             moments[name] = {names[weight]: state for weight, state in optimizer.state.items()}
             groups[name] = optimizer.state_dict()["param_groups"]
+        modules = self._modules.state_dict()
         return {
-            "modules": self._modules.state_dict(),
+            "modules": {name: modules[name] for name in modules if name not in self._unsaved},
             ADAM: moments.pop(ADAM, {}),
             "optimizers": moments,
             "groups": groups,  # a method may change their learning rates
@@ -130,7 +138,9 @@ class Learner:
         }
 
     def restore(self, state: dict[str, Any]) -> None:
-        self._modules.load_state_dict(state["modules"])
+        modules = self._modules.state_dict()
+        unsaved = {name: modules[name] for name in self._unsaved}
+        self._modules.load_state_dict(unsaved | state["modules"])
         moments = {ADAM: state[ADAM], **state.get("optimizers", {})}
         for name, optimizer in self._optimizers.items():
             self._restore(optimizer, moments[name], state.get("groups", {}).get(name))

@@ -4,25 +4,25 @@ import copy
 import logging
 import statistics
 import time
-from typing import cast
 
 import numpy as np
 import torch
-from torch import nn
 
 from featcache.backbones.backbone import Frozen
 from featcache.cache.freshness import check_anchors
 from featcache.stores.table import Rows
+from featcache.text import counted
 from trainer.config.resolver import resolve
 from trainer.config.settings import TrainSettings, is_probe
 from trainer.config.spec import RunSpec
 from trainer.data.batches import Batches, seed_generators
 from trainer.engine.assembly import Inputs, assemble
+from trainer.engine.embeddings import start_from_a_probe
 from trainer.engine.learner import Learner
 from trainer.engine.loop import Loop
 from trainer.engine.memory import explaining_memory, smaller_step
 from trainer.engine.outcome import conclude, oracle_line, validation_line
-from trainer.engine.probe import run_probe, start_from_probe
+from trainer.engine.probe import run_probe
 from trainer.engine.provenance import record_start
 from trainer.engine.selection import selector_for
 from trainer.models.adaptation import MethodPasses
@@ -67,15 +67,28 @@ def carry_out(specs: list[RunSpec]) -> list[Record]:
 def _check_anchors(spec: RunSpec) -> None:
     if spec.cache:
         log.info(f"Training from the cache {spec.cache.path}")
-    if spec.cache and spec.objective.needs.anchors:
+    if count := spec.networks.tune_last:
+        log.info(f"Tuning the last {counted(count, 'block')}{_origin_of_tokens(spec)}")
+    if spec.cache and spec.objective.needs.anchors and not spec.networks.reads_tokens:
         rows = np.concatenate([group[:_ANCHORS_RECOMPUTED] for group in spec.split.train])
         frozen = copy.deepcopy(spec.networks.frozen).to(spec.runtime.device)
         check_anchors(spec.cache, frozen, spec.runtime, rows[:: len(spec.split.train)])
 
 
+def _origin_of_tokens(spec: RunSpec) -> str:
+    identity = spec.cache.identity if spec.cache else None
+    if identity and spec.networks.reads_tokens:
+        if not identity.views:
+            return ", from the stored tokens of the plain images, without augmentation."
+        return f", from the stored tokens of {counted(identity.views, 'view')} of each image."
+    if identity and spec.start and identity.tune_last == spec.networks.tune_last:
+        return ". The frozen ones run live, since those of --init differ from the cache's."
+    return ". The frozen ones run live."
+
+
 def _slow_data_remedy(spec: RunSpec) -> str:
     cache, threads = spec.cache, f"raise --loader-threads from {spec.machine.loader_threads}"
-    if cache and cache.manifest.has_pixels:
+    if cache and (cache.manifest.has_pixels or spec.networks.reads_tokens):
         return (
             f"Copy the cache to a faster disk, use --resident if it fits in memory, or {threads}."
         )
@@ -88,14 +101,14 @@ def _slow_data_remedy(spec: RunSpec) -> str:
 def _run(spec: RunSpec, learner: Learner, batches: Batches) -> None:
     started = time.monotonic()
     method, index, folder = learner.method, spec.index, spec.folder
-    if method.recipe.probe_init and spec.cache:
-        start_from_probe(cast(nn.Linear, method.classifier), spec.cache, spec.split.labelled, index)
-    passes = MethodPasses(learner.backbone, method, spec.runtime, batches.threads)
+    passes = MethodPasses(
+        learner.backbone, method, spec.runtime, batches.threads, batches.plain_input
+    )
     facts: Record = {}
 
     def score(rows: Rows) -> GroupScores:
         rows = np.sort(rows)  # neighbours share a shard
-        logits = passes.logits(batches.pixels, rows, index.domain_ids[rows])
+        logits = passes.logits(batches.read_plain, rows, index.domain_ids[rows])
         if passes.adapts:  # which any pass may be the first to show, even the test
             facts["adapts"] = True
         return scores_of(logits, index, rows)
@@ -115,6 +128,8 @@ def _run(spec: RunSpec, learner: Learner, batches: Batches) -> None:
         record_start(spec)
         if resumed_from := loop.resume():
             log.info(f"Resuming {folder.path} from step {resumed_from}")
+        elif method.recipe.probe_init:
+            start_from_a_probe(spec, learner, batches)
         has_test = len(spec.split.test) > 0
         loop.run(f"Holding out {spec.test_domain}" if has_test else "Training on all domains")
 

@@ -1,5 +1,6 @@
 """What the one loop asks of a method, and what it hands it."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol
@@ -12,6 +13,7 @@ from torch.optim import Optimizer
 from featcache.anchors.interface import Anchors
 from featcache.backbones.backbone import Backbone, Features
 from featcache.backbones.description import Shapes
+from featcache.backbones.lora import add_adapters
 from featcache.errors import SettingsError
 from trainer.methods.optimizers import ADAM, KINDS, Optimizers
 from trainer.recipe import Recipe
@@ -45,6 +47,7 @@ class Needs:
     batch_size: int = 1  # the fewest images from each
     every_source: bool = False  # in every batch, as it keeps state or heads by source
     eager_backbone: bool = False  # never compiled or checkpointed, as it hooks the passes
+    whole_network: str | None = None  # why --tune-last cannot serve it: what it does to the images
 
 
 @dataclass(frozen=True)
@@ -183,6 +186,10 @@ def overrides(method: type[Method], name: str) -> bool:
     return getattr(method, name) is not getattr(Method, name)
 
 
+def edits_backbone(method: type[Method]) -> bool:
+    return overrides(method, "edit_backbone") or method.live_batch_norm
+
+
 def is_tuned(backbone: Backbone) -> bool:
     return any(weight.requires_grad for weight in backbone.parameters())
 
@@ -198,8 +205,14 @@ def built(
 ) -> tuple[Method, Backbone]:
     """The method, and the backbone as it wants it: that one, or an edited copy."""
     instance = method(recipe, sizes)
-    if overrides(method, "edit_backbone") or method.live_batch_norm:
+    is_edited = edits_backbone(method)
+    if is_edited:
         backbone = backbone.unfolded()
+    if recipe.lora:  # before the edit, which may keep a copy
+        backbone = backbone if is_edited else copy.deepcopy(backbone)
+        name, network = backbone.name, backbone.network
+        add_adapters(name, network, recipe.lora, tune_last=recipe.tune_last, seed=recipe.seed)
+    if is_edited:
         instance.edit_backbone(backbone)
     return instance, backbone
 

@@ -6,6 +6,7 @@ comes in shuffled batches of one size. Whatever it changed is put back afterward
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 
 import numpy as np
 import torch
@@ -14,30 +15,36 @@ from torch import Tensor, nn
 from featcache.backbones.backbone import Backbone, Features, Frozen
 from featcache.backbones.batch_norm import norms_unfolded
 from featcache.device.runtime import Runtime
-from featcache.device.transfer import ReadOnDevice
 from featcache.stores.table import Rows
 from trainer.data.batches import seed_generators
 from trainer.methods.base import Method, overrides
 from trainer.methods.pcl import PclClassifier
-from trainer.models.passes import Domains, PlainPasses
+from trainer.models.passes import Domains, PlainPasses, Prepare, Read
 from trainer.models.snapshot import Snapshot
 
 
 class MethodPasses:
     """A method's logits. One that changes nothing takes the usual batches, at the usual speed."""
 
-    def __init__(self, backbone: Backbone, method: Method, runtime: Runtime, threads: int) -> None:
+    def __init__(
+        self,
+        backbone: Backbone,
+        method: Method,
+        runtime: Runtime,
+        threads: int,
+        prepare: Prepare | None = None,
+    ) -> None:
         self.adapts = method.adapts  # as it declares, or as it has been seen to
         self._backbone = backbone
         self._method = method
         self._runtime = runtime
-        size = backbone.image_size
-        self._usual = PlainPasses(size, runtime, threads, in_context=method.predicts_in_context)
-        self._shuffled = PlainPasses(size, runtime, threads, in_context=True)
+        passes = partial(PlainPasses, backbone.image_size, runtime, threads, prepare=prepare)
+        self._usual = passes(in_context=method.predicts_in_context)
+        self._shuffled = passes(in_context=True)
 
     def logits(
         self,
-        pixels: ReadOnDevice,
+        pixels: Read,
         rows: Rows,
         domains: Domains,
         advance: Callable[[int], object] = lambda images: None,
@@ -60,7 +67,7 @@ class MethodPasses:
             return self._predict(encode, images)
 
     def _plainly(
-        self, pixels: ReadOnDevice, rows: Rows, domains: Domains, advance: Callable[[int], object]
+        self, pixels: Read, rows: Rows, domains: Domains, advance: Callable[[int], object]
     ) -> Tensor:
         frozen = Frozen(self._backbone, self._runtime)
 
@@ -74,7 +81,7 @@ class MethodPasses:
     def _unless_it_changes(
         self,
         trained: Snapshot,
-        pixels: ReadOnDevice,
+        pixels: Read,
         rows: Rows,
         domains: Domains,
         advance: Callable[[int], object],
@@ -96,7 +103,7 @@ class MethodPasses:
             return self._usual.outputs(compute, pixels, rows, domains)[0]
 
     def _adapting(
-        self, trained: Snapshot, pixels: ReadOnDevice, rows: Rows, advance: Callable[[int], object]
+        self, trained: Snapshot, pixels: Read, rows: Rows, advance: Callable[[int], object]
     ) -> Tensor:
         """One domain."""
         sample: list[Tensor] = []

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from featcache.device.memory import PassSize
 from featcache.device.runtime import Runtime
-from featcache.device.transfer import ReadOnDevice, sent_ahead
+from featcache.device.transfer import sent_ahead
 from featcache.stores.table import Rows
 from featcache.views.parameters import plain_views
 from featcache.views.renderer import render
@@ -18,15 +19,26 @@ from featcache.views.renderer import render
 _CONTEXT = 64  # images, as in DomainBed
 
 Domains = NDArray[np.integer]
+Read = Callable[[Rows], Any]  # canvases on the device, or whatever `prepare` takes
+Prepare = Callable[[Any], Tensor]
 
 
 class PlainPasses:
-    """`in_context` is for a model whose answer depends on the rest of the batch."""
+    """`in_context` is for a model whose answer depends on the rest of the batch.
+
+    `prepare` makes the network's input from what is read, where that is no canvas.
+    """
 
     def __init__(
-        self, image_size: int, runtime: Runtime, threads: int, *, in_context: bool = False
+        self,
+        image_size: int,
+        runtime: Runtime,
+        threads: int,
+        *,
+        in_context: bool = False,
+        prepare: Prepare | None = None,
     ) -> None:
-        self._image_size = image_size
+        self._prepare = prepare or (lambda canvases: plain_images(canvases, image_size))
         self._runtime = runtime
         self._threads = threads
         self._in_context = in_context
@@ -36,7 +48,7 @@ class PlainPasses:
     def outputs(
         self,
         compute: Callable[[Tensor], Sequence[Tensor]],
-        pixels: ReadOnDevice,
+        pixels: Read,
         rows: Rows,
         domains: Domains,
     ) -> list[Tensor]:
@@ -51,8 +63,8 @@ class PlainPasses:
                 batches = _pieces(np.arange(sum(map(len, done)), len(rows)), size)
             wanted = [rows[places] for places in batches]
             with closing(sent_ahead(pixels, wanted, self._threads, self._runtime.device)) as ahead:
-                for places, canvases in zip(batches, ahead, strict=True):
-                    results.append(compute(plain_images(canvases, self._image_size)))
+                for places, read in zip(batches, ahead, strict=True):
+                    results.append(compute(self._prepare(read)))
                     done.append(places)
 
         with self._runtime.selected():

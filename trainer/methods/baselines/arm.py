@@ -39,7 +39,7 @@ class Arm(Erm):
 
     @classmethod
     def needs(cls, recipe: Recipe) -> Needs:
-        return Needs(sources=2, eager_backbone=True)
+        return Needs(sources=2, eager_backbone=True, whole_network="it adds a channel to the pixels")
 
     def edit_backbone(self, backbone: Backbone) -> None:
         first = next(layer for layer in backbone.modules() if isinstance(layer, nn.Conv2d))

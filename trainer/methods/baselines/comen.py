@@ -65,7 +65,8 @@ class Comen(Erm):
 
     @classmethod
     def needs(cls, recipe: Recipe) -> Needs:
-        return Needs(batch_size=2, eager_backbone=True)
+        reason = "it trains norms of its own in every stage"
+        return Needs(batch_size=2, eager_backbone=True, whole_network=reason)
 
     def edit_backbone(self, backbone: Backbone) -> None:
         stages = map(backbone.network.get_submodule, self.stages)

@@ -33,7 +33,8 @@ class Dmg(Erm):
 
     @classmethod
     def needs(cls, recipe: Recipe) -> Needs:
-        return Needs(sources=2, every_source=True, eager_backbone=True)
+        reason = "it trains masks on the maps of the middle stages"
+        return Needs(sources=2, every_source=True, eager_backbone=True, whole_network=reason)
 
     def forward(self, encode: Encode, batch: Batch) -> dict[str, Tensor]:
         chances = [logits.sigmoid() for logits in self.mask_logits]

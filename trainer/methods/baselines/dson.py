@@ -29,7 +29,13 @@ class Dson(Erm):
 
     @classmethod
     def needs(cls, recipe: Recipe) -> Needs:
-        return Needs(sources=2, batch_size=2, every_source=True, eager_backbone=True)
+        return Needs(
+            sources=2,
+            batch_size=2,
+            every_source=True,
+            eager_backbone=True,
+            whole_network="it trains norms of its own in every stage",
+        )
 
     def edit_backbone(self, backbone: Backbone) -> None:
         count, name = self.source_count, self.recipe.algorithm

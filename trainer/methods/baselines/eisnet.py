@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from featcache.backbones.backbone import Backbone
 from trainer.losses.contrast import same
-from trainer.methods import Batch, Encode, Erm, Optimizers, Recipe, Sizes, option
+from trainer.methods import Batch, Encode, Erm, Needs, Optimizers, Recipe, Sizes, option
 from trainer.methods.momentum import MomentumEncoder, joined
 
 _ORDERS = 31  # of a 3 x 3 grid; the first leaves it whole
@@ -45,6 +45,10 @@ class EisNet(Erm):
         self.register_buffer("keys", torch.zeros(self.config.queue, _KEY_WIDTH))
         self.register_buffer("key_labels", torch.full((self.config.queue,), -1))
         self.weights = {"jigsaw": self.config.w_jigsaw, "triplet": self.config.w_triplet}
+
+    @classmethod
+    def needs(cls, recipe: Recipe) -> Needs:
+        return Needs(whole_network="it cuts the pixels into jigsaws")
 
     def edit_backbone(self, backbone: Backbone) -> None:
         self.slow = MomentumEncoder(backbone, self.head)

@@ -27,7 +27,8 @@ class MixStyle(Erm):
     @classmethod
     def needs(cls, recipe: Recipe) -> Needs:
         fewest = 2 if recipe.config.across_domains else 1
-        return Needs(sources=fewest, batch_size=fewest, eager_backbone=True)
+        reason = "it blends the maps of the early stages"
+        return Needs(sources=fewest, batch_size=fewest, eager_backbone=True, whole_network=reason)
 
     def forward(self, encode: Encode, batch: Batch) -> dict[str, Tensor]:
         passes, losses = [(batch.fresh[0], batch.labels)], []

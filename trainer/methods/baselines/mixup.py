@@ -23,7 +23,7 @@ class Mixup(Erm):
 
     @classmethod
     def needs(cls, recipe: Recipe) -> Needs:
-        return Needs(sources=2)
+        return Needs(sources=2, whole_network="it blends the pixels of two images")
 
     def forward(self, encode: Encode, batch: Batch) -> dict[str, Tensor]:
         images, labels = batch.by_source(batch.fresh[0]), batch.by_source(batch.labels)

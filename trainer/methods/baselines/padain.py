@@ -25,7 +25,7 @@ class PermutedAdaIn(Erm):
 
     @classmethod
     def needs(cls, recipe: Recipe) -> Needs:
-        return Needs(eager_backbone=True)
+        return Needs(eager_backbone=True, whole_network="it edits the maps of all the lower layers")
 
     def edit_backbone(self, backbone: Backbone) -> None:
         """The sites lie between a convolution and its batch norm, so those must not be folded."""

@@ -1,0 +1,102 @@
+"""Batches for --tune-last, whose views are the tokens that enter the trained blocks."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from featcache.anchors.interface import Fetched
+from featcache.backbones.backbone import Backbone
+from featcache.backbones.sealed import sealed
+from featcache.cache.outputs import dequantized
+from featcache.cache.reader import Cache
+from featcache.device.runtime import Runtime
+from featcache.device.transfer import ReadOnDevice, TablePlacement
+from featcache.stores.table import Rows
+from trainer.data.batches import Batches, Words
+from trainer.methods.base import Anchored
+
+Quantized = tuple[Tensor, Tensor]  # values and scales, which stay small until a step takes them
+
+
+class StoredTokens:
+    """A cache's tokens on the device, resident or streamed."""
+
+    def __init__(self, cache: Cache, placement: TablePlacement) -> None:
+        self.views = cache.identity.views
+        reads: dict[str, Callable[..., Any]]
+        reads = {"tokens": cache.token_values, "token scales": cache.token_scales}
+
+        def of_all_views(name: str, read: Callable[..., Any]) -> ReadOnDevice:
+            return placement.table_of_views(f"views' {name}", read, len(cache), self.views)
+
+        self._of_views = [of_all_views(*item) for item in reads.items()] if self.views else []
+        self._plain = [placement.table(name, read, len(cache)) for name, read in reads.items()]
+
+    def plain(self, rows: Rows) -> Quantized:
+        values, scales = (read(rows) for read in self._plain)
+        return values, scales
+
+    def of_views(self, rows: Rows, numbers: Rows) -> Quantized:
+        values, scales = (read(self.views * rows + numbers) for read in self._of_views)
+        return values, scales
+
+
+def _as_view(tokens: Quantized) -> Tensor:
+    return sealed(dequantized(*tokens))
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredTokenBatches(Batches):
+    """An image's views in a step are all different. Without stored views, it is the plain one."""
+
+    tokens: StoredTokens
+    layers: int  # that have maps, above the cut
+
+    def read_plain(self, rows: Rows) -> Any:
+        return self.tokens.plain(rows)
+
+    def plain_input(self, read: Any) -> Tensor:
+        return _as_view(read)
+
+    def _read_views(self, rows: Rows, words: Words) -> tuple[Any, Fetched | None]:
+        if not (stored := self.tokens.views):
+            return [self.tokens.plain(rows) for _ in range(self.fresh_views)], None
+        count = self.fresh_views + (self.anchors is not None)
+        numbers = words((stored, len(rows))).argsort(axis=0)[:count]
+        # A seed below the number of views picks that view.
+        fetched = self.anchors.fetch(rows, numbers[-1].astype(np.uint64)) if self.anchors else None
+        return [self.tokens.of_views(rows, of_view) for of_view in numbers], fetched
+
+    def _render_views(
+        self, views: Any, fetched: Fetched | None
+    ) -> tuple[list[Tensor], Anchored | None]:
+        fresh = [_as_view(tokens) for tokens in views]
+        if not (self.anchors and fetched):
+            return fresh, None
+        anchors = self.anchors.anchors(fetched, fresh[-1])
+        return fresh[:-1], Anchored(fresh[-1], anchors.of_last(self.layers))
+
+
+@dataclass(frozen=True, kw_only=True)
+class LiveTokenBatches(Batches):
+    """Each view goes through the frozen blocks once, without gradients."""
+
+    backbone: Backbone
+    runtime: Runtime
+    layers: int | None  # that have maps, above the cut; None for another network's anchors
+    shares_pass: bool  # the anchors' network has the same frozen blocks, and takes the tokens
+
+    def _render_views(
+        self, views: Any, fetched: Fetched | None
+    ) -> tuple[list[Tensor], Anchored | None]:
+        images = self._images(views)
+        with self.runtime.autocast():
+            fresh = [sealed(self.backbone.tokens(view)) for view in images]
+        if not (self.anchors and fetched):
+            return fresh, None
+        anchors = self.anchors.anchors(fetched, fresh[-1] if self.shares_pass else images[-1])
+        anchors = anchors.of_last(self.layers) if self.layers else anchors
+        return fresh[:-1], Anchored(fresh[-1], anchors)
