@@ -19,6 +19,7 @@ from featcache.errors import CacheError, SettingsError
 from featcache.settings import DEFAULT_BACKBONE, DEFAULT_IMAGE_SIZE, flag
 from trainer.config.resolver import unsaid_restraints
 from trainer.config.settings import TrainSettings, is_probe, takes_cache
+from trainer.config.tokens import may_take_tokens
 from trainer.methods.registry import find_method
 from trainer.models.loader import load_model
 from trainer.models.settings import UseSettings
@@ -52,7 +53,12 @@ def completed(combinations: list[Combination]) -> list[Combination]:
         if place not in caches:
             # A cache without views is often a teacher's, and says nothing of what to tune.
             found, takes_any = _caches_of(values), all(map(is_probe, every)) or "cache" in values
-            caches[place] = [cache for cache in found if takes_any or cache.identity.views]
+            takes_tokens = any("tune_last" in values for values in every)
+            caches[place] = [
+                cache
+                for cache in found
+                if takes_any or cache.identity.views or (takes_tokens and cache.identity.tune_last)
+            ]
         if not (caches[place] or "dataset" in values):
             raise SettingsError("Name the images with --dataset: no cache has views to tune from.")
         method = find_method(values.get("algorithm", Recipe.algorithm)).method
@@ -62,6 +68,8 @@ def completed(combinations: list[Combination]) -> list[Combination]:
             start = load_model(Path(values["init"]).expanduser(), UseSettings(device="cpu"))
             own = {"backbone": given_name(start.only_network("--init").backbone.name)}
         unsaid = _unsaid(own | values, agreed, caches[place]) | own
+        if "cache" in values and may_take_tokens(values):
+            unsaid |= imposed(caches[place][0].identity, ["tune_last"])
         if names := [name for name in unsaid_restraints(values) if name in open_names]:
             dataset = (unsaid | values)["dataset"]
             if (key := (*place, dataset, *names)) not in restraints:

@@ -1,0 +1,231 @@
+"""`dccl train --tune-last`, from a cache's tokens and live."""
+
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+from timm.models.vision_transformer import Block
+from torch.nn.modules.module import register_module_forward_pre_hook
+
+from featcache.cache.build.builder import build_cache
+from featcache.errors import SettingsError
+from featcache.settings import BuildSettings
+from tests.pictures import write_dataset
+from tests.training.method_cases import CASES
+from trainer import TrainSettings
+from trainer.config.memo import Memo
+from trainer.config.resolver import resolve
+from trainer.config.trial import why_not_from_tokens
+from trainer.engine.assembly import assemble
+
+REFUSED = {"mixup", "eisnet", "arm", "mixstyle", "padain", "dmg", "dson", "comen"}
+EXAMPLES = Path(__file__).parents[2] / "examples" / "methods"
+
+
+@pytest.fixture(scope="module")
+def vit(tiny, random_weights):
+    return tiny | {"backbone": "test_vit", "weights": random_weights("test_vit")}
+
+
+@pytest.fixture(scope="module")
+def images(tmp_path_factory):
+    return write_dataset(tmp_path_factory.mktemp("last_blocks") / "shapes")
+
+
+def built(images, folder, **flags):
+    settings = BuildSettings(dataset=images, cache_dir=images.with_name(folder), **flags)
+    return build_cache(settings).path
+
+
+@pytest.fixture(scope="module")
+def tokens(images, vit):
+    return built(images, "vit", views=3, tune_last=2, **vit)
+
+
+@pytest.fixture(scope="module")
+def plain_tokens(images, vit):
+    return built(images, "plain", views=0, tune_last=2, **vit)
+
+
+@pytest.fixture(scope="module")
+def resnet_tokens(images, tiny):
+    return built(images, "resnet", views=2, tune_last=2, **tiny)
+
+
+@pytest.fixture
+def spec_of(brief, tokens):
+    memo = Memo()
+
+    def one(**flags):
+        flags = brief | {"cache": tokens, "test_domain": "red"} | flags
+        return resolve(TrainSettings(**flags), memo=memo)[0]
+
+    return one
+
+
+def first_terms(spec):
+    learner, batches = assemble(spec)
+    (batch,) = batches.stream([1])
+    return {name: term.item() for name, term in learner.step(batch).items()}
+
+
+def test_no_frozen_block_runs_and_no_image_is_needed(train, shapes, vit):
+    cache = built(shapes, "caches", views=2, tune_last=2, pixels=False, **vit)
+    shutil.rmtree(shapes)
+    is_trained = set()
+
+    def note(module, inputs):
+        if isinstance(module, Block) and len(inputs[0]) > 2:  # more than a check of the network
+            is_trained.add(module.attn.qkv.weight.requires_grad)
+
+    with register_module_forward_pre_hook(note):
+        run = train(cache=cache)
+    assert is_trained == {True}
+    assert run.result["recipe"]["tune_last"] == 2
+    assert set(run.metrics[-1]["losses"]) == {"ce", "cdc", "pma", "gt"}
+    trained = {".".join(name.split(".")[1:3]) for name in run.weights if "backbone" in name}
+    assert trained == {"blocks.4", "blocks.5", "norm.weight", "norm.bias"}
+
+
+@pytest.mark.parametrize("network", ["vit", "tiny"])
+def test_stored_tokens_give_the_loss_of_the_frozen_blocks(request, spec_of, images, network):
+    """Of MIRO, whose one view is the anchored one. At the start GT is at its floor."""
+    flags = request.getfixturevalue(network)
+    stored = request.getfixturevalue("tokens" if network == "vit" else "resnet_tokens")
+    miro = {"algorithm": "miro", "augment": "aggressive", "tune_last": 2, "probe_init": False}
+    cached = spec_of(cache=stored, **miro)
+    ordinary = built(images, f"ordinary-{network}", views=2, **flags)
+    replayed = spec_of(cache=ordinary, **miro)
+    live = spec_of(cache=None, dataset=images, **flags, **miro)
+    assert len({spec.folder.path for spec in (cached, replayed, live)}) == 3
+    floor = first_terms(live)["gt"]
+    assert first_terms(cached)["gt"] == pytest.approx(floor, abs=0.01)
+    assert first_terms(replayed)["gt"] == pytest.approx(floor, abs=0.01)
+
+
+def test_an_images_two_views_differ(spec_of):
+    for batch in assemble(spec_of())[1].stream(range(1, 9)):
+        differences = batch.fresh[0].tokens - batch.anchored.images.tokens
+        assert differences.flatten(1).any(dim=1).all()
+
+
+@pytest.mark.slow
+def test_every_method_takes_a_step_or_is_refused_with_a_reason(spec_of, resnet_tokens):
+    for name, options in CASES.items():
+        flags = {"cache": resnet_tokens, "algorithm": name, "options": options}
+        if name in REFUSED:
+            with pytest.raises(SettingsError, match=r"--tune-last 2, which its cache .*: it \w+s "):
+                spec_of(**flags)
+        else:
+            spec = spec_of(**flags)
+            assert torch.tensor(list(first_terms(spec).values())).isfinite().all(), name
+            assert why_not_from_tokens(spec) is None, name
+
+
+METHOD = """
+import torch
+from torch.nn import functional as F
+from trainer import Erm
+
+class Mine(Erm):
+    def edit_backbone(self, backbone):
+        {edit}
+
+    def forward(self, encode, batch):
+        images = batch.fresh[0]
+        {line}
+        return {{"ce": F.cross_entropy(self.classifier(encode(images).embedding), batch.labels)}}
+"""
+
+
+@pytest.mark.parametrize(
+    ("edit", "line", "reason"),
+    [
+        ("pass", "images = images + 0.1 * torch.randn(images.shape)", "as pixels, with `add`"),
+        ("pass", "images = images.flip(-1) if batch.step > 2 else images", "with `flip`"),
+        ("pass", "_, _, height, width = images.shape", "pixels or lower layers .ValueError"),
+        ("pass", "encode(images).maps[3]", "pixels or lower layers .IndexError"),
+        ("backbone.network.blocks[0].register_forward_hook(lambda *_: None)", "", "hooks blocks.0"),
+    ],
+)
+def test_a_users_method_that_needs_more_is_refused_in_planning(spec_of, edit, line, reason):
+    Path("mine.py").write_text(METHOD.format(edit=edit, line=line))
+    with pytest.raises(SettingsError, match=reason):
+        spec_of(algorithm="mine.py")
+
+
+def test_the_example_methods(train, spec_of, tokens, dccl):
+    with pytest.raises(SettingsError, match="below the trained blocks"):
+        spec_of(algorithm=str(EXAMPLES / "tent.py"))
+    assert set(first_terms(spec_of(algorithm=str(EXAMPLES / "sam.py")))) == {"ce", "worst"}
+    assert train(cache=tokens, algorithm=EXAMPLES / "t3a.py").result["adapts"]
+
+
+def test_a_cache_without_views_takes_a_method_of_one(train, plain_tokens):
+    found = {"cache": None, "use_cache": True, "cache_dir": plain_tokens.parent}
+    run = train(**found)
+    assert run.result["algorithm"] == "swad"
+    assert "DCCL needs two views" in run.messages
+    for flags in ({"algorithm": "dccl"}, {"w_gt": 0.1}, {"algorithm": "self-contrast"}):
+        assert "such as --views 4" in train(fails=True, **found, **flags)
+
+
+def test_defaults_give_way_to_flags_and_to_the_method(spec_of):
+    def recipe(**flags):
+        return spec_of(**flags).objective.recipe
+
+    assert (recipe().probe_init, recipe().lr, recipe(lora=2).lr) == (True, 5e-5, 5e-4)
+    assert recipe(lora=2, lr=0.1).lr == 0.1
+    assert not recipe(probe_init=False).probe_init
+    assert not recipe(algorithm="pcl").probe_init
+    assert recipe(algorithm="swad").augment == "aggressive"  # as the tokens are
+    assert assemble(spec_of(algorithm="swad"))[0].method.rate_factors == {"classifier": 10}
+    for flags, problem in [
+        ({"algorithm": "pcl", "probe_init": True}, "one linear layer"),
+        ({"algorithm": "swad", "augment": "none"}, "cannot be augmented anew"),
+        ({"lora": 2, "train_only": "attn"}, "both say what to train"),
+        ({"train_only": "blocks.0"}, "no parameter of the blocks that --tune-last trains"),
+    ]:
+        with pytest.raises(SettingsError, match=problem):
+            spec_of(**flags)
+
+
+@pytest.mark.parametrize("flags", [{}, {"lora": 2, "algorithm": "moco"}], ids=str)
+def test_a_stopped_run_reaches_the_same_weights(train, at_step, tokens, flags):
+    unbroken = train(cache=tokens, out="unbroken", **flags)
+    at_step(3, lambda: signal.raise_signal(signal.SIGTERM))
+    train(cache=tokens, fails=True, **flags)
+    assert train(cache=tokens, **flags).model_bytes == unbroken.model_bytes
+
+
+def test_checkpointing_changes_no_loss(train, tokens):
+    usual = train(cache=tokens)
+    checkpointed = train(cache=tokens, grad_checkpointing=True, resident=True, out="other")
+    assert checkpointed.metrics[-1]["losses"] == pytest.approx(usual.metrics[-1]["losses"], 1e-3)
+
+
+@pytest.mark.parametrize("flags", [{"tune_last": 2}, {"lora": 2}], ids=str)
+def test_a_live_run_starts_from_the_same_probe(train, dccl, images, vit, tokens, flags):
+    still = {"algorithm": "swad", "lr": 1e-9}
+    cached = train(cache=tokens, **still)
+    live = train(cache=None, dataset=images, **vit, **still, **flags)
+    assert live.result["val_loss"] == pytest.approx(cached.result["val_loss"], abs=0.05)
+    assert "same" in dccl("rerun", live.folder.path, out="again").err.lower()
+
+
+def test_a_start_whose_lower_blocks_were_trained_runs_them_live(train, images, vit, tokens):
+    upper = train(cache=tokens, algorithm="swad")
+    assert "stored tokens" in train(cache=tokens, init=upper.folder.path).messages
+    whole = train(cache=None, dataset=images, algorithm="swad", **vit)
+    assert "run live" in train(cache=tokens, init=whole.folder.path).messages
+
+
+def test_a_teacher_and_a_rerun(train, dccl, tokens, resnet_tokens):
+    run = train(cache=resnet_tokens, teacher=tokens, train_only="layer4")
+    assert run.metrics[-1]["losses"]["teacher"] > 0
+    assert not any("layer3" in name for name in run.weights)
+    dccl("rerun", run.folder.path, out="again")
+    (again,) = Path("again").glob("*/model.safetensors")
+    assert again.read_bytes() == run.model_bytes
