@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from featcache.backbones.description import Shapes
 from featcache.cache.build.plan import plan_cache
 from featcache.cache.format.identity import Identity
-from featcache.cache.format.manifest import write_manifest
+from featcache.cache.format.manifest import Manifest, write_manifest
 from featcache.datasets.catalogue import CATALOGUE
 from featcache.datasets.index import FILE_FACTS, Index
 from featcache.device.allocator import keep_freed_memory
@@ -27,10 +27,20 @@ RESNET50 = Shapes(
 )
 
 
-def write_synthetic_cache(cache_dir: Path, store: str, images: int, views: int = 2) -> Path:
-    """Every shard of a table holds the same noise, under checksums of its own."""
+def write_synthetic_cache(
+    cache_dir: Path,
+    store: str,
+    images: int,
+    views: int = 2,
+    like: Manifest | None = None,
+    classes: int = DOMAINNET.classes,
+) -> Path:
+    """Every shard of a table holds the same noise, under checksums of its own.
+
+    It is of ResNet-50's shapes, or has the network and the tables of the cache that it is `like`.
+    """
     keep_freed_memory()
-    index = _index(cache_dir / "nowhere", images)
+    index = _index(cache_dir / "nowhere", images, classes)
     shapes = RESNET50 if views else RESNET50.without_layers()
     identity = Identity(
         images=index.fingerprint,
@@ -47,6 +57,9 @@ def write_synthetic_cache(cache_dir: Path, store: str, images: int, views: int =
         views=views,
         probes=min(views, 1),
     )
+    if like:
+        of_images = {"images": index.fingerprint, "decoding": index.decoding, "views": views}
+        identity, shapes = dataclasses.replace(like.identity, **of_images), like.shapes
     settings = BuildSettings(dataset=index.name, cache_dir=cache_dir, format=store, pixels=False)
     plan = plan_cache(settings, index, identity, shapes)
     for name, content in plan.files.items():
@@ -54,8 +67,9 @@ def write_synthetic_cache(cache_dir: Path, store: str, images: int, views: int =
 
     rng, shards = np.random.default_rng(0), {}
     for name, table in plan.manifest.tables.items():
-        noise = rng.random((table.shard_rows, *table.row_shape)).astype(table.dtype)
-        noise.reshape(len(noise), -1)[:, 0] = range(len(noise))  # for a reader to check
+        noise = rng.random((table.shard_rows, *table.row_shape))
+        noise = (127 * noise if table.dtype == "int8" else noise).astype(table.dtype)
+        noise.reshape(len(noise), -1)[:, 0] = np.arange(len(noise))  # for a reader to check
         writer = _encoding_once(STORES[store])
         shards[name] = []
         for shard in range(table.shard_count):
@@ -87,10 +101,11 @@ def evict(path: Path) -> None:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def _index(root: Path, images: int) -> Index:
+def _index(root: Path, images: int, classes: int) -> Index:
     domains, rows = tuple(DOMAINNET.counts), np.arange(images)
-    domain_ids, labels = rows * len(domains) // images, rows % DOMAINNET.classes
+    domain_ids, labels = rows * len(domains) // images, rows % classes
     files = np.zeros(images, FILE_FACTS)
+    files["hash"] = np.random.default_rng(0).integers(256, size=(images, 16))  # or all are copies
     files["width"] = files["height"] = 300
     return Index(
         name="synthetic",
@@ -99,7 +114,7 @@ def _index(root: Path, images: int) -> Index:
         root=root,
         decoding="plain",
         domains=domains,
-        classes=tuple(f"class_{label:03}" for label in range(DOMAINNET.classes)),
+        classes=tuple(f"class_{label:03}" for label in range(classes)),
         paths=[
             f"{domains[domain]}/class_{label:03}/{domains[domain]}_{label:03}_{row:06}.jpg"
             for row, domain, label in zip(range(images), domain_ids, labels, strict=True)
