@@ -212,7 +212,7 @@ def test_a_live_run_starts_from_the_same_probe(train, dccl, images, vit, tokens,
     cached = train(cache=tokens, **still)
     live = train(cache=None, dataset=images, **vit, **still, **flags)
     assert live.result["val_loss"] == pytest.approx(cached.result["val_loss"], abs=0.05)
-    assert "same" in dccl("rerun", live.folder.path, out="again").err.lower()
+    assert "Nothing differs" in dccl("rerun", live.folder.path, out="again").out
 
 
 def test_a_start_whose_lower_blocks_were_trained_runs_them_live(train, images, vit, tokens):

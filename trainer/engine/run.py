@@ -115,7 +115,7 @@ def _run(spec: RunSpec, learner: Learner, batches: Batches) -> None:
 
     loop = Loop(
         learner,
-        selector_for(learner, spec.objective.selection),
+        selector_for(learner, spec.objective.selection, is_own_data=spec.is_own_data),
         batches,
         lambda: validation_line(spec, score) | oracle_line(spec, score),
         f"val_{spec.metric}",
