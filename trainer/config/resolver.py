@@ -8,7 +8,7 @@ from typing import Any
 from featcache.cache.freshness import warn_if_dark
 from featcache.cache.library import known_indexes
 from featcache.cache.reader import Cache
-from featcache.cache.select import RESTRAINTS, CacheRequest, imposed, select_cache
+from featcache.cache.select import RESTRAINTS, CacheRequest, imposed
 from featcache.datasets.index import Index, Listing
 from featcache.datasets.indexer import index_dataset
 from featcache.datasets.listings import Use
@@ -16,7 +16,7 @@ from featcache.datasets.sources import list_dataset
 from featcache.device.prefetch import loader_threads
 from featcache.device.runtime import Runtime
 from featcache.settings import DEFAULT_BACKBONE, DEFAULT_IMAGE_SIZE, several
-from trainer.config.checks import check_fine_tuning, check_splits
+from trainer.config.checks import check_fine_tuning, check_splits, with_fitting_start
 from trainer.config.leaks import Leaks
 from trainer.config.length import with_fitted_length
 from trainer.config.memo import Memo
@@ -28,6 +28,7 @@ from trainer.config.spec import Machine, RunSpec, images_a_step
 from trainer.config.splitting import cached_images, draw_splits, is_grouped, protocol_for
 from trainer.config.start import like_the_start, load_init, with_classes_of, with_unlabelled
 from trainer.config.teacher import Teacher, teacher_cache
+from trainer.config.tokens import like_the_tokens, may_take_tokens, with_its_cache
 from trainer.data.labels import without_label
 from trainer.data.splits import ALL_DOMAINS, Split, holdouts
 from trainer.models.start import start_hash
@@ -55,8 +56,8 @@ def resolve(
         recipe = resolve_objective(settings, cache.index.benchmark).recipe
         given |= {name: getattr(recipe, name) for name in imposed(cache.identity, request.unsaid)}
     elif settings.takes_cache:
-        cache = select_cache(request, settings.cache)
-        settings = dataclasses.replace(settings, **imposed(cache.identity, request.unsaid))
+        settings, cache = with_its_cache(settings, cache_request)
+    settings = like_the_tokens(settings, cache)
     images = (settings.dataset, settings.data_dir, settings.skip_unreadable)
     cached = cached_images(cache, settings, memo) if cache else None
     listing = cached or memo.once(("listing", images), lambda: _listed(settings))
@@ -89,6 +90,7 @@ def resolve(
         cache.identity.image_size if cache else settings.image_size or DEFAULT_IMAGE_SIZE,
         start.network.backbone if start else None,
         start is None or objective.needs.anchors,
+        objective.recipe.tune_last,
     )
     machine = Machine(
         settings.compile,
@@ -131,6 +133,7 @@ def resolve(
         runtime = dataclasses.replace(runtime, precision=cache.identity.precision)
         specs = [dataclasses.replace(spec, runtime=runtime) for spec in specs]
     else:
+        specs = with_fitting_start(specs, memo)
         check_fine_tuning(specs, memo)
     check_splits(specs, splits, memo)
     for message in leaks.warnings:
@@ -167,6 +170,8 @@ def cache_request(settings: TrainSettings) -> CacheRequest:
     objective = resolve_objective(settings)
     is_other = objective.anchor_backbone is not None
     backbone = settings.backbone or (None if settings.cache else objective.method.default_backbone)
+    takes_tokens = may_take_tokens(settings.as_mapping())
+    open_cut = ("tune_last",) if takes_tokens and not settings.tune_last else ()
     return CacheRequest(
         dataset=settings.dataset,
         data_dir=settings.data_dir,
@@ -177,7 +182,8 @@ def cache_request(settings: TrainSettings) -> CacheRequest:
         augment=objective.recipe.augment if objective.needs.anchors else None,
         flip=objective.recipe.flip if objective.needs.anchors else None,
         views=0 if is_probe(settings.as_mapping()) else None,
-        unsaid=unsaid_restraints(settings.as_mapping()),
+        tune_last=settings.tune_last if takes_tokens else None,
+        unsaid=unsaid_restraints(settings.as_mapping()) + open_cut,
         needs_probes=objective.needs.anchors and objective.takes_gt,
     )
 

@@ -244,7 +244,9 @@ def conflicts(values: Mapping[str, Any]) -> dict[str, str]:
         problems["gt"] = "--gt cannot go with --anchor-backbone: their maps differ."
     if {"init", "probe_init"} <= given:
         problems["probe_init"] = "--init and --probe-init both start the classifier. Give one."
-    elif "probe_init" in given and ("anchor_backbone" in given or not takes_cache(values)):
+    elif given & {"probe_init", "tune_last", "lora"} == {"probe_init"} and (
+        "anchor_backbone" in given or not takes_cache(values)
+    ):
         problems["probe_init"] = (
             "--probe-init reads the backbone's own cached embeddings: it needs --use-cache, and no "
             "--anchor-backbone."

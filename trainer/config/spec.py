@@ -146,7 +146,9 @@ class RunSpec:
     def _deciding(self) -> Record:
         """All that decides the result, and no more."""
         cache, takes_anchors, holdout = self.cache, self.objective.needs.anchors, self.holdout
-        reads_cache = takes_anchors or self.objective.recipe.probe_init
+        reads_cache = (
+            takes_anchors or self.objective.recipe.probe_init or self.networks.reads_tokens
+        )
         backbone, weights, anchor_weights = self.networks.identity
         return {
             "images_hash": self.images_hash,
