@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from featcache.backbones.backbone import Backbone, Frozen, load_backbone
 from featcache.cache.format.manifest import Manifest
-from featcache.cache.outputs import downloaded, frozen_outputs
+from featcache.cache.outputs import downloaded, frozen_outputs, token_errors
 from featcache.cache.pixels import cache_pixels, is_reachable
 from featcache.cache.reader import Cache
 from featcache.datasets.groups import with_current_table
@@ -180,13 +180,17 @@ def _errors(cache: Cache, frozen: Frozen, rows: Rows, numbers: Rows) -> NDArray[
     canvases = upload(cache_pixels(cache)(rows), frozen.runtime.device)
     identity = cache.identity
     if identity.views:
-        outputs = frozen_outputs(frozen, canvases, cache.views[numbers, rows], identity.probes)
-        computed = downloaded(outputs, identity.backbone).sketches
-        stored = cache.sketches(rows, numbers)
+        views, probes = cache.views[numbers, rows], identity.probes
     else:
-        outputs = frozen_outputs(frozen, canvases, plain_views(len(rows), identity.canvas_size))
-        computed = downloaded(outputs, identity.backbone).embeddings
-        stored = cache.embeddings(rows)
+        views, probes = plain_views(len(rows), identity.canvas_size), None
+    outputs = frozen_outputs(frozen, canvases, views, probes, identity.cut)
+    outputs = downloaded(outputs, identity.backbone)
+    computed = outputs.sketches if identity.views else outputs.embeddings
+    stored = cache.sketches(rows, numbers) if identity.views else cache.embeddings(rows)
     fresh = computed.flatten(1).float().numpy()
     distances = np.linalg.norm(stored.reshape(fresh.shape) - fresh, axis=1)
-    return np.asarray(distances / np.maximum(np.linalg.norm(fresh, axis=1), 1e-12))
+    errors = distances / np.maximum(np.linalg.norm(fresh, axis=1), 1e-12)
+    if identity.tune_last:
+        tokens = cache.tokens(rows, numbers if identity.views else None)
+        errors = np.maximum(errors, token_errors(tokens, outputs))
+    return np.asarray(errors)
