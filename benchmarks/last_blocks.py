@@ -24,7 +24,7 @@ from featcache.device.runtime import Runtime
 from featcache.settings import BuildSettings
 from trainer import TrainSettings, train
 
-IMAGES = 112  # four of each class in each domain
+IMAGES = 56  # two of each class in each domain
 MEMORY_IMAGES = 300
 READS = 5
 
