@@ -159,8 +159,15 @@ def _summary(listing: "Listing") -> dict[str, object]:
         "images": len(listing),
         "domains": listing.domain_counts(),
         "classes": listing.classes,
-        "splits": listing.part_counts(),
+        "splits": _part_counts(listing),
     }
+
+
+def _part_counts(listing: "Listing") -> dict[str, int]:
+    from featcache.datasets.editions import is_known
+    from featcache.datasets.own_split import marked_counts
+
+    return listing.part_counts() if is_known(listing) else marked_counts(listing)
 
 
 def _findings(checkup: "Checkup") -> dict[str, object]:
@@ -202,11 +209,13 @@ def _print_counts(listing: "Listing") -> None:
                 for domain, row in zip(listing.domains, counts, strict=True)
             ],
         )
-    if parts := listing.part_counts():
-        say(f"Official split: {', '.join(f'{part} {count:,}' for part, count in parts.items())}")
+    if parts := _part_counts(listing):
+        sizes = ", ".join(f"{part} {count:,}" for part, count in parts.items())
+        say(f"{'Your own' if listing.parts is None else 'Official'} split: {sizes}")
 
 
 def _print_findings(checkup: "Checkup") -> None:
+    from featcache.datasets.editions import is_known
     from featcache.datasets.levels import is_partial_range
 
     gaps = checkup.readable.gaps()
@@ -219,13 +228,17 @@ def _print_findings(checkup: "Checkup") -> None:
     for flaw, paths in checkup.flawed.items():
         what, remedy = flaw.value
         _print_finding(f"Images {what}", paths, remedy)
-    for title, groups in {
-        "in several domains, a leak into the test domain": checkup.leaks,
-        "with conflicting labels": checkup.conflicts,
-        "within a domain, a leak into validation": checkup.copies,
-    }.items():
-        lines = [" = ".join(paths) for paths in groups]
-        _print_finding(f"Identical images {title}", lines, "Keep one of each.")
+    for title, groups, leak in (
+        ("in several domains", checkup.leaks, "the test domain"),
+        ("with conflicting labels", checkup.conflicts, None),
+        ("within a domain", checkup.copies, "validation"),
+    ):
+        remedy = "Keep one of each."
+        if leak and is_known(checkup.readable):
+            title += f", a leak into {leak}"
+        elif leak:
+            remedy = "The grouped split keeps them on one side."
+        _print_finding(f"Identical images {title}", [" = ".join(one) for one in groups], remedy)
     decoding = checkup.readable.decoding
     if is_partial_range(decoding):
         say(f"The 16-bit images use part of their range, so they are decoded as {decoding}.")

@@ -12,9 +12,10 @@ from featcache.cache.format.manifest import Manifest
 from featcache.cache.outputs import downloaded, frozen_outputs, token_errors
 from featcache.cache.pixels import cache_pixels, is_reachable
 from featcache.cache.reader import Cache
-from featcache.datasets.groups import with_current_table
 from featcache.datasets.index import Index, Listing
-from featcache.datasets.indexer import changes, dark_images
+from featcache.datasets.indexer import changes, dark_images, read_thumbnails
+from featcache.datasets.layouts.spreadsheet import columns_of
+from featcache.datasets.layouts.table_columns import hashed, marked
 from featcache.datasets.listings import Use
 from featcache.datasets.negatives import negative_images
 from featcache.datasets.sources import list_dataset
@@ -49,15 +50,25 @@ def source_changes(
 
 
 def current_index(cache: Cache, source: Path | None = None) -> Index:
-    """With the groups and the split of its table as that is now, or of `source` if one is named."""
-    index = cache.index
-    if source or has_source(cache):
-        return with_current_table(index, source or index.source)
-    if index.columns is None and index.source != index.root and index.source.suffix:
+    """The index with what a split reads and no embedding depends on: groups, marks and thumbnails.
+
+    A table may have been edited, and the index of an earlier release has none of the three.
+    `source` is where the dataset is now, if that is known.
+    """
+    index, source = cache.index, source or cache.index.source
+    if index.thumbnails is None and source != index.source:
+        root = list_dataset(str(source), Path(), use=Use.DEPLOY, quiet=True).root
+        thumbnails = read_thumbnails(dataclasses.replace(index, root=root))
+        index = dataclasses.replace(index, thumbnails=thumbnails)
+    if is_reachable(source) and source.is_file():
+        columns = columns_of(source, index.root, index.paths)
+        marks = marked(columns, index.paths)
+        return dataclasses.replace(index, columns=hashed(columns, index.paths), marks=marks)
+    if index.columns is None and source.suffix.lower() in (".csv", ".tsv"):
         log.warning(
-            f"The cache {cache.path} is from an earlier dccl, and its table {index.source} cannot "
-            "be read with its images. If that has a split, group, patient or subject column, name "
-            "it with --dataset, or the column is not obeyed."
+            f"The cache {cache.path} is from an earlier dccl, and its table {source} is gone. If "
+            "that had a split, group, patient or subject column, name it with --dataset, or the "
+            "column is not obeyed."
         )
     return index
 

@@ -1,7 +1,6 @@
 """Images that must stay on one side of a split: copies, frames of a burst, a patient's rows."""
 
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,15 +10,14 @@ from featcache.datasets.catalogue import bare
 from featcache.datasets.index import Index
 from featcache.datasets.indexer import read_thumbnails
 from featcache.datasets.layouts.table_columns import EMPTY, GROUP_COLUMNS
-from featcache.datasets.listings import Use
 from featcache.datasets.own_split import sites_of
-from featcache.datasets.sources import list_dataset
 from featcache.datasets.thumbnails import Numbers, Thumbnails, join_frames, merged
 from featcache.errors import SettingsError, one_line
 from featcache.settings import nearest
 from featcache.text import some
 
 _THRESHOLDS = (0.95, 0.98, 0.99, 0.995, 0.999)
+_RESAVED = 0.998
 _LONGEST_BURST = 10  # a longer one that is most of its class is taken for a fixed camera
 
 
@@ -33,7 +31,7 @@ class Groups:
 def groups_of(index: Index, group_by: str | None = None, *, by_table: bool = True) -> Groups:
     """Identical files, near-identical frames of one class and site, and a table's groups.
 
-    Without `by_table`, the near-copies alone. Give a cache's index as `with_current_table` has it.
+    Without `by_table`, the near-copies alone. Give a cache's index as `current_index` has it.
     """
     columns = _group_columns(index, group_by) if by_table else []
     contents = content_keys(index)
@@ -46,7 +44,7 @@ def groups_of(index: Index, group_by: str | None = None, *, by_table: bool = Tru
     thumbnails = read_thumbnails(index) if index.thumbnails is None else index.thumbnails
     if thumbnails is None:
         warnings = [
-            f"The cache of {one_line(index.name)} is from an earlier dccl, and its images are not "
+            f"The cache of {one_line(index.name)} holds no thumbnails, and its images are not "
             f"in {one_line(index.root)}, so near-identical frames may fall on both sides of the "
             "split. Name their place with --dataset."
         ]
@@ -63,23 +61,6 @@ def groups_of(index: Index, group_by: str | None = None, *, by_table: bool = Tru
 
 def content_keys(index: Index) -> NDArray[np.uint64]:
     return np.ascontiguousarray(index.files["hash"][:, :8]).view("<u8").ravel()
-
-
-def with_current_table(index: Index, source: Path) -> Index:
-    """A cache's index, with what `source` says of its images now. No embedding depends on that."""
-    if source.is_dir() and (index.thumbnails is not None or source == index.source):
-        return index
-    listing = list_dataset(str(source), Path(), use=Use.DEPLOY, quiet=True)
-    places = {path: row for row, path in enumerate(listing.paths)}
-    if not all(path in places for path in index.paths):
-        return index  # its images are gone, or stale, which is refused elsewhere
-    rows = [places[path] for path in index.paths]
-    columns = listing.columns and {name: cells[rows] for name, cells in listing.columns.items()}
-    marks = None if listing.marks is None else listing.marks[rows]
-    current = replace(index, columns=columns, marks=marks)
-    if index.thumbnails is None:
-        return replace(current, thumbnails=read_thumbnails(replace(index, root=listing.root)))
-    return current
 
 
 def _group_columns(index: Index, group_by: str | None) -> list[NDArray[np.uint64]]:
@@ -111,16 +92,16 @@ def _with_frames(
     index: Index, thumbnails: Thumbnails, numbers: Numbers
 ) -> tuple[Numbers, list[str]]:
     sites = sites_of(index)
-    # By content, so that the search does not depend on the files' names.
-    order = np.lexsort((content_keys(index), index.labels, sites))
-    is_new = (np.diff(sites[order]) != 0) | (np.diff(index.labels[order]) != 0)
-    cells = np.split(order, np.flatnonzero(is_new) + 1)
+    cells = _rows_by(index, index.labels, sites)
     found = [_frames(thumbnails[rows], numbers[rows], _LONGEST_BURST) for rows in cells]
     if not any(frames.max() for frames, _ in found):  # each class is one group, however small
         found = [_frames(thumbnails[rows], numbers[rows], 1) for rows in cells]
+    numbers = _joined_within(numbers, cells, [frames for frames, _ in found])
+    if (sites != sites[0]).any():
+        classes = _rows_by(index, index.labels)
+        copies = [_resaved(thumbnails[rows], numbers[rows]) for rows in classes]
+        numbers = _joined_within(numbers, classes, copies)
 
-    frames_by_cell = [cell * len(index) + frames for cell, (frames, _) in enumerate(found)]
-    numbers = _joined_by(numbers, order, np.concatenate(frames_by_cell))
     tightened = {
         _cell_name(index, rows[0]): threshold
         for rows, (_, threshold) in zip(cells, found, strict=True)
@@ -144,6 +125,27 @@ def _frames(thumbnails: Thumbnails, groups: Numbers, burst: int) -> tuple[Number
         if (frames := join_frames(thumbnails, groups, threshold, most)) is not None:
             return frames, threshold
     return groups, None
+
+
+def _resaved(thumbnails: Thumbnails, groups: Numbers) -> Numbers:
+    """Across sites only one picture, saved anew, is joined: a scene in other light is no copy."""
+    groups = np.unique(groups, return_inverse=True)[1]
+    most = max(len(groups) // 2, _LONGEST_BURST + int(np.bincount(groups).max()))
+    joined = join_frames(thumbnails, groups, _RESAVED, most, lit_alike=True)
+    return groups if joined is None else joined
+
+
+def _rows_by(index: Index, *columns: NDArray[np.int32]) -> list[Numbers]:
+    """Those that agree in the columns, in the order of their content, which no renaming changes."""
+    order = np.lexsort((content_keys(index), *columns))
+    is_new = np.diff(np.stack(columns)[:, order]).any(axis=0)
+    return np.split(order, np.flatnonzero(is_new) + 1)
+
+
+def _joined_within(numbers: Numbers, cells: list[Numbers], groups: list[Numbers]) -> Numbers:
+    """`groups` numbers the rows of each cell by themselves."""
+    apart = [cell * len(numbers) + own for cell, own in enumerate(groups)]
+    return _joined_by(numbers, np.concatenate(cells), np.concatenate(apart))
 
 
 def _cell_name(index: Index, row: int) -> str:

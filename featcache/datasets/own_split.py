@@ -17,7 +17,10 @@ UNMARKED = -1
 UNCLEAR = -2  # a cell that names no part
 
 _SPLIT = re.compile(r"(train(ing)?|val(id(ation)?)?|eval|test(ing)?)(set|data|images|20\d\d)?")
-_RARER_NAMES = {"dev": VALIDATION, "crossval": VALIDATION, "holdout": TEST, "heldout": TEST}
+_RARER_NAMES = {
+    **dict.fromkeys(("dev", "crossval", "validate"), VALIDATION),
+    **dict.fromkeys(("holdout", "heldout"), TEST),
+}
 
 
 def is_split(name: str) -> bool:
@@ -64,6 +67,13 @@ def marks_of(listing: Listing) -> NDArray[np.int8]:
     return listing.marks
 
 
+def marked_counts(listing: Listing) -> dict[str, int]:
+    """The number of images in each part of the user's own split."""
+    marks = marks_of(listing)
+    counts = np.bincount(marks[marks != UNMARKED]).tolist()
+    return {part: count for part, count in zip(PARTS, counts, strict=False) if count}
+
+
 def sites_of(listing: Listing) -> NDArray[np.int32]:
     """Each row's domain, where `train/<class>` and `test/<class>` count as one."""
     numbers = [listing.domains.index(name) for name in _telling_parts(listing.domains)]
@@ -85,7 +95,7 @@ def _folder_marks(listing: Listing) -> NDArray[np.int8]:
         for folder, label in set(places)
     }
     parts = _telling_parts({name for names in above.values() for name in names})
-    # Of `train/valid/<class>`, the inner one counts, but nothing overrules a test.
+    # In two such folders, a test overrules validation, and that overrules training.
     marks = {
         place: max((parts.get(name, UNMARKED) for name in names), default=UNMARKED)
         for place, names in above.items()

@@ -17,36 +17,45 @@ DECODED_SIDE = 2 * SIDE  # a JPEG is not shrunk past this while it is decoded
 _BLOCK = 128
 _TREES = 10
 _DEEPEST = 24
+_SAME_LIGHT = 1.5  # grey levels
 
 Thumbnails = NDArray[np.uint8]  # (images, SIDE * SIDE)
 Numbers = NDArray[np.int64]
 
 
 def thumbnail(picture: Picture) -> NDArray[np.uint8]:
-    """Stretched to the full range, so that it does not depend on a deep image's white."""
     grey = Image.fromarray(picture.deep.values) if picture.deep else picture.image.convert("L")
-    values = np.asarray(grey.resize((SIDE, SIDE), Image.Resampling.BOX), np.float64).ravel()
-    values = values - values.min()
-    return np.asarray(np.rint(values * 255 / (values.max() or 1)), np.uint8)
+    values = np.asarray(grey.resize((SIDE, SIDE), Image.Resampling.BOX)).ravel()
+    if picture.deep:  # stretched, since the dataset's white is not known yet
+        values = values.astype(np.float64) - values.min()
+        values = np.rint(values * 255 / (values.max() or 1))
+    return values.astype(np.uint8)
 
 
 def join_frames(
-    thumbnails: Thumbnails, groups: Numbers, threshold: float, most: int
+    thumbnails: Thumbnails, groups: Numbers, threshold: float, most: int, *, lit_alike: bool = False
 ) -> Numbers | None:
     """The `groups`, joined where two images correlate above `threshold`.
 
     None if that makes one of more than `most` images. A flat image correlates with nothing.
+    With `lit_alike`, the two must have the same brightness and contrast as well.
     """
     vectors = thumbnails.astype(np.float32)
-    vectors -= vectors.mean(axis=1, keepdims=True)
-    vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-6)
+    means = vectors.mean(axis=1)
+    vectors -= means[:, None]
+    lengths = np.linalg.norm(vectors, axis=1)
+    vectors /= np.maximum(lengths, 1e-6)[:, None]
+    light = np.stack([means, lengths / SIDE], axis=1)
     for tree in range(_TREES if len(vectors) > _BLOCK else 1):
-        pairs = []
+        found = []
         for rows in _blocks(np.arange(len(vectors)), _directions(tree) @ vectors.T):
             block, numbers = vectors[rows], groups[rows]
-            first, second = np.nonzero((block @ block.T > threshold) & (numbers[:, None] < numbers))
-            pairs.append(np.stack([numbers[first], numbers[second]]))
-        groups = merged(groups, np.hstack(pairs))
+            is_pair = (block @ block.T > threshold) & (numbers[:, None] < numbers)
+            found.append(rows[np.stack(np.divmod(np.flatnonzero(is_pair), len(rows)))])
+        pairs = np.hstack(found)
+        if lit_alike:
+            pairs = pairs[:, np.abs(light[pairs[0]] - light[pairs[1]]).max(axis=1) < _SAME_LIGHT]
+        groups = merged(groups, groups[pairs])
         if np.bincount(groups).max() > most:
             return None
     return groups

@@ -24,6 +24,12 @@ def record_start(spec: RunSpec) -> None:
         resumed = folder.read_settings()
     original = spec.original.read_settings() if spec.original else {}
     settings = spec.record() | {"given": spec.given}
+    is_other_split = resumed and resumed.get("split_hash") != settings.get("split_hash")
+    if is_other_split and folder.checkpoint.is_file():
+        raise RunError(
+            f"{folder.path} began with other validation or test images than it would have now, so "
+            "it cannot resume. Remove it to train it again."
+        )
     settings |= {
         "absolute_paths": absolute_paths(settings),
         "method": _keep_method(spec, resumed, original),

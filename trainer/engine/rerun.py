@@ -11,6 +11,7 @@ from featcache.errors import SettingsError, first_few
 from trainer.config.recorded import recorded_settings
 from trainer.config.resolver import resolve
 from trainer.config.spec import RunSpec
+from trainer.data.stored_split import read_split
 from trainer.engine.outcome import environment
 from trainer.engine.run import carry_out
 from trainer.models.files import EXPORT_CONFIG, read_file
@@ -24,6 +25,10 @@ log = logging.getLogger(__name__)
 
 # Not under `runs`, where a report could count the repetition in place of the run.
 _DEFAULT_OUT = Path("reruns")
+# With one of these flags, another split is asked for.
+_OF_THE_SPLIT = {"split", "group_by", "seed", "protocol", "test_domain", "train_domain"}
+# With one of these keys changed, other images may train.
+_OF_THE_LABELS = ("label_ratio", "unlabelled", "init", "teacher_hash")
 
 
 def rerun(path: Path, flags: Record, *, dry_run: bool = False) -> Record:
@@ -31,6 +36,7 @@ def rerun(path: Path, flags: Record, *, dry_run: bool = False) -> Record:
     folder = _run_folder(path)
     original, inputs = Run.read(folder), RunInputs.read(folder)
     (spec,) = resolve(recorded_settings(inputs, {"out": _DEFAULT_OUT} | flags))
+    spec = _with_stored_split(spec, folder, original.record, flags)
     spec = _placed(replace(spec, original=folder), folder, may_choose="out" not in flags)
     found = differences(original.record, spec.record() | environment(spec))
     if (inputs.settings.get("method") or {}).get("earlier_hashes"):
@@ -61,6 +67,19 @@ def _run_folder(path: Path) -> RunFolder:
         kind = "a soup" if folder.is_soup else "an export"
         raise RunError(f"{path} is {kind}, which was not trained. Name a run that it was made of.")
     raise RunError(why_no_model(path))
+
+
+def _with_stored_split(spec: RunSpec, original: RunFolder, record: Record, flags: Record) -> RunSpec:
+    """The groups and the marks of the same images may have been edited since."""
+    if not (record.get("split") and spec.is_own_data) or flags.keys() & _OF_THE_SPLIT:
+        return spec
+    then, now = record["recipe"], spec.record()
+    is_same = all(record[key] == now[key] for key in ("images_hash", "weights_hash", "protocol"))
+    if not is_same or any(then.get(key) != now["recipe"].get(key) for key in _OF_THE_LABELS):
+        return spec
+    in_effect = spec.objective.in_effect | {"groups_hash": then["groups_hash"]}
+    objective = replace(spec.objective, in_effect=in_effect)
+    return replace(spec, objective=objective, split=read_split(original.path, spec.index))
 
 
 def _placed(spec: RunSpec, original: RunFolder, *, may_choose: bool) -> RunSpec:

@@ -118,8 +118,12 @@ def _below_splits(filled: Collection[FolderParts]) -> dict[FolderParts, FolderPa
     splits = split_names(outer)
     if len(splits) < max(2, len(outer)):
         return {}
-    places = _unwrapped({folder[1:] for folder in filled})
-    return {folder: places[folder[1:]] if folder[0] in splits else () for folder in filled}
+    inside = [folder for folder in filled if folder and folder[0] in splits]
+    inner = _unwrapped({folder[1:] for folder in inside})
+    places = dict.fromkeys(filled, ()) | {folder: inner[folder[1:]] for folder in inside}
+    # In `<split>/<class>/<session>`, what would be taken for a class is in one split alone.
+    classes = {(folder[0], places[folder][1]) for folder in inside if places[folder][1:]}
+    return places if len({label for _, label in classes}) < len(classes) else {}
 
 
 def _refuse_uneven_splits(root: Path, too_deep: list[FolderParts]) -> None:

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from featcache.datasets.catalogue import bare
 from featcache.datasets.folders import subfolders
-from featcache.datasets.layouts.csv_rows import read_csv
+from featcache.datasets.layouts.csv_rows import CsvContent, read_csv
 from featcache.datasets.layouts.file_names import PathResolver
 from featcache.datasets.layouts.found import FoundImages, LabelledPath
-from featcache.datasets.layouts.table_columns import SPLIT_COLUMN
-from featcache.datasets.own_split import is_split, parts_named
+from featcache.datasets.layouts.table_columns import SPLIT_COLUMN, Columns
+from featcache.datasets.own_split import TEST, is_split, parts_named
 from featcache.errors import DatasetError
 from featcache.text import counted, some
 
@@ -35,10 +35,19 @@ def read(source: Path, unlabelled: str | None = None) -> FoundImages | None:
     if not table.has_header and all(row.label.isdecimal() for row in numbered.values()):
         numbered = _with_class_names(numbered, found)
     found.rows = _once_each(source, numbered)
-    found.columns = {
-        name: _by_path(source, name, cells, numbered) for name, cells in table.columns.items()
-    }
+    found.columns = _by_path(table, numbered)
     return found
+
+
+def columns_of(source: Path, root: Path, paths: list[str]) -> Columns:
+    """A table's other columns, for these paths from `root`. Spelt alike, they need no image."""
+    table = read_csv(source)
+    numbered = {line: _relative(row, root) for line, row in table.rows.items()}
+    if {row.path for row in numbered.values()}.issuperset(paths):
+        return _by_path(table, numbered)
+    found = read(source)
+    assert found is not None
+    return found.columns or {}
 
 
 def _root(source: Path, paths: list[str]) -> Path:
@@ -154,19 +163,17 @@ def _take_as_one_site(
 
 
 def _by_path(
-    source: Path, name: str, cells: dict[int, str], numbered: dict[int, LabelledPath]
-) -> dict[str, str]:
-    """Of repeated rows the first counts, unless they put one image in two parts of a split."""
-    parts = parts_named(set(cells.values())) if bare(name) == SPLIT_COLUMN else {}
-    by_path: dict[str, str] = {}
-    for line, cell in cells.items():
-        path = numbered[line].path
-        first = by_path.setdefault(path, cell)
-        if parts.get(first) != parts.get(cell):
-            raise DatasetError(
-                f"{source} lists {path} as {first}, and on line {line} as {cell}. Keep one."
-            )
-    return by_path
+    table: CsvContent, numbered: Mapping[int, LabelledPath]
+) -> dict[str, dict[str, str]]:
+    """Of repeated rows the first counts, but one that marks a test overrules the others."""
+    columns = {}
+    for name, cells in table.columns.items():
+        lines = sorted(cells, reverse=True)
+        if bare(name) == SPLIT_COLUMN:
+            parts = parts_named(set(cells.values()))
+            lines += [line for line in lines if parts.get(cells[line]) == TEST]
+        columns[name] = {numbered[line].path: cells[line] for line in lines}
+    return columns
 
 
 def _with_class_names(
