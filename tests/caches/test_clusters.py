@@ -83,8 +83,10 @@ def dispatch(tasks, cluster):
 
 @pytest.mark.slow
 def test_a_local_cluster_builds_the_same_cache(dccl, large, large_values):
-    result = dccl("cache", "build", "--json", workers=2, **large).json
-    assert values(result["path"]) == large_values
+    result = dccl("cache", "build", "--json", workers=2, tune_last=1, **large).json
+    alone = dccl("cache", "build", "--json", cache_dir="alone", tune_last=1, **large).json
+    assert values(result["path"]) == values(alone["path"])
+    assert values(result["path"]).items() > large_values.items()
 
 
 @pytest.mark.slow

@@ -67,6 +67,24 @@ def test_a_version_2_cache_opens_whole_and_is_planned_alike_today(sample, identi
     assert planned == cache.manifest.tables
 
 
+@pytest.mark.parametrize(
+    ("sample", "identity", "tables"),
+    [
+        ("v3-tokens", "83dc3e86beb27ec7", "933a4aebba0ca9a0"),
+        ("v3-tokens-hdf5", "7d00c52ef4474bd3", "ce04cc3e110f5a9e"),
+    ],
+)
+def test_a_version_3_cache_opens_whole_and_is_planned_alike_today(sample, identity, tables):
+    cache = open_cache(SAMPLES / sample)
+    assert not list(cache.wrong_checksums())
+    assert (cache.identity.format_version, cache.identity.hash[:16]) == (3, identity)
+    assert hashlib.sha256(b"".join(values(cache.path).values())).hexdigest()[:16] == tables
+    assert [part.shape for part in cache.tokens([0, 8])] == [(2, 4, 48), (2, 4)]
+    views = stored_views(cache.index, cache.identity)
+    planned = plan_tables(cache.identity, cache.manifest.shapes, views, pixels=False)
+    assert planned == cache.manifest.tables
+
+
 def test_a_build_today_draws_version_1s_views_and_keys():
     cache = open_cache(SAMPLES / "v1-zarr")
     views = stored_views(cache.index, cache.identity)
@@ -78,7 +96,7 @@ def test_a_build_today_draws_version_1s_views_and_keys():
 @pytest.mark.slow
 @pytest.mark.parametrize("format_name", STORES)
 def test_the_format_page_reads_a_cache_without_this_project(build, large, format_name):
-    cache = open_cache(build(format=format_name, **large))
+    cache = open_cache(build(format=format_name, tune_last=2, **large))
     page = {"cache": cache.path}
     for block in re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL):
         if OTHER_LIBRARY[format_name] not in block:
@@ -91,6 +109,9 @@ def test_the_format_page_reads_a_cache_without_this_project(build, large, format
     assert page["paths"] == cache.index.paths
     assert np.array_equal(page["labels"], cache.index.labels)
     assert np.array_equal(page["views"], cache.views)
+    if format_name == "zarr":
+        tokens, scales = cache.tokens(range(4))
+        assert np.array_equal(page["first_tokens"], tokens * scales[..., None])
 
     for seed in (0, 2**32 - 1, page["views"]["sketch_seed"][1, 5]):
         own = projection(torch.tensor([int(seed)]), 4, 49, 32)[0].T

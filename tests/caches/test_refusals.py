@@ -55,9 +55,9 @@ def test_a_damaged_cache_is_refused_by_the_name_of_the_file(cache, refusal, name
 
 
 def test_a_newer_format_is_refused(cache, refusal):
-    edit_manifest(cache, lambda body: body.update(format_version=3))
+    edit_manifest(cache, lambda body: body.update(format_version=4))
     error = refusal(cache).err
-    assert "format version 3" in error
+    assert "format version 4" in error
     assert "Upgrade dccl" in error
 
 

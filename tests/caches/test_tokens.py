@@ -19,9 +19,11 @@ from featcache.cache.freshness import network_of
 from featcache.cache.outputs import dequantized, quantized
 from featcache.cache.reader import open_cache
 from featcache.settings import BuildSettings
+from featcache.stores import STORES
+from featcache.stores.shards import write_shard
 from featcache.views.parameters import plain_views
 from featcache.views.renderer import render
-from tests.caches.files import flip_a_bit, remedy, values
+from tests.caches.files import edit_manifest, flip_a_bit, remedy, values
 
 
 @pytest.fixture(scope="session")
@@ -167,3 +169,15 @@ def test_a_cache_keeps_what_our_weights_say_of_themselves(build, tiny):
         assert read_manifest(cache).weights_metadata == "any text"
     settings = BuildSettings(dataset="shapes", backbone="local-dir:model", image_size=32, views=0)
     assert build_cache(settings).manifest.weights_metadata == "any text"
+
+
+@pytest.mark.parametrize(("views", "name"), [(0, "tokens"), (1, "tokens_0")])
+def test_verify_recomputes_tokens(dccl, build, views, name):
+    folder = build(views=views, tune_last=2, image_size=16)
+    assert dccl("cache", "verify", folder, "--json").json["largest_anchor_error"] < 0.001
+
+    cache = open_cache(folder)
+    table, of_other_images = cache.manifest.tables[name], cache.table(name).read(range(54))[::-1]
+    record = write_shard(folder, STORES["zarr"], table, 0, of_other_images)
+    edit_manifest(folder, lambda body: body["shards"].update({name: [vars(record)]}))
+    assert "does not hold what" in dccl("cache", "verify", folder, fails=True).err
