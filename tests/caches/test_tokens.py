@@ -89,6 +89,12 @@ def test_too_many_blocks_are_refused_before_anything_is_written(dccl, shapes, ti
     assert not Path("caches").exists()
 
 
+def test_a_network_that_cannot_be_run_from_its_cut_is_refused(dccl, shapes):
+    flags = {"dataset": shapes, "backbone": "xcit_nano_12_p16_224", "image_size": 32, "views": 0}
+    refused = dccl("cache", "build", "--dry-run", tune_last=2, fails=True, **flags)
+    assert "--tune-last cannot run" in refused.err
+
+
 def test_the_estimate_counts_tokens_and_commands_show_them(dccl, shapes, tiny):
     flags = tiny | {"dataset": shapes, "views": 0, "tune_last": 4, "image_size": 64}
     estimate = dccl("cache", "build", "--dry-run", "--json", **flags).json

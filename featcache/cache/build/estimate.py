@@ -14,6 +14,7 @@ from featcache.cache.build.plan import (
     views_and_probes,
 )
 from featcache.cache.format.identity import table_kinds
+from featcache.datasets import thumbnails
 from featcache.datasets.catalogue import DIGITS, DIGITS_A_CLASS, bare, benchmark_named
 from featcache.datasets.images import canvas_size
 from featcache.datasets.listings import Use
@@ -50,6 +51,7 @@ def estimate_build(settings: BuildSettings) -> dict[str, object]:
     _, token_shape = stored_tokens(backbone, settings.tune_last)
     kinds = table_kinds(shapes, side, views, probes, token_shape, pixels=pixels).values()
     in_tables = sum(math.prod(kind.row_shape) * np.dtype(kind.dtype).itemsize for kind in kinds)
+    in_index = _INDEX_BYTES_AN_IMAGE + (0 if benchmark else thumbnails.SIDE**2)
     return {
         "dataset": dataset,
         "is_present": is_present,
@@ -60,6 +62,6 @@ def estimate_build(settings: BuildSettings) -> dict[str, object]:
         "probes": probes,
         "tune_last": settings.tune_last,
         "pixels": pixels,
-        "bytes": images * (in_tables + views * VIEW.itemsize + _INDEX_BYTES_AN_IMAGE),
+        "bytes": images * (in_tables + views * VIEW.itemsize + in_index),
         "frozen_passes": images * (1 + views),  # of one image: each view, and the image as it is
     }

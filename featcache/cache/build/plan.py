@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from featcache.backbones.backbone import Backbone, load_backbone
-from featcache.backbones.blocks import last_blocks, tokens_entering
+from featcache.backbones.cut import find_cut
 from featcache.backbones.description import Shapes, short_name
 from featcache.backbones.metadata import weights_metadata
 from featcache.backbones.sources import stored_name
@@ -111,10 +110,8 @@ def stored_tokens(backbone: Backbone, tune_last: int | None) -> tuple[str | None
     """The block whose input is stored, and that input's positions and channels."""
     if tune_last is None:
         return None, None
-    cut = last_blocks(backbone.name, backbone.network, tune_last)[0]
-    with torch.no_grad(), tokens_entering(backbone.network, cut) as entered:
-        backbone(torch.zeros(1, 3, backbone.image_size, backbone.image_size))
-    return cut, list(entered[0].shape[1:])
+    cut = find_cut(backbone, tune_last)  # which refuses a network that could not train from it
+    return cut.blocks[0], list(cut.token_shape)
 
 
 def pixels_by_default(images: int, canvas_size: int, views: int) -> bool:
