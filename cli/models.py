@@ -44,12 +44,15 @@ def evaluate(
     out: Annotated[
         Path | None, typer.Option(help="An .html page, with the mistakes as pictures.")
     ] = None,
+    sample: Annotated[
+        Path | None, typer.Option(help="For images without labels: a .csv file of some to label.")
+    ] = None,
     **flags: Any,
 ) -> Answer:
-    """Score a trained model on any dataset or domain, by class and by file too."""
+    """Score a trained model by domain, class and file, or estimate its accuracy without labels."""
     asked = AnswerSettings(unknown=flags.pop("unknown"))
     settings = UseSettings.from_mapping(given(flags))
-    from trainer.models.evaluate import evaluate, remarks
+    from trainer.models.evaluate import evaluate
 
     evaluation = evaluate(
         run,
@@ -59,13 +62,11 @@ def evaluate(
         unknown=asked.unknown,
         predictions=predictions,
         page=out,
+        sample=sample,
     )
     yield evaluation
-    if evaluation["images"]:
-        _print_scores(evaluation)
-    for sentence in remarks(evaluation):
-        say(sentence)
-    written = [str(path) for path in (predictions, out) if path]
+    _print_evaluation(evaluation)
+    written = [str(path) for path in (predictions, out, sample) if path]
     if written:
         say(f"Wrote {some(written)}")
 
@@ -174,25 +175,23 @@ def _print_members(made: dict[str, Any]) -> None:
     print_table(["", "validation %", "chosen", "test %"], [*rows, whole])
 
 
-def _print_scores(evaluation: dict[str, Any]) -> None:
-    from trainer.models.evaluate import commonest_mistakes
+def _print_evaluation(evaluation: dict[str, Any]) -> None:
+    from trainer.models import wording
 
-    say(
-        f"\n{evaluation['dataset']}, {evaluation['part']} images ({evaluation['images']:,}): "
-        f"accuracy {_percent(evaluation['accuracy'])}%, "
-        f"macro F1 {_percent(evaluation['macro_f1'])}",
-        "bold",
-    )
-    if len(evaluation["by_domain"]) > 1:
-        say(f"The mean over domains is {_percent(evaluation['mean_domain_accuracy'])}%.")
-    for kind in ("domain", "class"):
-        print_table(
-            [kind, "images", "accuracy %"],
-            [
-                [name, f"{group['images']:,}", _percent(group["accuracy"])]
-                for name, group in evaluation[f"by_{kind}"].items()
-            ],
-        )
+    say(f"\n{wording.headline(evaluation)}", "bold")
+    for sentence in wording.summary(evaluation):
+        say(sentence)
+    for table in wording.tables(evaluation):
+        print_table(table.header, table.rows)
+    if evaluation["images"]:
+        _print_mistakes(evaluation)
+    for sentence in wording.remarks(evaluation):
+        say(sentence)
+
+
+def _print_mistakes(evaluation: dict[str, Any]) -> None:
+    from trainer.models.wording import commonest_mistakes
+
     if len(evaluation["classes"]) <= _WIDEST_MATRIX:
         _print_confusion(evaluation["classes"], evaluation["confusion"])
     else:

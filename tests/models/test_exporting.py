@@ -55,7 +55,7 @@ def programs():
     """The manual's, by a word in each."""
     manual = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
     blocks = re.findall(r"```python\n(.*?)```", manual, re.S)
-    words = ("def canvas", "create_model", "head.safetensors", "onnxruntime")
+    words = ("def canvas", "create_model", "head.safetensors", "onnxruntime", "thresholds")
     return {word: next(one for one in blocks if word in one) for word in words}
 
 
@@ -89,6 +89,28 @@ def test_the_manuals_programs_agree_with_predict(dccl, exported, shape, form):
         assert names["label"] == expected["label"]
         assert names["probabilities"].tolist() == pytest.approx(by_label, abs=2e-5)
     assert names["confidence"] == pytest.approx(expected["confidence"], abs=1e-4)
+
+
+@pytest.mark.slow
+def test_onnx_alone_answers_unknown_as_predict_does(dccl, exported, source):
+    Path("exported").symlink_to(exported[1])
+    photos = shutil.copytree(source / "red" / "bar", Path("photos"))
+    rng = np.random.default_rng(0)
+    Image.new("RGB", (40, 30), "white").save(photos / "flat.png")
+    Image.fromarray(rng.integers(0, 12, (90, 90, 3), np.uint8)).save(photos / "noise.png")
+    blocks = programs()
+    for rate, ending in {None: "", 0.2: blocks["thresholds"].replace("0.05", "0.2")}.items():
+        flags = {"unknown": rate} if rate else {}
+        lines = dccl("predict", "exported", photos, "--json", **flags).json
+        for line in lines:
+            shutil.copy(line["path"], "photo.jpg")
+            exec(blocks["def canvas"] + blocks["onnxruntime"] + ending, names := {})
+            assert names["label"] == line["label"]
+        if not rate:
+            assert [line["label"] == "unknown" for line in lines] == [False] * 6 + [True] * 2
+    calibration, unknown = load("exported").calibration, names["unknown"]
+    assert unknown["thresholds"]["0.05"] == calibration.threshold(0.05)
+    assert np.quantile(unknown["largest_logits"], 0.3) == calibration.threshold(0.3)
 
 
 def test_the_manuals_onnx_program_takes_a_model_with_no_temperature(exported, source):

@@ -98,7 +98,7 @@ def test_predictions_spare_the_list_that_the_run_trained_on(dccl, trained, tiny,
         assert "is the dataset" in refused.err
 
 
-def test_copies_of_training_images_are_named(dccl, learnt, source, site):
+def test_copies_of_training_images_are_named_and_left_out(dccl, learnt, source, site):
     own = dccl("evaluate", learnt["path"], "--json", all_images=True)
     assert (own.json["copies"], "copies" in own.err) == ([], False)
     dccl("evaluate", learnt["path"], domain="green", predictions="validation.csv")
@@ -107,14 +107,14 @@ def test_copies_of_training_images_are_named(dccl, learnt, source, site):
     shutil.copy(min(set(source.glob("green/*/*")) - validating), site / "bar" / "again.png")
     outcome = dccl("evaluate", learnt["path"], "--json", dataset=site)
     assert [Path(path).name for path in outcome.json["copies"]] == ["again.png"]
-    assert "trained on copies of 1 image" in outcome.err
+    assert (outcome.json["left_out"], outcome.json["images"]) == (1, 13)
 
 
-def test_the_page_has_the_terminals_warnings(dccl, learnt, source):
-    said = dccl("evaluate", learnt["path"], dataset=source / "blue", out="p.html").err
+def test_the_page_has_the_terminals_warnings(dccl, learnt, site):
+    said = dccl("evaluate", learnt["path"], dataset=site, out="p.html").err
     shown = re.findall('<p class="warning">(.*)</p>', html.unescape(Path("p.html").read_text()))
     assert shown == re.findall("Warning: (.*)", said)
-    assert "may flatter" in shown[0]
+    assert "knows no class" in shown[0]
 
 
 def test_a_rejected_picture_names_the_class_that_its_confidence_is_of(dccl, learnt, site):

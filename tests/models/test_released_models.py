@@ -38,6 +38,13 @@ def close_to(recorded):
     return pytest.approx(recorded, rel=1e-3, abs=1e-4) if isinstance(recorded, float) else recorded
 
 
+def with_keys_of(recorded, found):
+    """Later releases add keys."""
+    if isinstance(recorded, dict):
+        return {key: with_keys_of(value, found[key]) for key, value in recorded.items()}
+    return found
+
+
 @pytest.mark.parametrize("name", ANSWERS)
 def test_it_predicts_as_it_did(dccl, name):
     predictions = dccl("predict", name, "shapes/red", "--json", device="cpu").json
@@ -49,7 +56,8 @@ def test_it_predicts_as_it_did(dccl, name):
 def test_it_scores_as_it_did(dccl, name):
     flags = {} if name == "first_export" else {"unknown": 0.5}  # which needs a calibration
     scores = dccl("evaluate", name, "--json", dataset="shapes", device="cpu", **flags).json
-    assert scores == close_to(ANSWERS[name]["evaluate"])
+    recorded = ANSWERS[name]["evaluate"]
+    assert with_keys_of(recorded, scores) == close_to(recorded)
 
 
 @pytest.mark.parametrize("name", [name for name in ANSWERS if name != "ensemble"])

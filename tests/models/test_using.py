@@ -14,6 +14,10 @@ from cli import terminal
 from tests.pictures import write_dataset
 
 
+def recalls(by_class):
+    return {name: (scores["images"], scores["recall"]) for name, scores in by_class.items()}
+
+
 @pytest.mark.parametrize("flags", [{}, {"algorithm": "pcl"}, {"precision": "bf16"}], ids=str)
 def test_the_saved_model_gives_the_accuracy_that_its_run_reported(dccl, trained, learnt, flags):
     run = trained(**flags) if flags else learnt
@@ -39,7 +43,7 @@ def test_another_datasets_classes_are_matched_by_name(dccl, learnt):
     for domain in other.iterdir():
         shutil.rmtree(domain / "bar")
     fewer = dccl("evaluate", learnt["path"], "--json", dataset=other).json["by_class"]
-    assert fewer == {name: whole[name] for name in ("disc", "post")}
+    assert recalls(fewer) == {name: recalls(whole)[name] for name in ("disc", "post")}
     (other / "red" / "disc").rename(other / "red" / "ring")
     assert "knows no class ring" in dccl("evaluate", learnt["path"], dataset=other).err
 
@@ -52,8 +56,11 @@ def test_changed_or_moved_images_are_not_taken_for_the_runs_own(dccl, trained, s
     assert "--dataset or --cache" in dccl("evaluate", run["path"], fails=True).err
     assert dccl("evaluate", run["path"], "--json", dataset=moved).json["part"] == "test"
     (moved.rename(shapes) / "red" / "bar" / "000.png").unlink()
+    found = dccl("evaluate", run["path"], "--json").json
+    assert (found["part"], found["dataset_changed"]) == ("test", True)
+    assert dccl("evaluate", run["path"], "--json", dataset=shapes).json["left_out"] > 20
+    write_dataset(shapes, seed=5)
     assert "no longer those" in dccl("evaluate", run["path"], fails=True).err
-    assert "trained on blue, green" in dccl("evaluate", run["path"], dataset=shapes).err
 
 
 @pytest.mark.slow
@@ -158,7 +165,7 @@ def test_one_new_domain_is_scored_however_it_is_laid_out(dccl, learnt):
     for name in ("bar", "post"):
         shutil.rmtree(alone / name)
     found = dccl("evaluate", learnt["path"], "--json", dataset=alone).json
-    assert found["by_class"] == {"disc": expected["by_class"]["disc"]}
+    assert recalls(found["by_class"]) == {"disc": recalls(expected["by_class"])["disc"]}
 
 
 def test_a_single_domain_trains_only_with_none_held_out(dccl, shapes, tiny, brief):
@@ -221,8 +228,7 @@ def test_a_namesake_of_a_runs_images_is_passed_over(dccl, trained, tiny, monkeyp
 
 def test_only_figures_that_may_mislead_get_a_warning(dccl, learnt):
     other = write_dataset(Path("other"), seed=5)
-    assert "flatter" not in dccl("evaluate", learnt["path"], dataset=other, domain="red").err
-    assert "flatter" in dccl("evaluate", learnt["path"], dataset=other, domain="blue").err
+    assert "Warning" not in dccl("evaluate", learnt["path"], dataset=other, domain="blue").err
     assert "close calls" not in dccl("evaluate", learnt["path"]).err
     assert "scored in fp32" in dccl("evaluate", learnt["path"], precision="bf16").err
 

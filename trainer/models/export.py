@@ -29,6 +29,7 @@ from trainer.models.files import (
     training_facts,
     write_file,
 )
+from trainer.models.images import group_column
 from trainer.models.loader import load_model
 from trainer.models.model import Model, Network
 from trainer.models.predict import rejection
@@ -91,6 +92,7 @@ def _description(model: Model) -> Record:
     record, backbone = model.record, model.network.backbone.name
     training = {key: record[key] for key in ("algorithm", *_TRAINING) if key in record}
     training |= {"unlabelled": model.unlabelled, "model_labelled": model.is_model_labelled}
+    training |= {"kept": model.kept, "group_by": group_column(model)}
     if split_source(backbone)[0] == LOCAL:
         backbone = LOCAL + backbone.removeprefix(timm_name(backbone))
     return {

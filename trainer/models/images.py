@@ -1,4 +1,4 @@
-"""The labelled images that a model is scored on: by default, those of its own run."""
+"""The images that a model is scored on: by default, those of its own run."""
 
 import logging
 from contextlib import suppress
@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Self
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
-from featcache.cache.freshness import has_source
+from featcache.cache.freshness import has_source, source_changes
 from featcache.cache.pixels import ReadCanvases, cache_pixels, is_reachable, source_pixels
 from featcache.cache.reader import Cache, open_cache
 from featcache.cache.select import CacheRequest, named_cache
@@ -25,6 +26,9 @@ from featcache.errors import CacheError, DatasetError, SettingsError
 from featcache.stores.table import Rows
 from trainer.data.splits import GROUPED, Split, named_domain
 from trainer.data.stored_split import split_of_run
+from trainer.method_table import PROBE
+from trainer.models.blanks import BlankWatch
+from trainer.models.loose import list_any
 from trainer.models.model import Answers, Model, Seen
 from trainer.models.photos import NEGATIVES
 from trainer.models.settings import UseSettings
@@ -37,7 +41,18 @@ log = logging.getLogger(__name__)
 class Images:
     index: Index
     pixels: ReadOnDevice
+    blanks: BlankWatch
     split: Split | None  # the run's, if these are the images that it trained on
+    is_own: bool  # they are, or they are its dataset as that has changed since
+    cache: Cache | None  # the run's own, if they are its images as they were
+
+    @classmethod
+    def of(cls, model: Model, index: Index, read: ReadCanvases, cache: Cache | None = None) -> Self:
+        is_same = index.fingerprint == model.record.get("images_hash")
+        blanks = BlankWatch(read, len(index))
+        pixels = TablePlacement(model.runtime.device).table("pixels", blanks.read, len(index))
+        split = _split(model, index) if is_same else None
+        return cls(index, pixels, blanks, split, is_same, cache)
 
     def rows_of(self, domain: str) -> Rows:
         return np.flatnonzero(self.index.domain_ids == self.index.domains.index(domain))
@@ -57,10 +72,10 @@ class LabelledAnswers:
     answers: Answers
 
     @classmethod
-    def of(cls, model: Model, images: Images, rows: Rows) -> Self:
+    def of(cls, model: Model, images: Images, rows: Rows, answers: Answers | None = None) -> Self:
         numbers = np.array([class_number(name, model.classes) for name in images.index.classes])
         labels = numbers[images.index.labels[rows]]
-        return cls(model, images, rows, labels, images.answers(model, rows))
+        return cls(model, images, rows, labels, answers or images.answers(model, rows))
 
     @cached_property
     def predictions(self) -> NDArray[np.int64]:
@@ -93,17 +108,71 @@ class LabelledAnswers:
 def images_for(model: Model, settings: UseSettings) -> Images:
     if settings.cache:
         cache = open_named_cache(settings.cache, settings, model.image_size)
-        index, read = _as_the_model_reads(model, cache)
-    elif settings.dataset is not None:
+        return Images.of(model, *_as_the_model_reads(model, cache))
+    if settings.dataset is not None:
         index = _indexed(settings.dataset, settings.data_dir, settings.skip_unreadable)
-        index = _with_model_decoding(model, index)
-        read = source_pixels(index, model.canvas_size)
-    else:
-        index, read = _own_cache(model) or _own_files(model, settings)
-    split = _split(model, index) if index.fingerprint == model.record.get("images_hash") else None
-    return Images(
-        index, TablePlacement(model.runtime.device).table("pixels", read, len(index)), split
+        return _of_files(model, index)
+    return _own_images(model, settings)
+
+
+def images_to_evaluate(model: Model, settings: UseSettings) -> Images:
+    """These may lack labels, and the run's own dataset may have changed."""
+    if settings.cache:
+        return images_for(model, settings)
+    if settings.dataset is not None:
+        listing = list_any(settings.dataset, settings.data_dir, model.classes)
+        return _of_files(model, index_dataset(listing, skip_unreadable=settings.skip_unreadable))
+    return _own_images(model, settings, may_have_changed=True)
+
+
+def _own_images(model: Model, settings: UseSettings, *, may_have_changed: bool = False) -> Images:
+    cache = own_cache(model)
+    if cache and _gives_pixels(cache, may_have_changed):
+        return Images.of(model, cache.index, cache_pixels(cache), cache=cache)
+    index = _own_files(model, settings, may_have_changed)
+    return replace(_of_files(model, index), is_own=True)
+
+
+def _gives_pixels(cache: Cache, may_have_changed: bool) -> bool:
+    """One that holds none reads the files, and fails on any that has changed."""
+    if cache.manifest.has_pixels:
+        return True
+    return has_source(cache) and not (may_have_changed and source_changes(cache))
+
+
+def _of_files(model: Model, index: Index) -> Images:
+    index = _with_model_decoding(model, index)
+    return Images.of(model, index, source_pixels(index, model.canvas_size))
+
+
+@torch.no_grad()
+def cached_answers(model: Model, images: Images, rows: Rows) -> Answers | None:
+    """A probe's, from the very embeddings that it was scored on, if its cache has all the rows."""
+    is_probe = model.kind == "run" and model.record["algorithm"] == PROBE
+    cache = own_cache(model) if is_probe and is_grouped(model) else None
+    if cache is None or cache.identity.hash != model.record["cache"]["identity"]:
+        return None
+    places = {bytes(content): row for row, content in enumerate(cache.index.files["hash"])}
+    cached = np.array(
+        [places.get(bytes(content), -1) for content in images.index.files["hash"][rows]]
     )
+    if (cached < 0).any():
+        return None
+    embeddings = torch.from_numpy(np.ascontiguousarray(cache.embeddings(cached)))
+    logits = model.network.classifier(embeddings.to(model.runtime.device).float()).cpu()
+    return Answers(logits, logits.amax(dim=1))
+
+
+def is_grouped(model: Model) -> bool:
+    """Whether its run had the split for one's own data."""
+    return model.record.get("split") == GROUPED
+
+
+def group_column(model: Model) -> str | None:
+    """Its run's --group-by. A soup has it among its flags, and an export beside its other keys."""
+    record = model.record
+    column: str | None = record.get("recipe", record.get("given", record)).get("group_by")
+    return column
 
 
 def rows_to_score(
@@ -142,16 +211,23 @@ def class_number(name: str, classes: list[str]) -> int:
 
 
 def seen_by(model: Model, images: Images) -> Seen:
-    """Where a model does not name its training images, these or its run's cache may tell."""
-    if model.seen.hashes is not None:
+    """Where a model does not name its images, these or its run's cache may tell."""
+    if model.seen.validated:
         return model.seen
-    if images.split:
-        return Seen.of(images.index, images.split)
-    cached = _own_cache(model)
-    if cached is None:
+    index, split = images.index, images.split
+    if split is None and (cache := own_cache(model)):
+        index, split = cache.index, _split(model, cache.index)
+    if split is None:
         return model.seen
-    index, _ = cached
-    return Seen.of(index, _split(model, index))
+    seen = Seen.of(index, split)
+    if model.seen.hashes is None:
+        return seen
+    return replace(model.seen, validated=seen.validated, tested=seen.tested)
+
+
+def among(index: Index, hashes: frozenset[bytes]) -> NDArray[np.bool_]:
+    """For each row, whether its file has one of these hashes."""
+    return np.array([bytes(content) in hashes for content in index.files["hash"]], bool)
 
 
 def _with_model_decoding(model: Model, index: Index) -> Index:
@@ -182,7 +258,7 @@ def _as_the_model_reads(model: Model, cache: Cache) -> tuple[Index, ReadCanvases
 
 def _split(model: Model, index: Index) -> Split | None:
     """An export keeps no grouped split, and knows its images by their hashes alone."""
-    if model.kind == "export" and model.record.get("split") == GROUPED:
+    if model.kind == "export" and is_grouped(model):
         return None
     # A soup or an export has no recipe. Its ratio of labels changed only what trained.
     recipe = {"label_ratio": 1, "unlabelled": model.unlabelled}
@@ -199,7 +275,7 @@ def open_named_cache(path: Path, settings: UseSettings, image_size: int | None =
     return named_cache(path, request)
 
 
-def _own_cache(model: Model) -> tuple[Index, ReadCanvases] | None:
+def own_cache(model: Model) -> Cache | None:
     """It holds the very images that the run saw, whatever became of the source."""
     facts = model.record.get("cache") or {}
     for path in (facts[key] for key in ("path", "absolute_path") if key in facts):
@@ -209,17 +285,17 @@ def _own_cache(model: Model) -> tuple[Index, ReadCanvases] | None:
             made = (cache.identity.image_size, cache.identity.decoding)
             is_alike = made == (model.image_size, model.decoding)
             if is_alike and cache.index.fingerprint == model.record["images_hash"]:
-                return cache.index, cache_pixels(cache)
+                return cache
     return None
 
 
-def _own_files(model: Model, settings: UseSettings) -> tuple[Index, ReadCanvases]:
+def _own_files(model: Model, settings: UseSettings, may_have_changed: bool) -> Index:
     if model.kind == "export":
         raise DatasetError(
             f"{model.path} is an export, which does not say where its images are. Name some with "
             "--dataset or --cache."
         )
-    record, refusals = model.record, []
+    record, refusals, changed = model.record, [], []
     given = record.get("given") or RunFolder(model.path).read_settings()["given"]
     dataset = given.get("dataset", record["dataset"])
     skip_unreadable = settings.skip_unreadable or given["skip_unreadable"]
@@ -235,19 +311,24 @@ def _own_files(model: Model, settings: UseSettings) -> tuple[Index, ReadCanvases
             refusals.append(error)
             continue
         if index.fingerprint == record["images_hash"]:
-            index = _with_model_decoding(model, index)
-            return index, source_pixels(index, model.canvas_size)
+            return index
+        changed.append(index)
         refusals.append(
             DatasetError(
                 f"The images in {place} are no longer those that {model.path} trained on. "
                 "Name the original ones with --dataset, or these to use them all the same."
             )
         )
+    if may_have_changed and changed:
+        known = (model.seen.hashes or frozenset()) | model.seen.validated | model.seen.tested
+        index = max(changed, key=lambda index: int(among(index, known).sum()))
+        if among(index, known).any():  # else it is a namesake
+            return index
     if refusals:
         raise refusals[0]
     raise DatasetError(
         f"The images that {model.path} trained on, {dataset}, are not to be found from here. "
-        "Name their place with --dataset or --cache."
+        "Name their place with --dataset or --cache. A cache serves only if it holds pixels."
     )
 
 

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from featcache.device.runtime import upload
+from featcache.durable import write_whole
 from featcache.errors import CacheError, DatasetError, one_line
 from featcache.text import inert
 from trainer.models.blanks import are_blank
@@ -186,6 +187,12 @@ def predictions_of(
         best = replace(guesses[0], label=unknown) if is_unknown else guesses[0]
         predictions.append(Prediction(**vars(best), top=tuple(guesses) if top else ()))
     return predictions
+
+
+def write_csv(path: Path, lines: list[Record]) -> None:
+    # The mark makes Excel read UTF-8, but would spoil the first column's name for others.
+    text = as_csv(lines)
+    write_whole(path, text.encode("utf-8" if text.isascii() else "utf-8-sig"))
 
 
 def as_csv(lines: list[Record]) -> str:
