@@ -77,7 +77,7 @@ def test_a_page_takes_its_pictures_from_the_cache_once_the_files_are_gone(
     run = trained(cache=cache, algorithm="erm", steps=1, seed=9)
     shutil.rmtree(shapes)
     found = dccl("evaluate", run["path"], "--json", out="p.html").json
-    assert Path("p.html").read_text().count("<img") == round(15 * (1 - found["accuracy"])) > 0
+    assert Path("p.html").read_text().count("<img") == round(18 * (1 - found["accuracy"])) > 0
 
 
 def test_outputs_are_checked_before_the_work_and_spare_the_dataset(dccl, learnt):

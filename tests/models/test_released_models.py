@@ -63,7 +63,7 @@ def test_it_scores_as_it_did(dccl, name):
 @pytest.mark.parametrize("name", [name for name in ANSWERS if name != "ensemble"])
 def test_a_warm_start_from_it_keeps_its_name(name):
     flags = {"dataset": "shapes", "test_domain": "red", "algorithm": "erm", "steps": 1}
-    flags |= {"batch_size": 2, "device": "cpu", "precision": "fp32"}
+    flags |= {"batch_size": 2, "device": "cpu", "precision": "fp32", "split": "domainbed"}
     (spec,) = resolve(TrainSettings(init=Path(name), **flags))
     assert spec.folder.path.name == ANSWERS[name]["warm_start"]
 
