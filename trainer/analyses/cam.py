@@ -16,12 +16,13 @@ from featcache.errors import DatasetError, SettingsError, one_line
 from featcache.stores.table import Rows
 from featcache.text import some
 from trainer.analyses.figures import check_suffix, drawing, wrapped
-from trainer.models.images import LabelledAnswers, class_number, images_for, rows_to_score
+from trainer.models.images import class_number, images_for
 from trainer.models.loader import load_model
 from trainer.models.model import Model, Network
 from trainer.models.passes import plain_images
 from trainer.models.photos import Photos, image_files
 from trainer.models.settings import UseSettings
+from trainer.models.unseen import select
 from trainer.runs.folder import Record
 
 log = logging.getLogger(__name__)
@@ -150,10 +151,13 @@ def _of_dataset(
 ) -> list[_Example]:
     images = images_for(model, settings)
     index = images.index
-    _, rows = rows_to_score(model, images, domain)
+    selection = select(model, images, domain, all_images=not images.is_own)
+    if not selection.has_labels:
+        raise DatasetError("None of these images has a label. Name their files to draw them.")
+    rows = selection.rows
     predicted: list[Tensor | None]
     if mistakes:
-        labelled = LabelledAnswers.of(model, images, rows)
+        labelled = selection.answered(model, images, settings)
         if not labelled.is_known.any():
             raise DatasetError(
                 f"None of these images is of the model's classes, {some(model.classes)}, so none "
