@@ -63,7 +63,7 @@ def assemble(spec: RunSpec, inputs: Inputs | None = None, runs: int = 1) -> tupl
     seed_generators(objective.recipe.seed, 0, runtime.device)
     method, backbone = built(objective.method, objective.recipe, spec.sizes(backbone), backbone)
     if spec.start:
-        take_heads(method, spec.index.classes, spec.start)
+        take_heads(method, spec)
     set_classifier_rate(method)
     if objective.recipe.train_only:
         tune_only(backbone, objective.recipe.train_only)

@@ -40,8 +40,8 @@ def start_from_a_probe(spec: RunSpec, learner: Learner, batches: Batches) -> Non
     if spec.cache and not spec.networks.anchor_backbone:
         start_classifier(classifier, spec)
         return
-    labelled = _sample(spec, spec.split.labelled, _LIVE_SAMPLE)
-    validation = _sample(spec, spec.split.validation, _VALIDATION_SHARE * _LIVE_SAMPLE)
+    labelled = class_sample(spec, spec.split.labelled, _LIVE_SAMPLE)
+    validation = class_sample(spec, spec.split.validation, _VALIDATION_SHARE * _LIVE_SAMPLE)
     rows = np.unique(np.concatenate([*labelled, *validation]))
     embeddings = embedded(spec, learner, batches, rows).numpy()
     split = dataclasses.replace(spec.split, labelled=labelled, validation=validation)
@@ -52,7 +52,7 @@ def start_from_a_probe(spec: RunSpec, learner: Learner, batches: Batches) -> Non
     )
 
 
-def _sample(spec: RunSpec, groups: list[Rows], images: float) -> list[Rows]:
+def class_sample(spec: RunSpec, groups: list[Rows], images: float) -> list[Rows]:
     """About so many, as evenly over sources and classes as they allow."""
     if sum(map(len, groups)) <= images:
         return groups

@@ -99,9 +99,9 @@ def final_scores(
 
 
 def seen_in(spec: RunSpec) -> Seen:
-    """What the run trains on, with what its warm start did."""
+    """What the run trains on, with what its start, its weights and its teacher did."""
     seen = Seen.of(spec.index, spec.split)
-    return seen | spec.start.seen if spec.start else seen
+    return seen | spec.inherited if spec.inherited else seen
 
 
 def write_result(spec: RunSpec, outcome: Record, started: float) -> None:

@@ -25,6 +25,7 @@ from trainer.engine.outcome import conclude, oracle_line, validation_line
 from trainer.engine.probe import run_probe
 from trainer.engine.provenance import record_start
 from trainer.engine.selection import selector_for
+from trainer.engine.warm_start import fit_warm_classifier, hold_absent_classes
 from trainer.models.adaptation import MethodPasses
 from trainer.models.model import Network
 from trainer.models.scores import GroupScores, scores_of
@@ -130,6 +131,9 @@ def _run(spec: RunSpec, learner: Learner, batches: Batches) -> None:
             log.info(f"Resuming {folder.path} from step {resumed_from}")
         elif method.recipe.probe_init:
             start_from_a_probe(spec, learner, batches)
+        elif spec.start:
+            fit_warm_classifier(spec, learner, batches)
+        hold_absent_classes(spec, method.classifier)
         has_test = len(spec.split.test) > 0
         loop.run(f"Holding out {spec.test_domain}" if has_test else "Training on all domains")
 

@@ -2,19 +2,127 @@
 
 import logging
 
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn import functional as F
 
+from trainer.config.spec import RunSpec
+from trainer.data.batches import Batches
+from trainer.engine.embeddings import class_sample, embedded
+from trainer.engine.learner import Learner
+from trainer.engine.linear import ITERATIONS
 from trainer.methods.base import Method
+from trainer.models.images import class_number
 from trainer.models.model import Model
 
 log = logging.getLogger(__name__)
 
+_SAMPLE = 5000  # images that the classifier is fitted to
+_PENALTY = 1e-3  # of the squared change in the weights, for embeddings of unit variance
 
-def take_heads(method: Method, classes: tuple[str, ...], start: Model) -> None:
+
+def take_heads(method: Method, spec: RunSpec) -> None:
+    start, classes = spec.start, spec.index.classes
+    assert start is not None
     if start.network.method:
         _take_method_layers(method, classes, start)
-    _take_classifier(method.classifier, classes, start)
+    if _is_alike(method.classifier, start.network.classifier):
+        _take_classifier(method.classifier, _start_rows(spec), start)
+    elif not _is_fitted(method.classifier, spec):
+        algorithm = start.network.algorithm
+        log.warning(f"The {algorithm} model has another kind of classifier. It starts anew.")
+
+
+def fit_warm_classifier(spec: RunSpec, learner: Learner, batches: Batches) -> None:
+    """Before the first step, to the training images, where the start's own cannot serve."""
+    classifier = learner.method.classifier
+    last = _last_layer(classifier)
+    if last is None or not _is_fitted(classifier, spec):
+        return
+    rows = np.sort(np.concatenate(class_sample(spec, spec.split.labelled, _SAMPLE)))
+    embeddings = embedded(spec, learner, batches, rows).to(last.weight)
+    labels = torch.from_numpy(spec.index.labels[rows].astype(np.int64)).to(embeddings.device)
+    _fit(last, _inputs_of(last, classifier, embeddings), labels, from_mean=spec.refits_classifier)
+
+
+def hold_absent_classes(spec: RunSpec, classifier: nn.Module) -> None:
+    """A class without images is never the answer, so Adam would lower its row at every step."""
+    last = _last_layer(classifier)
+    if last is None or not (spec.start and spec.is_own_data):
+        return
+    known = np.flatnonzero(np.array(_start_rows(spec)) >= 0)
+    absent = np.setdiff1d(known, spec.index.labels[np.concatenate(spec.split.labelled)])
+    if not (len(absent) and _is_alike(classifier, spec.start.network.classifier)):
+        return
+    rows = torch.from_numpy(absent).to(last.weight.device)
+    for parameter in last.parameters():
+        if parameter.requires_grad:
+            parameter.register_hook(lambda gradient: gradient.index_fill(0, rows, 0))
+
+
+def _start_rows(spec: RunSpec) -> list[int]:
+    """Each class's row in the start's classifier, or -1."""
+    assert spec.start is not None
+    known = spec.start.classes
+    if spec.is_own_data:
+        return [class_number(name, known) for name in spec.index.classes]
+    return [known.index(name) if name in known else -1 for name in spec.index.classes]
+
+
+def _is_fitted(classifier: nn.Module, spec: RunSpec) -> bool:
+    """Fine-tuning's learning rate is too low to learn a class's row from nothing."""
+    assert spec.start is not None
+    if not _is_alike(classifier, spec.start.network.classifier):
+        return spec.is_own_data and type(classifier) is nn.Linear
+    rows = _start_rows(spec)
+    has_new_class = -1 in rows or len(set(rows)) < len(rows)
+    return spec.refits_classifier or (spec.is_own_data and has_new_class)
+
+
+@torch.no_grad()
+def _inputs_of(last: nn.Linear, classifier: nn.Module, embeddings: Tensor) -> Tensor:
+    inputs: list[Tensor] = []
+    was_training = classifier.training
+    with last.register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0])):
+        classifier.eval()(embeddings)
+    classifier.train(was_training)
+    return inputs[0] if inputs else embeddings
+
+
+def _fit(layer: nn.Linear, inputs: Tensor, labels: Tensor, *, from_mean: bool) -> None:
+    """A class-balanced regression of the change in the rows of the classes that have images.
+
+    The penalty keeps what the start knew of a class that has few images now. The changes sum to
+    zero over the classes, so those without images stay level with the others.
+    """
+    present, labels, counts = labels.unique(return_inverse=True, return_counts=True)
+    parameters = [layer.weight] if layer.bias is None else [layer.weight, layer.bias]
+    with torch.no_grad():
+        for parameter in parameters if from_mean else ():
+            parameter[present] = parameter[present].mean(dim=0)
+        logits = layer(inputs)[:, present]
+    centre = inputs.new_zeros(inputs.shape[1]) if layer.bias is None else inputs.mean(dim=0)
+    deviation = (inputs - centre).std().clamp(min=1e-6)
+    standardised = (inputs - centre) / deviation
+    weight = inputs.new_zeros(len(present), inputs.shape[1], requires_grad=True)
+    bias = inputs.new_zeros(len(present), requires_grad=layer.bias is not None)
+    optimizer = torch.optim.LBFGS(
+        [weight, bias][: len(parameters)], max_iter=ITERATIONS, line_search_fn="strong_wolfe"
+    )
+
+    def loss() -> Tensor:
+        optimizer.zero_grad()
+        changed = logits + F.linear(standardised, weight, bias)
+        total = F.cross_entropy(changed, labels, 1 / counts) + _PENALTY * weight.square().sum()
+        total.backward()
+        return total
+
+    optimizer.step(loss)
+    with torch.no_grad():
+        layer.weight[present] += weight / deviation
+        if layer.bias is not None:
+            layer.bias[present] += bias - weight @ centre / deviation
 
 
 def _take_method_layers(method: Method, classes: tuple[str, ...], start: Model) -> None:
@@ -37,35 +145,41 @@ def _take_method_layers(method: Method, classes: tuple[str, ...], start: Model) 
 
 
 @torch.no_grad()
-def _take_classifier(classifier: nn.Module, classes: tuple[str, ...], start: Model) -> None:
-    """The last layer's rows go by class name. A new class starts as the mean of the old ones."""
+def _take_classifier(classifier: nn.Module, rows: list[int], start: Model) -> None:
+    """The last layer's rows go by class. A new class starts as the mean of the old ones."""
     trained = start.network.classifier
     last, trained_last = _last_layer(classifier), _last_layer(trained)
+    assert last is not None
+    assert trained_last is not None
     trained_state = trained.state_dict()
-    hidden = {
-        name: tensor
-        for name, tensor in classifier.state_dict(keep_vars=True).items()
-        if last and tensor is not last.weight and tensor is not last.bias
-    }
-    if (
-        last is None
-        or trained_last is None
-        or last.in_features != trained_last.in_features
-        or len(list(classifier.modules())) != len(list(trained.modules()))
-        or not _fits(hidden, trained_state)
-    ):
-        algorithm = start.network.algorithm
-        log.warning(f"The {algorithm} model has another kind of classifier. It starts anew.")
-        return
-    classifier.load_state_dict({name: trained_state[name] for name in hidden}, strict=False)
-    rows = [start.classes.index(name) if name in start.classes else -1 for name in classes]
+    hidden = {name: trained_state[name] for name in _hidden(classifier, last)}
+    classifier.load_state_dict(hidden, strict=False)
     for target, source in ((last.weight, trained_last.weight), (last.bias, trained_last.bias)):
         if target is not None:
             source = torch.zeros(len(trained_last.weight)) if source is None else source
             target.copy_(torch.cat([source, source.mean(dim=0, keepdim=True)])[rows])
 
 
-def _fits(part: dict[str, torch.Tensor], whole: dict[str, torch.Tensor]) -> bool:
+def _is_alike(classifier: nn.Module, trained: nn.Module) -> bool:
+    last, trained_last = _last_layer(classifier), _last_layer(trained)
+    return (
+        last is not None
+        and trained_last is not None
+        and last.in_features == trained_last.in_features
+        and len(list(classifier.modules())) == len(list(trained.modules()))
+        and _fits(_hidden(classifier, last), trained.state_dict())
+    )
+
+
+def _hidden(classifier: nn.Module, last: nn.Linear) -> dict[str, Tensor]:
+    return {
+        name: tensor
+        for name, tensor in classifier.state_dict(keep_vars=True).items()
+        if tensor is not last.weight and tensor is not last.bias
+    }
+
+
+def _fits(part: dict[str, Tensor], whole: dict[str, Tensor]) -> bool:
     return all(name in whole and whole[name].shape == part[name].shape for name in part)
 
 

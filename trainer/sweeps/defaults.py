@@ -19,6 +19,7 @@ from featcache.errors import CacheError, SettingsError
 from featcache.settings import DEFAULT_BACKBONE, DEFAULT_IMAGE_SIZE, flag
 from trainer.config.resolver import unsaid_restraints
 from trainer.config.settings import TrainSettings, is_probe, takes_cache
+from trainer.config.start import kept_settings
 from trainer.config.tokens import may_take_tokens
 from trainer.methods.registry import find_method
 from trainer.models.loader import load_model
@@ -67,10 +68,11 @@ def completed(combinations: list[Combination]) -> list[Combination]:
         if "init" in values:
             start = load_model(Path(values["init"]).expanduser(), UseSettings(device="cpu"))
             own = {"backbone": given_name(start.only_network("--init").backbone.name)}
+            own |= kept_settings(values, start)
         unsaid = _unsaid(own | values, agreed, caches[place]) | own
         if "cache" in values and may_take_tokens(values):
             unsaid |= imposed(caches[place][0].identity, ["tune_last"])
-        if names := [name for name in unsaid_restraints(values) if name in open_names]:
+        if names := [name for name in unsaid_restraints(own | values) if name in open_names]:
             dataset = (unsaid | values)["dataset"]
             if (key := (*place, dataset, *names)) not in restraints:
                 of_dataset = [

@@ -77,7 +77,7 @@ def validators_of(specs: list[RunSpec], rule: SelectionRule, resolve: Resolve) -
     }
     settings = TrainSettings.from_mapping(specs[0].given)
     try:
-        return [
+        validators = [
             spec
             for sources, tests in held_out.items()
             for spec in resolve(
@@ -86,3 +86,11 @@ def validators_of(specs: list[RunSpec], rule: SelectionRule, resolve: Resolve) -
         ]
     except SettingsError as error:
         raise SettingsError(f"The {rule} rule trains on one source fewer. {error}") from error
+    for spec in validators if specs[0].objective.recipe.label_ratio < 1 else ():
+        for name, (_, smaller) in spec.split.held_out.items():
+            if not len(smaller) and any(name in run.split.sources for run in specs):
+                raise SettingsError(
+                    f"With --label-ratio, the {rule} rule reads the validation images of each "
+                    f"source, and {name} has too few images for that."
+                )
+    return validators

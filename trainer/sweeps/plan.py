@@ -16,6 +16,7 @@ from trainer.config.memo import Memo
 from trainer.config.resolver import resolve
 from trainer.config.settings import TrainSettings
 from trainer.config.spec import RunSpec
+from trainer.config.teacher import is_backbone_name
 from trainer.data.splits import ALL_DOMAINS
 from trainer.jobs.job import Job
 from trainer.jobs.order import JobOrder
@@ -229,6 +230,8 @@ def _portable(settings: TrainSettings, native_precision: NativePrecision) -> Tra
     changes: dict[str, Any] = {
         name: absolute(value) for name, value in vars(settings).items() if isinstance(value, Path)
     }
+    if settings.teacher and is_backbone_name(settings.teacher):
+        del changes["teacher"]
     found = find_dataset(settings.dataset, settings.data_dir) if settings.dataset else None
     if settings.dataset and found:
         # A known name stays, since it names the runs too.
