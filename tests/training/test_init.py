@@ -1,13 +1,21 @@
 """--init: a warm start from a run or an export."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 
 from tests.pictures import write_dataset
+from trainer.models.loader import load_model
+from trainer.models.settings import UseSettings
 
 STILL = {"lr": 1e-12, "steps": 1, "cache": None}  # so that the start shows in the result
+CPU = UseSettings(device="cpu")
+
+
+def classes_of(run):
+    return load_model(run.folder.path, CPU).classes
 
 
 @pytest.mark.slow
@@ -17,43 +25,84 @@ def test_rows_are_kept_by_class_name(dccl, train, tmp_path, algorithm, exported)
     start = old.folder.path
     if exported:
         dccl("export", start, start := tmp_path / "model")
-    photos = write_dataset(tmp_path / "photos")
+    photos = write_dataset(tmp_path / "photos", seed=1)
     for domain in photos.iterdir():
-        shutil.copytree(min(domain.iterdir()), domain / "aaa")
+        shutil.rmtree(domain / "bar")
+        (domain / "disc").rename(domain / "Disc")
     new = train(init=start, dataset=photos, algorithm=algorithm, **STILL)
+    assert classes_of(new) == ["Disc", "post", "bar"]
     last = "classifier.weight" if algorithm == "erm" else "classifier.1.weight"
-    assert torch.allclose(new.weights[last][1:], old.weights[last], atol=1e-6)
-    assert torch.allclose(new.weights[last][0], old.weights[last].mean(dim=0), atol=1e-6)
-    for name in old.weights:
-        if name.endswith("weight") and name != last:
-            assert torch.allclose(new.weights[name], old.weights[name], atol=1e-6)
-    assert "that now validate" in new.messages
-    assert "now held out" not in new.messages
+    for name, tensor in old.weights.items():
+        if name.endswith("weight"):
+            expected = tensor[[1, 2, 0]] if name == last else tensor
+            assert torch.allclose(new.weights[name], expected, atol=1e-6)
+
+
+def test_a_class_without_photos_keeps_its_row(train, tmp_path):
+    old, photos = train(algorithm="erm"), write_dataset(tmp_path / "photos", seed=1)
+    for domain in photos.iterdir():
+        shutil.rmtree(domain / "post")
+    new = train(init=old.folder.path, dataset=photos, algorithm="erm", cache=None, lr=1e-2)
+    moved = (new.weights["classifier.weight"] != old.weights["classifier.weight"]).any(dim=1)
+    assert moved.tolist() == [True, True, False]
 
 
 @pytest.mark.slow
-def test_the_same_split_is_no_leak_and_another_is(train, shared_cache):
+def test_an_added_class_is_learnt_as_a_probe_learns_it(dccl, train, tiny, tmp_path):
+    photos, fresh = (write_dataset(tmp_path / name, 15, seed) for seed, name in enumerate("ab"))
+    fewer = shutil.copytree(photos, tmp_path / "fewer", ignore=shutil.ignore_patterns("post"))
+    flags = {"algorithm": "erm", "protocol": "all-domains", "test_domain": None, "cache": None}
+    old = train(dataset=fewer, **flags | tiny)
+    new = train(dataset=photos, init=old.folder.path, steps=20, eval_every=5, **flags)
+    dccl("cache", "build", dataset=photos, views=0, **tiny)
+    (probe,) = dccl("probe", "--json", protocol="all-domains", device="cpu").json
+    found, by_probe = (
+        dccl("evaluate", run, "--json", dataset=fresh).json["by_class"]["post"]["accuracy"]
+        for run in (new.folder.path, probe["path"])
+    )
+    assert found >= by_probe - 0.15 > 0.6
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("exported", [False, True])
+def test_flips_jitter_and_the_unlabelled_name_are_kept(dccl, train, live, tmp_path, exported):
+    photos = shutil.copytree(live["dataset"], tmp_path / "photos")
+    (photos / "blue" / "post").rename(photos / "blue" / "todo")
+    flags = {"dataset": photos, "cache": None, "algorithm": "erm", "steps": 1}
+    chosen = {"flip": False, "augment": "none", "unlabelled": "todo"}
+    start = train(**live | flags | chosen).folder.path
+    if exported:
+        dccl("export", start, start := tmp_path / "model")
+    assert chosen.items() <= train(init=start, **flags).result["recipe"].items()
+    recipe = train(init=start, flip=True, augment="standard", **flags).result["recipe"]
+    assert (recipe.get("flip", True), recipe["augment"]) == (True, "standard")
+
+
+@pytest.mark.slow
+def test_the_same_split_validates_as_before(train, shared_cache):
     old = train(lr=1e-3)
     again = train(init=old.folder.path, lr=1e-12, steps=1)
     assert again.result["val_loss"] == pytest.approx(old.result["val_loss"], rel=1e-4)
     assert again.result["weights_hash"] == old.result["weights_hash"]  # the anchors' network
-    assert "flatters" not in again.messages
-    other = train(init=old.folder.path, test_domain="blue", steps=1)
-    assert "trained on blue, now held out" in other.messages
     assert "Drop --backbone" in train(init=old.folder.path, backbone="resnet18", fails=True)
 
 
 def test_a_probe_is_a_start(dccl, train, shared_cache):
-    (probe,) = dccl("probe", "--json", cache=shared_cache, test_domain="red", device="cpu").json
-    tuned = train(init=probe["path"], algorithm="erm", lr=1e-12, steps=1)
+    flags = {"cache": shared_cache, "test_domain": "red", "split": "domainbed", "device": "cpu"}
+    (probe,) = dccl("probe", "--json", **flags).json
+    tuned = train(init=probe["path"], algorithm="erm", lr=1e-12, steps=1, **flags)
     assert tuned.result["val_loss"] == pytest.approx(probe["val_loss"], abs=0.02)
 
 
-def test_what_a_model_saw_passes_to_those_that_go_on_from_it(train):
-    flags = {"algorithm": "erm", "steps": 1}
-    first = train(test_domain=None, protocol="all-domains", **flags)
-    second = train(init=first.folder.path, **flags)
-    assert "trained on red, now held out" in train(init=second.folder.path, **flags).messages
+def test_a_probe_of_all_photos_is_fitted_anew(dccl, train, shared_cache):
+    flags = {"protocol": "all-domains", "cache": shared_cache, "device": "cpu"}
+    (probe,) = dccl("probe", "--json", **flags).json
+    flags |= {"test_domain": None, "algorithm": "erm", "lr": 1e-12, "steps": 1}
+    tuned = train(init=probe["path"], **flags)
+    assert tuned.result["val_accuracy"] > 0.6
+    start, model = (load_model(Path(run["path"]), CPU) for run in (probe, tuned.result))
+    assert model.seen.validated <= start.seen.hashes - model.seen.hashes
+    assert not torch.allclose(model.network.classifier.weight, start.network.classifier.weight)
 
 
 @pytest.mark.slow

@@ -95,6 +95,7 @@ def test_what_a_model_saw_is_inherited(ours, photos, tiny, tmp_path):
         resolve(TrainSettings(dataset=photos, init=child["path"], test_domain="green", **ONE_STEP))
 
 
+@pytest.mark.slow
 def test_a_sweep_is_refused_in_planning(dccl, ours, photos):
     Path("warm.toml").write_text(f"dataset = '{photos}'\ninit = '{ours}'\nalgorithm = 'erm'")
     assert "would be false" in dccl("sweep", "warm.toml", "--dry-run", fails=True).err

@@ -16,6 +16,7 @@ def lengths(**flags):
     return {(recipe.steps, recipe.batch_size, recipe.eval_every) for recipe in recipes}
 
 
+@pytest.mark.slow
 def test_the_length_follows_the_dataset_alike_for_all_runs(tmp_path, tiny):
     photos = write_dataset(tmp_path / "photos", per_class=30)
     for path in photos.glob("red/*/02*"):
@@ -36,6 +37,24 @@ def test_stored_views_are_not_used_too_often(shared_cache, caplog, method):
     assert "stored views" in caplog.text
 
 
+def test_a_step_draws_from_few_of_many_sites(shapes, tiny):
+    for seed in range(1, 4):
+        for site in write_dataset(Path(str(seed)), per_class=2, seed=seed).iterdir():
+            site.rename(shapes / f"{site.name}{seed}")
+    (spec,) = resolve(TrainSettings(dataset=shapes, algorithm="erm", test_domain="red", **tiny))
+    assert (len(spec.split.sources), spec.images_a_step) == (11, 8 * 4)
+
+
+@pytest.mark.slow
+def test_a_run_of_the_default_length_is_repeated_as_it_was(dccl, train):
+    unsaid = dict.fromkeys(("steps", "eval_every", "batch_size"))
+    run = train(algorithm="miro", augment="aggressive", **unsaid)
+    assert "valley" not in run.messages
+    assert run.result["selected_steps"][1] - run.result["selected_steps"][0] > 1
+    again = dccl("rerun", run.folder.path, "--dry-run", "--json").json
+    assert (Path(again["path"]).name, again["differences"]) == (run.folder.path.name, [])
+
+
 def test_a_folder_called_unlabelled_is_that(shapes, tiny):
     for domain, name in (("blue", "Unlabeled"), ("green", "unlabelled")):
         (shapes / domain / "post").rename(shapes / domain / name)
@@ -47,6 +66,7 @@ def test_a_folder_called_unlabelled_is_that(shapes, tiny):
     assert len(spec.index.classes) == 5
 
 
+@pytest.mark.slow
 def test_a_teachers_name_means_its_current_cache(dccl, shapes, tiny):
     def teacher(name):
         (spec,) = resolve(

@@ -33,7 +33,7 @@ def with_fitted_length(
     seeds and held-out domains have one recipe, and compare step by step."""
     objective = resolve_objective(settings, index.benchmark)
     recipe, given = objective.recipe, settings.as_mapping()
-    if not (is_own_data or recipe.tune_last or recipe.lora):
+    if not (is_own_data or recipe.is_partial):
         return settings
     fitted = _fitted(settings, objective, index, cache, is_own_data)
     unused = unused_settings(fitted | given, index.benchmark)
@@ -53,7 +53,6 @@ def _fitted(
     is_own_data: bool,
 ) -> dict[str, int]:
     recipe = objective.recipe
-    is_partial = bool(recipe.tune_last or recipe.lora)
     sizes = _domain_sizes(settings, recipe, index, is_own_data)
     mean, smallest = (1 - VALIDATION_SHARE) * float(np.mean(sizes)), min(sizes)
     batch_size = settings.batch_size or _batch_size(objective, mean, smallest)
@@ -66,8 +65,9 @@ def _fitted(
     # The images that a step draws from one source, on average.
     draws = batch_size * min(1, in_a_step / sources)
 
-    passes, fewest = _FROM_A_PROBE if is_partial else _WHOLE_NETWORK
-    steps = max(fewest, _rounded((settings.epochs or passes) * mean / draws))
+    passes, fewest = _FROM_A_PROBE if recipe.is_partial else _WHOLE_NETWORK
+    steps = max(fewest, _rounded(passes * mean / draws))
+    # A method of several stages may take a multiple of the usual length.
     steps *= max(1, objective.method.recipe_defaults.get("steps", 0) // Recipe.steps)
     if cache and cache.identity.views and (limit := objective.needs.reuse_limit):
         most = math.floor(limit * cache.identity.views * _SURE_SHARE * smallest / draws)
@@ -79,7 +79,7 @@ def _fitted(
     else:
         fitted["steps"] = steps
         fitted["eval_every"] = min(recipe.eval_every, max(1, steps // _VALIDATIONS))
-    if is_partial:
+    if recipe.is_partial or settings.init:  # Adam's first steps would undo a fitted classifier
         fitted["warmup"] = recipe.warmup or math.floor(_WARMUP_SHARE * steps)
     return fitted
 

@@ -31,6 +31,7 @@ from trainer.config.teacher import Teacher, teacher_cache
 from trainer.config.tokens import like_the_tokens, may_take_tokens, with_its_cache
 from trainer.data.labels import without_label
 from trainer.data.splits import ALL_DOMAINS, Split, holdouts
+from trainer.models.model import Model
 from trainer.models.start import start_hash
 
 
@@ -50,14 +51,15 @@ def resolve(
     given, start = settings.as_mapping(), load_init(settings, memo)
     if start:
         settings, given["init"] = like_the_start(settings, start, memo), str(start.path)
-    request = cache_request(settings)
+    unsaid = cache_request(settings).unsaid  # which refuses bad settings before images are read
     if cache:
         # A sweep settles these for all rows. Its job names the cache, and must not take them.
         recipe = resolve_objective(settings, cache.index.benchmark).recipe
-        given |= {name: getattr(recipe, name) for name in imposed(cache.identity, request.unsaid)}
+        given |= {name: getattr(recipe, name) for name in imposed(cache.identity, unsaid)}
     elif settings.takes_cache:
         settings, cache = with_its_cache(settings, cache_request)
     settings = like_the_tokens(settings, cache)
+
     images = (settings.dataset, settings.data_dir, settings.skip_unreadable)
     cached = cached_images(cache, settings, memo) if cache else None
     listing = cached or memo.once(("listing", images), lambda: _listed(settings))
@@ -72,6 +74,7 @@ def resolve(
     )
     if start and is_own_data:
         index = memo.once((index, start.path), lambda: with_classes_of(start, index))
+
     taught_by = _teacher(settings, teacher, whole, index, memo)
     if taught_by:
         given["teacher"] = str(taught_by.cache.path)
@@ -81,24 +84,8 @@ def resolve(
         init=start and start_hash(start),
         **(taught_by.facts if taught_by else {}),
     )
-    networks = Networks(
-        cache,
-        settings.backbone or objective.method.default_backbone or DEFAULT_BACKBONE,
-        settings.weights,
-        objective.anchor_backbone,
-        settings.anchor_weights,
-        cache.identity.image_size if cache else settings.image_size or DEFAULT_IMAGE_SIZE,
-        start.network.backbone if start else None,
-        start is None or objective.needs.anchors,
-        objective.recipe.tune_last,
-    )
-    machine = Machine(
-        settings.compile,
-        settings.cuda_graphs,
-        settings.grad_checkpointing,
-        settings.resident,
-        settings.loader_threads or loader_threads(),
-    )
+    networks = _networks(settings, objective, cache, start)
+
     leaks = memo.once(
         ("leaks", networks, index, settings.teacher),
         lambda: Leaks(origins_of(start, networks, taught_by, whole), index),
@@ -119,7 +106,7 @@ def resolve(
             holdout=holdout,
             split=split,
             runtime=runtime,
-            machine=machine,
+            machine=_machine(settings),
             out=settings.out,
             given=given,
             start=start,
@@ -139,6 +126,32 @@ def resolve(
     for message in leaks.warnings:
         memo.warn(message)
     return specs
+
+
+def _networks(
+    settings: TrainSettings, objective: Objective, cache: Cache | None, start: Model | None
+) -> Networks:
+    return Networks(
+        cache,
+        settings.backbone or objective.method.default_backbone or DEFAULT_BACKBONE,
+        settings.weights,
+        objective.anchor_backbone,
+        settings.anchor_weights,
+        cache.identity.image_size if cache else settings.image_size or DEFAULT_IMAGE_SIZE,
+        start.network.backbone if start else None,
+        start is None or objective.needs.anchors,
+        objective.recipe.tune_last,
+    )
+
+
+def _machine(settings: TrainSettings) -> Machine:
+    return Machine(
+        settings.compile,
+        settings.cuda_graphs,
+        settings.grad_checkpointing,
+        settings.resident,
+        settings.loader_threads or loader_threads(),
+    )
 
 
 def _on_split(objective: Objective, settings: TrainSettings, split: Split) -> Objective:

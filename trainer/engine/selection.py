@@ -256,7 +256,7 @@ def selector_for(learner: Learner, selection: str, *, is_own_data: bool = False)
     statistics = learner.predicting_statistics(with_classifier=selection == "best-average")
     weights = WeightSum([*learner.predicting_parameters(), *statistics])
     recipe = learner.method.recipe
-    if selection == "swad" and (is_own_data or recipe.tune_last or recipe.lora):
+    if selection == "swad" and (is_own_data or recipe.is_partial):
         segments = math.ceil(recipe.steps / recipe.eval_every)
         return LaterAveraging(weights, recipe.tolerance, start=segments // 3)
     if selection == "swad":
