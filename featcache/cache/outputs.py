@@ -1,6 +1,6 @@
 """The frozen network's outputs for a batch of views, in the form that tables store."""
 
-from contextlib import nullcontext
+from contextlib import ExitStack
 from typing import NamedTuple
 
 import numpy as np
@@ -38,7 +38,8 @@ def frozen_outputs(
 
     Without `probes` the sketches are empty, and without `cut` the tokens that enter that block.
     """
-    with tokens_entering(frozen.backbone.network, cut) if cut else nullcontext([]) as entered:
+    with ExitStack() as hooks:
+        entered = hooks.enter_context(tokens_entering(frozen.backbone.network, cut)) if cut else []
         embedding, maps = frozen(render(canvases, views, frozen.backbone.image_size))
     tokens = quantized(entered[0] if cut else embedding.new_empty(len(views), 0, 1))
     if probes is None:
@@ -73,7 +74,7 @@ def token_errors(stored: Tokens, outputs: Outputs) -> NDArray[np.float32]:
     fresh = dequantized(outputs.tokens, outputs.token_scales)
     distances = (dequantized(*map(torch.from_numpy, stored)) - fresh).abs()
     beyond = (distances - outputs.token_scales[..., None]).clamp(min=0)
-    return (beyond.norm(dim=(1, 2)) / fresh.norm(dim=(1, 2)).clamp(min=1e-12)).numpy()
+    return np.asarray(beyond.norm(dim=(1, 2)) / fresh.norm(dim=(1, 2)).clamp(min=1e-12))
 
 
 def downloaded(outputs: Outputs, backbone: str) -> Outputs:

@@ -100,3 +100,15 @@ def test_a_moved_dataset_is_followed_and_another_of_its_name_is_not(build, shape
     build(views=0, dataset=moved)
     with pytest.raises(SeveralCachesError):
         chosen(PROBE)
+
+
+@pytest.mark.slow
+def test_a_probe_and_a_run_take_the_newest_tokens_without_the_images(dccl, build, train, shapes):
+    build(views=0, tune_last=1)
+    shutil.copy(shapes / "red/bar/000.png", shapes / "red/bar/new.png")
+    later = build(views=0, tune_last=1)
+    shutil.rmtree(shapes)
+    for outcome in (dccl("probe", "--json", test_domain="red"), train(use_cache=True)):
+        assert outcome.json[0]["cache"]["path"] == str(later)
+        assert "Taking the newest" in outcome.err
+    assert outcome.json[0]["recipe"]["tune_last"] == 1

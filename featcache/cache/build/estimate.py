@@ -51,7 +51,8 @@ def estimate_build(settings: BuildSettings) -> dict[str, object]:
     _, token_shape = stored_tokens(backbone, settings.tune_last)
     kinds = table_kinds(shapes, side, views, probes, token_shape, pixels=pixels).values()
     in_tables = sum(math.prod(kind.row_shape) * np.dtype(kind.dtype).itemsize for kind in kinds)
-    in_index = _INDEX_BYTES_AN_IMAGE + (0 if benchmark else thumbnails.SIDE**2)
+    has_thumbnails = benchmark is None and dataset != DIGITS
+    in_index = _INDEX_BYTES_AN_IMAGE + (thumbnails.SIDE**2 if has_thumbnails else 0)
     return {
         "dataset": dataset,
         "is_present": is_present,
