@@ -60,6 +60,10 @@ class Folds:
         last = np.full(len(self.validation), self.classifiers - 1)
         return np.concatenate([self.folds[self.folds != NO_FOLD], last])
 
+    def only(self, places: NDArray[np.int64]) -> "Folds":
+        """With these of its rows."""
+        return Folds(self.rows[places], self.folds[places], self.validation)
+
     def weights(self, index: Index) -> NDArray[np.float32]:
         """Of each row in each classifier's loss, such that its classes weigh the same."""
         labels = index.labels[self.rows]

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -145,7 +145,7 @@ def best_probe(
     regression = Regression(examples, np.concatenate(split.labelled), centred=bias)
     standardised = regression.zeros(len(examples.index.classes), bias=bias)
     fitted, validation = {}, {}
-    for penalty, classifier in _along_penalties(regression, standardised):
+    for penalty, classifier in _along_penalties(regression, standardised, PENALTIES):
         fitted[penalty] = classifier
         validation[penalty] = mean_scores(
             [examples.score(classifier, group) for group in split.validation]
@@ -164,19 +164,19 @@ def balanced_probe(examples: Examples, folds: Folds, *, bias: bool = True) -> Fi
 
 
 def fit_folds(
-    examples: Examples, folds: Folds, *, bias: bool = True
+    examples: Examples, folds: Folds, penalties: Sequence[float] = PENALTIES, *, bias: bool = True
 ) -> tuple[nn.Linear, float, dict[float, Scores]]:
     """The folds' classifiers, stacked, at the best penalty, and the scores of each penalty."""
     index = examples.index
     regression = Regression(examples, folds.rows, centred=bias, weights=folds.weights(index))
     standardised = regression.zeros(folds.classifiers * len(index.classes), bias=bias)
     fitted, validation = {}, dict[float, Scores]()
-    for penalty, stacked in _along_penalties(regression, standardised):
+    for penalty, stacked in _along_penalties(regression, standardised, penalties):
         fitted[penalty] = stacked
         logits = fold_logits(examples, stacked, folds.scored, folds.scored_by)
         validation[penalty] = scores_of(logits, index, folds.scored)
     # Accuracy ties on few images, and the loss does not.
-    best = min(PENALTIES, key=lambda penalty: validation[penalty].balanced_loss)
+    best = min(penalties, key=lambda penalty: validation[penalty].balanced_loss)
     return fitted[best], best, validation
 
 
@@ -189,11 +189,11 @@ def fold_logits(
 
 
 def _along_penalties(
-    regression: Regression, standardised: nn.Linear
+    regression: Regression, standardised: nn.Linear, penalties: Sequence[float]
 ) -> Iterator[tuple[float, nn.Linear]]:
     """Each fit starts from the one before."""
-    with track("Fitting a probe", len(PENALTIES), "penalties") as advance:
-        for penalty in PENALTIES:
+    with track("Fitting a probe", len(penalties), "penalties") as advance:
+        for penalty in penalties:
             regression.fit(standardised, penalty, tolerance_change=1e-6, history_size=10)
             yield penalty, regression.unstandardise(copy.deepcopy(standardised))
             advance(1)

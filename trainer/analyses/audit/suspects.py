@@ -3,7 +3,9 @@
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import nn
 
 from featcache.datasets.index import Index
 from featcache.stores.table import Rows
@@ -13,6 +15,8 @@ from trainer.engine.linear import Examples, fit_folds, fold_logits, pieces
 from trainer.models.calibration import Calibration
 
 _FEWEST_OF_A_CLASS = 50  # that a sample keeps
+_PENALTIES = (0.3, 0.1, 0.03, 0.01)  # weaker ones learn the wrong labels
+_UNLIKELY = 5  # times less likely than another class
 
 
 class Suspect(NamedTuple):
@@ -42,15 +46,27 @@ def judge_labels(examples: Examples, groups: NDArray[np.integer]) -> Verdict:
     folds = Folds.over(index, rows, groups, seed=0, must_train=rows[:0])
     if len(common) < 2 or not folds.is_cross_validated:
         return Verdict([], 0, list(rare.values()))
-    sample = _sample(index, folds)
-    stacked, _, _ = fit_folds(examples, sample)
-    logits = fold_logits(examples, stacked, sample.scored, sample.scored_by)
-    calibration = Calibration.fitted(logits, logits.new_tensor(index.labels[sample.scored]).long())
+    stacked, calibration = _fitted(examples, _sample(index, folds))
     suspects = []
     for scored, scored_by in zip(pieces(folds.scored), pieces(folds.scored_by), strict=True):
         logits = fold_logits(examples, stacked, scored, scored_by).double()
         suspects += _disagreements(index, scored, calibration.confidences(logits).numpy())
     return Verdict(sorted(suspects), len(folds.scored), list(rare.values()))
+
+
+def _fitted(examples: Examples, folds: Folds) -> tuple[nn.Linear, Calibration]:
+    """Twice, the second time without the labels that the first finds unlikely."""
+    rows, labels = folds.scored, examples.index.labels[folds.scored].astype(np.int64)
+    stacked, penalty, _ = fit_folds(examples, folds, _PENALTIES)
+    logits = fold_logits(examples, stacked, rows, folds.scored_by).numpy()
+    is_unlikely = logits.max(axis=1) - logits[np.arange(len(rows)), labels] > np.log(_UNLIKELY)
+    # A class that is mostly unlikely is hard, and would be lost.
+    is_unlikely &= 2 * np.bincount(labels, is_unlikely)[labels] < np.bincount(labels)[labels]
+    if is_unlikely.any():
+        likely = folds.only(np.flatnonzero(~np.isin(folds.rows, rows[is_unlikely])))
+        stacked, _, _ = fit_folds(examples, likely, [penalty])
+    final = fold_logits(examples, stacked, rows, folds.scored_by)
+    return stacked, Calibration.fitted(final, torch.from_numpy(labels))
 
 
 def _rare_classes(index: Index, groups: NDArray[np.integer]) -> dict[int, RareClass]:
@@ -76,7 +92,7 @@ def _sample(index: Index, folds: Folds) -> Folds:
     kept = np.sort(
         np.concatenate([by_content[labels[by_content] == x][:each] for x in np.unique(labels)])
     )
-    return Folds(folds.rows[kept], folds.folds[kept], folds.validation)
+    return folds.only(kept)
 
 
 def _disagreements(index: Index, rows: Rows, confidences: NDArray[np.float64]) -> list[Suspect]:
