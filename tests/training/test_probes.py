@@ -15,7 +15,8 @@ from trainer.engine import linear
 
 def test_each_domain_is_held_out_and_no_network_is_made(dccl, shared_cache, monkeypatch):
     monkeypatch.setattr(Backbone, "__init__", None)
-    results = dccl("probe", "--json", cache=shared_cache, device="cpu").json
+    flags = {"cache": shared_cache, "device": "cpu", "split": "domainbed"}
+    results = dccl("probe", "--json", **flags).json
     assert [one["test_domain"] for one in results] == ["blue", "green", "red"]
     for result in results:
         assert (result["algorithm"], result["steps"]) == ("probe", 0)
@@ -25,7 +26,7 @@ def test_each_domain_is_held_out_and_no_network_is_made(dccl, shared_cache, monk
             best["val_accuracy"],
         )
         assert (Path(result["path"]) / "model.safetensors").stat().st_size < 100_000
-    again = dccl("train", cache=shared_cache, algorithm="probe", device="cpu")
+    again = dccl("train", algorithm="probe", **flags)
     assert again.err.count("Already finished") == 3
     assert "frozen test_resnet" in again.out
 
