@@ -88,7 +88,7 @@ def test_a_line_break_in_a_name_breaks_no_line(dccl, tmp_path):
         put(root, f"b\nNEXT/dog/d\nNEXT {name}", b"")
     put(root, "field/dog/e\nNEXT.png", encoded(noise("field/dog/0.png")))
     for place in (root, root / "field", root / "absent"):
-        shown = dccl("data", "check", place, fails=True)
+        shown = dccl("data", "check", place, fails=place.name != "field")
         assert "\nNEXT" not in shown.out + shown.err
         assert r"\nNEXT" in shown.err
 

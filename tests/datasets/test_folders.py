@@ -10,6 +10,7 @@ import pytest
 
 from featcache.datasets.indexer import index_dataset
 from featcache.datasets.listings import Use
+from featcache.datasets.own_split import marked_counts
 from featcache.errors import DatasetError
 from tests.datasets.miniatures import encoded, folders, listed, noise, put, rows_of
 
@@ -177,12 +178,12 @@ def test_a_stray_image_makes_no_class_of_what_wraps_the_classes(tmp_path, caplog
     assert "field/images/preview.png" in caplog.text
 
 
-def test_pooled_splits_and_their_unlabelled_images_are_named(tmp_path, caplog):
+def test_unlabelled_images_and_empty_classes_in_splits_are_named(tmp_path, caplog):
     folders(tmp_path, ["a/train", "a/valid", "b/train"])
     put(tmp_path, "a/test/9.png")
     (tmp_path / "b/train/owl").mkdir()
     assert listed(tmp_path).classes == ("cat", "dog")
-    assert all(text in caplog.text for text in ("are pooled", "a/test/9.png", "b/train/owl"))
+    assert all(text in caplog.text for text in ("a/test/9.png", "b/train/owl"))
 
 
 @pytest.mark.parametrize(
@@ -208,10 +209,10 @@ def test_a_split_s_word_in_a_name_makes_no_split(tmp_path, classes):
     assert listed(folders(tmp_path, classes=classes)).classes == classes
 
 
-def test_splits_named_for_their_domain_are_pooled(tmp_path, caplog):
+def test_splits_may_be_named_for_their_domain(tmp_path):
     listing = listed(folders(tmp_path, ["a/a_train", "a/a_test", "b/b_train", "b/b_test"]))
     assert listing.class_counts().tolist() == [[6, 6], [6, 6]]
-    assert "are pooled" in caplog.text
+    assert marked_counts(listing) == {"train": 12, "test": 12}
 
 
 def test_a_train_may_be_a_class(tmp_path, caplog):

@@ -1,17 +1,9 @@
 """Ways to end up with other images than were meant."""
 
-import shutil
 from pathlib import Path
 
 from featcache.datasets.sources import find_dataset, list_dataset
 from tests.pictures import write_dataset
-
-
-def test_one_domains_splits_are_not_silently_taken_for_domains(shapes, caplog):
-    for part in ("train", "test"):
-        shutil.copytree(shapes / "blue", Path("blue", part))
-    list_dataset("blue", Path("data"))
-    assert "sound like splits" in caplog.text
 
 
 def test_a_known_name_that_hides_a_folder_says_so(caplog):

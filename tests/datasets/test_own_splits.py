@@ -19,8 +19,10 @@ from featcache.datasets.listings import Use
 from featcache.datasets.own_split import marked_counts
 from featcache.datasets.sources import list_dataset
 from featcache.errors import DatasetError, SettingsError
+from tests.sweeps.pretend import carry_out_here
 from trainer import TrainSettings
 from trainer.config.resolver import resolve
+from trainer.runs.run import Run
 
 
 def write(root, folders, count=4, suffix="png"):
@@ -118,7 +120,14 @@ def test_the_rows_of_a_patient_stay_together(plan, tmp_path, column):
     named = {"group_by": "Lesion"} if column == "lesion" else {}
     (spec,) = plan(dataset=source, protocol="all-domains", **named)
     assert sorted(np.bincount(spec.split.groups)) == [1] * 4 + [4] * 4
-    assert b"P1" not in b"".join(cells.tobytes() for cells in spec.index.columns.values())
+
+
+def test_an_unknown_column_is_refused_unless_the_table_can_be_of_one_site(tmp_path, caplog):
+    root = write(tmp_path / "photos", ["day", "night"])
+    with pytest.raises(DatasetError, match=r"holds the domains: weather\. Rename"):
+        listed(table(root, ["weather"], lambda *_: ["rain"]))
+    assert listed(table(root / "day", ["weather"], lambda *_: ["rain"])).domains == ("photos",)
+    assert "holds the domains (weather)" in caplog.text
 
 
 def test_what_cannot_be_honoured_is_refused(plan, tmp_path):
@@ -187,6 +196,18 @@ def test_a_cache_of_any_age_splits_as_its_table_does_and_an_edit_takes_effect(pl
     assert edited.folder != first.folder
     shutil.rmtree(source.parent)
     assert probe().folder == first.folder
+
+
+@pytest.mark.slow
+def test_a_sweep_takes_both_keys(tiny, tmp_path):
+    root = write(tmp_path / "photos", ["day", "night"])
+    source = table(root, ["domain", "lesion"], lambda path, n: [path.parts[0], n // 2])
+    (tmp_path / "sweep.toml").write_text(
+        "algorithm = 'probe'\ntest_domain = 'night'\n[[variant]]\n[[variant]]\n"
+        "split = 'domainbed'\n[[variant]]\ngroup_by = 'lesion'\n"
+    )
+    plan = carry_out_here(tmp_path / "sweep.toml", dataset=str(source), **tiny)
+    assert len({Run.read(job.run).setup_key() for job in plan.runs}) == 3
 
 
 @pytest.mark.slow

@@ -52,14 +52,13 @@ def test_no_place_is_suggested_that_would_be_refused(tmp_path, places):
     assert "--dataset" not in refusal(root / "lone" if len(places) == 1 else root)
 
 
-def test_splits_above_the_domains_are_moved_inside_them(tmp_path):
-    places = list(product(("train", "test"), ("day", "night")))
+def test_splits_above_the_domains_must_hold_all_images(tmp_path):
+    places = list(product(("train", "test", "extra"), ("day", "night")))
     message = refusal(folders(tmp_path, ["/".join(place) for place in places]))
-    assert "<domain>/<split>/<class>/<image>" in message
+    assert "<split>/<domain>/<class>/<image>" in message
     assert "--dataset" not in message
-    for split, domain in places:
-        os.renames(tmp_path / split / domain, tmp_path / domain / split)
-    assert listed(tmp_path).domain_counts() == {"day": 12, "night": 12}
+    os.renames(tmp_path / "extra", tmp_path / "valid")
+    assert listed(tmp_path).domain_counts() == {"day": 18, "night": 18}
 
 
 def test_a_csv_fits_even_classes_named_as_splits(tmp_path):

@@ -83,7 +83,6 @@ def test_names_stay_text(read):
     [
         ("", "no header"),
         ("".join(LINES), "no header.*img/a 1.png"),
-        (CLEAN.replace("domain", "weather"), "holds the domains: weather. Rename"),
         (CLEAN.replace("domain", "camera,clinic"), "two columns named camera and clinic"),
         (CLEAN + "img/e.png,#REF!,dog\n", "line 6, has no domain: #REF!"),
         (CLEAN + "img/e.png,NA,dog\n", "line 6, has no domain: NA .* write it as 'NA"),

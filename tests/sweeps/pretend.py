@@ -13,9 +13,11 @@ def pretend_finished(source, scores=lambda record: (0.5, 0.5), **flags):
     for job, order in plan.runs.items():
         validation, test = scores(order.record)
         tested = ("test_accuracy", "test_macro_f1", "test_worst_domain_accuracy")
-        outcome = {"val_accuracy": validation} | dict.fromkeys(tested, test)
+        metric = order.record["metric"]
+        outcome = dict.fromkeys(("val_accuracy", f"val_{metric}"), validation)
+        outcome |= dict.fromkeys((*tested, f"test_{metric}"), test)
         targets = order.record.get("test_domains", ())
-        outcome["test_by_domain"] = {name: {"accuracy": test} for name in targets}
+        outcome["test_by_domain"] = {name: {"accuracy": test, metric: test} for name in targets}
         job.run.write_settings(order.record)
         job.run.write_result(order.record | outcome)
     return [job.run.path for job in plan.runs]

@@ -82,7 +82,7 @@ def test_a_rule_that_cannot_work_is_refused(dccl, flags, sweep_file, text, messa
 
 
 def test_the_oracle_needs_a_smaller_part(dccl, flags, shapes, sweep_file):
-    for path in sorted(shapes.glob("red/*/*"))[4:]:
+    for path in sorted(shapes.glob("red/*/*"))[1:]:
         path.unlink()
     path = sweep_file(f"{ERM}choose = 'oracle'\ntest_domain = 'red'")
     assert "red has too few" in dccl("sweep", path, "--dry-run", fails=True, **flags).err

@@ -179,7 +179,7 @@ def test_a_row_that_the_domains_rule_out_is_refused_before_any_work(dccl, shapes
 
 
 def test_what_the_runs_would_warn_of_is_said_once_beforehand(dccl, shapes, tiny):
-    messages = dccl("sweep", "main", "--dry-run", dataset=shapes, **tiny).err
+    messages = dccl("sweep", "main", "--dry-run", dataset=shapes, split="domainbed", **tiny).err
     assert messages.count("begins to fit them") == 1
 
 

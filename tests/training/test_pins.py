@@ -22,6 +22,7 @@ from trainer.sweeps.rows import fitted
 PINNED = Path(__file__).with_name("samples") / "pinned"
 PINS = json.loads((PINNED / "pins.json").read_text())
 NAMES = json.loads((PINNED / "names.json").read_text())
+NETWORK = PINS["network"] | {"split": "domainbed"}
 
 
 @pytest.fixture(autouse=True)
@@ -38,7 +39,7 @@ def trained_as_pinned(dccl, pin, out):
         for augment in PINS["caches"]:
             build(dccl, augment)
     (result,) = dccl(
-        "train", "--json", out=out, **PINS["network"], **PINS["run"], **pin["flags"]
+        "train", "--json", out=out, **NETWORK, **PINS["run"], **pin["flags"]
     ).json
     folder = Path(result["path"])
     assert (folder.name, result["departures"]) == (pin["folder"], pin["departures"])
@@ -79,7 +80,7 @@ def test_each_benchmark_keeps_its_defaults(algorithm):
 def test_every_method_keeps_its_names(dccl):
     build(dccl, "aggressive")
     for flags, name in NAMES["methods"]:
-        (spec,) = resolve(TrainSettings(**PINS["network"], **flags, test_domain="red"))
+        (spec,) = resolve(TrainSettings(**NETWORK, **flags, test_domain="red"))
         assert spec.folder.path.name == name, flags
 
 

@@ -28,6 +28,7 @@ def test_a_finished_run_of_version_1_opens_whole():
 
 def test_an_unfinished_run_of_version_1_resumes(train, live, brief, random_weights):
     flags = live | {"backbone": "sample_resnet", "weights": random_weights("sample_resnet")}
+    flags["split"] = "domainbed"
     folder = resolve(TrainSettings(**flags | brief))[-1].folder
     shutil.copytree(SAMPLES / "unfinished_1", folder.path)
     run = train(**flags)

@@ -1,7 +1,7 @@
 """What a job is to do: its `job.json`, typed."""
 
 import functools
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -73,7 +73,7 @@ def read_order(path: Path) -> JobOrder:
     if values.get("record") and isinstance(values["record"], dict):
         values["record"] = upgraded(values["record"])
     try:
-        return _adapter().validate_python(values)
+        return _with_its_split(_adapter().validate_python(values))
     except ValidationError as error:
         problem = error.errors()[0]
         name = str(problem["loc"][0])
@@ -81,6 +81,13 @@ def read_order(path: Path) -> JobOrder:
             f"{path} is damaged ({_STORED_AS.get(name, name)}: {problem['msg']}). Submit its job "
             "again, or remove it."
         ) from error
+
+
+def _with_its_split(order: JobOrder) -> JobOrder:
+    """A run that was planned before the grouped split became the default keeps DomainBed's."""
+    if not order.record or order.record.get("split") or order.record.get("benchmark"):
+        return order
+    return replace(order, settings=order.settings | {"split": "domainbed"})
 
 
 @functools.cache
