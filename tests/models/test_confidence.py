@@ -107,7 +107,7 @@ def test_top_lists_the_classes_with_both_figures(dccl, learnt, source):
 
 @pytest.mark.slow
 def test_unknown_rejects_that_share_of_source_validation(dccl, trained, source):
-    run = trained(protocol="all-domains", test_domain=None)["path"]
+    run = trained(protocol="all-domains", test_domain=None, split="domainbed")["path"]
     found = dccl("evaluate", run, "--json", unknown=1 / 3, predictions="p.csv").json
     assert (found["part"], found["rejected"]["known"]) == ("validation", pytest.approx(1 / 3))
     lines = list(csv.DictReader(Path("p.csv").read_text().splitlines()))

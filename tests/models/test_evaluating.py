@@ -129,7 +129,7 @@ def test_a_class_without_images_is_named_and_unlabelled_is_none(dccl, learnt, so
     assert found["worst_class"]["recall"] == min(c["recall"] for c in found["by_class"].values())
     out = dccl("evaluate", learnt["path"], dataset=site, out="page.html").out
     for text in (out, html.unescape(Path("page.html").read_text())):
-        assert "Not scored, for lack of an image: post." in text
+        assert "Not scored, for lack of an unseen image: post." in text
         assert "precision %" in text
 
 

@@ -149,7 +149,8 @@ def test_an_export_predicts_and_is_evaluated_as_its_run(dccl, exported, source):
     assert "--dataset or --cache" in dccl("evaluate", folder, fails=True).err
     model, original = load(folder), load(run["path"])
     assert model.seen == original.seen
-    assert (len(model.seen.hashes), model.seen.domains) == (30, {"blue", "green"})
+    assert len(model.seen.hashes | model.seen.validated) == 36
+    assert (len(model.seen.tested), model.seen.domains) == (18, {"blue", "green"})
     torch.testing.assert_close(
         model.network.modules().state_dict(), original.network.modules().state_dict()
     )

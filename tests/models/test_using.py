@@ -23,8 +23,8 @@ def test_the_saved_model_gives_the_accuracy_that_its_run_reported(dccl, trained,
     run = trained(**flags) if flags else learnt
     found = dccl("evaluate", run["path"], "--json", precision=run["precision"]).json
     assert (found["accuracy"], found["macro_f1"]) == (run["test_accuracy"], run["test_macro_f1"])
-    assert (found["part"], list(found["by_domain"]), found["images"]) == ("test", ["red"], 15)
-    assert np.trace(found["confusion"]) / 15 == found["accuracy"]
+    assert (found["part"], list(found["by_domain"]), found["images"]) == ("test", ["red"], 18)
+    assert np.trace(found["confusion"]) / 18 == found["accuracy"]
     assert np.sum(found["confusion"], 1).tolist() == [
         one["images"] for one in found["by_class"].values()
     ]
@@ -32,8 +32,9 @@ def test_the_saved_model_gives_the_accuracy_that_its_run_reported(dccl, trained,
 
 def test_a_source_domain_is_scored_on_its_validation_part(dccl, learnt):
     scores = [dccl("evaluate", learnt["path"], "--json", domain=d).json for d in ("Blue", "green")]
-    assert {(one["part"], one["images"]) for one in scores} == {("validation", 3)}
-    assert np.mean([one["accuracy"] for one in scores]) == pytest.approx(learnt["val_accuracy"])
+    assert {one["part"] for one in scores} == {"validation"}
+    pooled = np.sum([one["confusion"] for one in scores], axis=0)
+    assert np.trace(pooled) / pooled.sum() == pytest.approx(learnt["val_accuracy"])
     assert "all images (54)" in dccl("evaluate", learnt["path"], all_images=True).out
 
 
@@ -143,7 +144,8 @@ def test_a_model_to_deploy_trains_on_every_domain(dccl, shared_cache, brief):
     found = dccl("evaluate", run["path"], "--json").json
     assert run["test_accuracy"] is None
     assert list(found["by_domain"]) == ["blue", "green", "red"]
-    assert found["mean_domain_accuracy"] == pytest.approx(run["val_accuracy"])
+    assert found["accuracy"] == run["val_accuracy"]
+    assert found["balanced_accuracy"] == run["val_balanced_accuracy"]
 
     assert "Drop --test-domain" in dccl("train", test_domain="red", fails=True, **flags).err
     assert "no test to compare" in dccl("sweep", "positives", dry_run=True, fails=True, **flags).err

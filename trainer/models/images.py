@@ -22,9 +22,9 @@ from featcache.datasets.listings import Use
 from featcache.datasets.negatives import negative_images
 from featcache.datasets.sources import find_dataset, list_dataset
 from featcache.device.transfer import ReadOnDevice, TablePlacement
-from featcache.errors import CacheError, DatasetError, SettingsError
+from featcache.errors import CacheError, DatasetError
 from featcache.stores.table import Rows
-from trainer.data.splits import GROUPED, Split, named_domain
+from trainer.data.splits import GROUPED, Split
 from trainer.data.stored_split import split_of_run
 from trainer.method_table import PROBE
 from trainer.models.blanks import BlankWatch
@@ -173,33 +173,6 @@ def group_column(model: Model) -> str | None:
     record = model.record
     column: str | None = record.get("recipe", record.get("given", record)).get("group_by")
     return column
-
-
-def rows_to_score(
-    model: Model, images: Images, domain: str | None, all_images: bool = False
-) -> tuple[str, Rows]:
-    """The part's name and rows. Never images that the run trained on, unless all are asked for."""
-    index, split = images.index, images.split
-    rows = np.arange(len(index))
-    if domain is not None:
-        rows = images.rows_of(named_domain(index, domain, "--domain"))
-    if model.unlabelled and model.unlabelled in index.classes:
-        rows = rows[index.labels[rows] != index.classes.index(model.unlabelled)]
-    if not len(rows):
-        raise DatasetError("None of these images has a label. `dccl predict` gives them one.")
-    if split is None or all_images:
-        return "all", rows
-    in_use = np.concatenate([*split.train, *split.validation, split.test])
-    if index.parts is None and not np.isin(rows, in_use).any():  # neither a source nor held out
-        return "all", rows
-    parts = {"test": split.test, "validation": np.concatenate(split.validation)}
-    for part, part_rows in parts.items():
-        unseen = np.intersect1d(rows, part_rows)
-        if len(unseen):
-            return part, unseen
-    raise SettingsError(
-        f"No image of {domain} is in the run's test or validation part. Use --all-images."
-    )
 
 
 def class_number(name: str, classes: list[str]) -> int:
