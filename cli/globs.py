@@ -17,7 +17,13 @@ def with_one_run(command: Any, words: list[str]) -> list[str]:
         return [words[0], *with_one_run(subcommands[words[0]], words[1:])]
     arguments = _arguments(command, words)
     if command.name in _OF_ONE_MODEL:
-        return _collapsed(words, [place for place in arguments if _is_run(words[place])])
+        runs = [place for place in arguments if _is_run(words[place])]
+        if runs and runs[0] != arguments[0]:  # it would be taken for images, or for the output
+            raise SettingsError(
+                f"The model comes first, but {words[arguments[0]]} stands before the run "
+                f"{words[runs[0]]}. Name one run, or one folder of runs for its newest."
+            )
+        return _collapsed(words, runs)
     # Only in `train` can the words after --init be no arguments of their own.
     if command.name == "train" and "--init" in words[:-1]:
         matched = [words.index("--init") + 1, *arguments]

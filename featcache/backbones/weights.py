@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-import safetensors
 import timm
 import torch
 from torch import Tensor, nn
@@ -26,6 +25,7 @@ from featcache.backbones.loading import (
     unprefixed,
 )
 from featcache.backbones.lora import merged
+from featcache.backbones.metadata import weights_metadata
 from featcache.backbones.sources import blueprint, first_line
 from featcache.errors import DcclError, SettingsError
 from featcache.settings import several
@@ -160,7 +160,7 @@ def _from_file(name: str, image_size: int, path: Path) -> nn.Module:
     network = untrained_network(name, image_size)
     if not path.is_file():
         raise SettingsError(f"--weights {path}: there is no such file.")
-    if _is_partial_model(path):
+    if _names_its_weights(weights_metadata(name, path)):
         raise SettingsError(
             f"--weights {path} holds only what its run trained. Start from that run with --init, "
             "or `dccl export` it and name the export's model.safetensors."
@@ -183,12 +183,9 @@ def _from_file(name: str, image_size: int, path: Path) -> nn.Module:
     return network
 
 
-def _is_partial_model(path: Path) -> bool:
-    """Whether it is one of our models that names its frozen weights."""
-    with suppress(safetensors.SafetensorError, OSError, KeyError, TypeError, ValueError):
-        with safetensors.safe_open(path, "pt") as file:
-            description = json.loads(file.metadata()["dccl"])
-        return "frozen" in description
+def _names_its_weights(metadata: str | None) -> bool:
+    with suppress(TypeError, ValueError):  # a damaged description says nothing of the tensors
+        return "frozen" in json.loads(metadata or "{}")
     return False
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from featcache.backbones.backbone import Backbone, backbone_with
+from featcache.backbones.cut import find_cut
 from featcache.backbones.description import CORRECTED, LOCAL, Shapes, full_name
 from featcache.backbones.weights import untrained_network
 from featcache.device.runtime import Runtime
@@ -211,6 +212,8 @@ def _network_with_method(
     )
     architecture, image_size = description["backbone"], description["preprocessing"]["image_size"]
     untrained = Backbone(architecture, untrained_network(architecture, image_size), image_size)
+    if recipe.tune_last:  # its maps are those above the cut, as in training
+        untrained.start_at(find_cut(untrained, recipe.tune_last))
     method, backbone = built(found.method, recipe, sizes, untrained)
     network = Network(backbone, method.classifier, name, method, sizes)
     modules = network.modules()
