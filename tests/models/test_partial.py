@@ -177,7 +177,9 @@ def test_a_chain_of_warm_starts_needs_none_of_its_earlier_folders(run):
         assert_loads_as_it_validated(chain[-1])
         after = weights_of(chain[-1])
         assert torch.equal(after["blocks.1.mlp.fc1.weight"], before["blocks.1.mlp.fc1.weight"])
-        assert not torch.equal(after["blocks.2.attn.qkv.weight"], before["blocks.2.attn.qkv.weight"])
+        assert not torch.equal(
+            after["blocks.2.attn.qkv.weight"], before["blocks.2.attn.qkv.weight"]
+        )
         assert not {"blocks.0.mlp.fc1.weight", "patch_embed.proj.weight"} & stored(chain[-1])[1]
 
 
