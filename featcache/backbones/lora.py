@@ -4,6 +4,8 @@ A layer's weight becomes `weight + lora_up @ lora_down`. Its own tensors keep ti
 values, so a state dict is the plain network's with two more tensors for each adapter.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -110,7 +112,7 @@ def _attention_layers(backbone: str, network: nn.Module, tune_last: int | None) 
     return layers
 
 
-def _layers_within(blocks: list[nn.Module]) -> list[nn.Linear]:
+def _layers_within(blocks: Sequence[nn.Module]) -> list[nn.Linear]:
     layers = []
     for module in nn.ModuleList(blocks).modules():
         linear = {name: own for name, own in module.named_children() if type(own) is nn.Linear}

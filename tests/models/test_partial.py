@@ -235,7 +235,7 @@ def test_a_run_on_stored_tokens_says_that_it_needs_images_to_be_evaluated(dccl, 
     (cache,) = Path("caches").glob("shapes-*/")
     shapes.rename("elsewhere")
     dccl("train", cache=cache, algorithm="erm", lora=2, steps=2, batch_size=2, test_domain="red")
-    assert "--pixels" in dccl("evaluate", "runs", fails=True).err
+    assert "holds pixels" in dccl("evaluate", "runs", fails=True).err
     assert dccl("evaluate", "runs", "--json", dataset="elsewhere").json["images"] == 18
 
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from featcache.durable import is_vacant, placed_whole
 from featcache.errors import SettingsError
