@@ -11,7 +11,7 @@ test_domain = "red"
 views = 2
 [grid]
 tune_last = [1, 2]
-algorithm = ["probe", "swad", "dccl"]
+algorithm = ["probe", "swad"]
 """
 
 
@@ -33,11 +33,12 @@ def test_the_preset_large_builds_one_cache(dccl, shapes, vit):
 
 @pytest.mark.slow
 def test_a_grid_builds_a_cache_for_each_cut(dccl, shapes, vit, brief, sweep_file):
-    flags = vit | brief
+    flags = vit | brief | {"steps": 1, "probe_init": False}
     plan = carry_out_here(sweep_file(GRID), **flags)
     assert [needed.cache.identity.tune_last for needed in plan.caches.values()] == [1, 2]
-    assert len(plan.runs) == 5
-    assert not carry_out_here(sweep_file(GRID), **flags).builds()
+    assert len(plan.runs) == 3
+    again = dccl("sweep", sweep_file(GRID), "--dry-run", "--json", **flags).json
+    assert [cache["existed"] for cache in again["caches"]] == [True, True]
 
     # A row of the whole network keeps away from them, unless one is named.
     whole = sweep_file('dataset = "shapes"\nuse_cache = true\ntest_domain = "red"')

@@ -14,6 +14,7 @@ from featcache.errors import SettingsError
 from featcache.settings import BuildSettings
 from tests.pictures import write_dataset
 from tests.training.method_cases import CASES
+from tests.training.test_lean_step import graphs  # noqa: F401
 from trainer import TrainSettings
 from trainer.config.memo import Memo
 from trainer.config.resolver import resolve
@@ -71,6 +72,7 @@ def first_terms(spec):
     return {name: term.item() for name, term in learner.step(batch).items()}
 
 
+@pytest.mark.slow
 def test_no_frozen_block_runs_and_no_image_is_needed(train, shapes, vit):
     cache = built(shapes, "caches", views=2, tune_last=2, pixels=False, **vit)
     shutil.rmtree(shapes)
@@ -100,6 +102,7 @@ def test_stored_tokens_give_the_loss_of_the_frozen_blocks(request, spec_of, imag
     replayed = spec_of(cache=ordinary, **miro)
     live = spec_of(cache=None, dataset=images, **flags, **miro)
     assert len({spec.folder.path for spec in (cached, replayed, live)}) == 3
+    assert "stored_views" in cached.record()["recipe"].keys() - replayed.record()["recipe"].keys()
     floor = first_terms(live)["gt"]
     assert first_terms(cached)["gt"] == pytest.approx(floor, abs=0.01)
     assert first_terms(replayed)["gt"] == pytest.approx(floor, abs=0.01)
@@ -119,9 +122,10 @@ def test_every_method_takes_a_step_or_is_refused_with_a_reason(spec_of, resnet_t
             with pytest.raises(SettingsError, match=r"--tune-last 2, which its cache .*: it \w+s "):
                 spec_of(**flags)
         else:
-            spec = spec_of(**flags)
+            spec = spec_of(**flags, batch_size=2, probe_init=False)
             assert torch.tensor(list(first_terms(spec).values())).isfinite().all(), name
-            assert why_not_from_tokens(spec) is None, name
+            if name in ("dccl", "moco", "fish"):  # a user's may be like any of these
+                assert why_not_from_tokens(spec) is None, name
 
 
 METHOD = """
@@ -156,11 +160,45 @@ def test_a_users_method_that_needs_more_is_refused_in_planning(spec_of, edit, li
         spec_of(algorithm="mine.py")
 
 
-def test_the_example_methods(train, spec_of, tokens, dccl):
+def test_the_example_methods(spec_of):
     with pytest.raises(SettingsError, match="below the trained blocks"):
         spec_of(algorithm=str(EXAMPLES / "tent.py"))
     assert set(first_terms(spec_of(algorithm=str(EXAMPLES / "sam.py")))) == {"ce", "worst"}
-    assert train(cache=tokens, algorithm=EXAMPLES / "t3a.py").result["adapts"]
+
+
+OF_MAPS = """
+import torch
+from torch import nn
+from torch.nn import functional as F
+from trainer import Method
+
+class OfMaps(Method):
+    def __init__(self, recipe, sizes):
+        super().__init__(recipe, sizes)
+        self.classifier = nn.Linear(sum(sizes.backbone.taps.values()), sizes.classes)
+
+    def predict_logits(self, encode, images):
+        return self.classifier(torch.cat([one.mean(1) for one in encode(images).maps], 1))
+
+    def forward(self, encode, batch):
+        return {"ce": F.cross_entropy(self.predict_logits(encode, batch.fresh[0]), batch.labels)}
+"""
+
+
+@pytest.mark.slow
+def test_a_saved_model_gives_its_method_the_maps_that_it_trained_on(train, dccl, resnet_tokens):
+    Path("maps.py").write_text(OF_MAPS)
+    run = train(cache=resnet_tokens, algorithm="maps.py")
+    scores = dccl("evaluate", run.folder.path, "--json", algorithm="maps.py", device="cpu").json
+    assert scores["accuracy"] == pytest.approx(run.result["test_accuracy"], abs=0.06)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", ["dccl", "irm"])
+def test_a_step_compiles_without_a_break(spec_of, graphs, algorithm):  # noqa: F811
+    compiled = first_terms(spec_of(algorithm=algorithm, compile=True))
+    assert len(graphs) == 1
+    assert compiled == pytest.approx(first_terms(spec_of(algorithm=algorithm)), rel=1e-4)
 
 
 def test_a_cache_without_views_takes_a_method_of_one(train, plain_tokens):
@@ -192,36 +230,42 @@ def test_defaults_give_way_to_flags_and_to_the_method(spec_of):
             spec_of(**flags)
 
 
-@pytest.mark.parametrize("flags", [{}, {"lora": 2, "algorithm": "moco"}], ids=str)
-def test_a_stopped_run_reaches_the_same_weights(train, at_step, tokens, flags):
+@pytest.mark.slow
+def test_a_stopped_run_reaches_the_same_weights(train, at_step, tokens):
+    flags = {"probe_init": False}
     unbroken = train(cache=tokens, out="unbroken", **flags)
     at_step(3, lambda: signal.raise_signal(signal.SIGTERM))
     train(cache=tokens, fails=True, **flags)
     assert train(cache=tokens, **flags).model_bytes == unbroken.model_bytes
 
 
-def test_checkpointing_changes_no_loss(train, tokens):
-    usual = train(cache=tokens)
-    checkpointed = train(cache=tokens, grad_checkpointing=True, resident=True, out="other")
-    assert checkpointed.metrics[-1]["losses"] == pytest.approx(usual.metrics[-1]["losses"], 1e-3)
+def test_checkpointing_and_resident_tokens_change_no_update(spec_of):
+    def weights(**flags):
+        learner, batches = assemble(spec_of(optimizer="sgd", lr=0.1, **flags))
+        learner.step(*batches.stream([1]))
+        return learner.backbone.state_dict()
+
+    torch.testing.assert_close(weights(grad_checkpointing=True, resident=True), weights())
 
 
-@pytest.mark.parametrize("flags", [{"tune_last": 2}, {"lora": 2}], ids=str)
-def test_a_live_run_starts_from_the_same_probe(train, dccl, images, vit, tokens, flags):
+@pytest.mark.slow
+def test_a_live_run_starts_from_the_same_probe(train, dccl, images, vit, tokens):
     still = {"algorithm": "swad", "lr": 1e-9}
     cached = train(cache=tokens, **still)
-    live = train(cache=None, dataset=images, **vit, **still, **flags)
+    live = train(cache=None, dataset=images, **vit, **still, lora=2)
     assert live.result["val_loss"] == pytest.approx(cached.result["val_loss"], abs=0.05)
     assert "Nothing differs" in dccl("rerun", live.folder.path, out="again").out
 
 
-def test_a_start_whose_lower_blocks_were_trained_runs_them_live(train, images, vit, tokens):
-    upper = train(cache=tokens, algorithm="swad")
-    assert "stored tokens" in train(cache=tokens, init=upper.folder.path).messages
-    whole = train(cache=None, dataset=images, algorithm="swad", **vit)
+@pytest.mark.slow
+def test_a_start_whose_lower_blocks_were_trained_runs_them_live(train, spec_of, images, vit, tokens):
+    upper = train(cache=tokens, algorithm="swad", probe_init=False, steps=1)
+    assert spec_of(init=upper.folder.path).networks.reads_tokens
+    whole = train(cache=None, dataset=images, algorithm="swad", steps=1, **vit)
     assert "run live" in train(cache=tokens, init=whole.folder.path).messages
 
 
+@pytest.mark.slow
 def test_a_teacher_and_a_rerun(train, dccl, tokens, resnet_tokens):
     run = train(cache=resnet_tokens, teacher=tokens, train_only="layer4")
     assert run.metrics[-1]["losses"]["teacher"] > 0

@@ -79,6 +79,11 @@ class Networks:
             return False
         return self.cache.identity.tune_last == self.tune_last and self.shares_frozen_blocks
 
+    @property
+    def stored_views(self) -> int | None:
+        """How many views' tokens a run draws from. None where it reads no tokens."""
+        return self.cache.identity.views if self.cache and self.reads_tokens else None
+
     @cached_property
     def shares_frozen_blocks(self) -> bool:
         """With the network of the cache and the anchors. A warm start may have trained them."""

@@ -77,12 +77,11 @@ def _check_anchors(spec: RunSpec) -> None:
 
 
 def _origin_of_tokens(spec: RunSpec) -> str:
-    identity = spec.cache.identity if spec.cache else None
-    if identity and spec.networks.reads_tokens:
-        if not identity.views:
-            return ", from the stored tokens of the plain images, without augmentation."
-        return f", from the stored tokens of {counted(identity.views, 'view')} of each image."
-    if identity and spec.start and identity.tune_last == spec.networks.tune_last:
+    if (views := spec.networks.stored_views) == 0:
+        return ", from the stored tokens of the plain images, without augmentation."
+    if views:
+        return f", from the stored tokens of {counted(views, 'view')} of each image."
+    if spec.cache and spec.start and spec.cache.identity.tune_last == spec.networks.tune_last:
         return ". The frozen ones run live, since those of --init differ from the cache's."
     return ". The frozen ones run live."
 
