@@ -23,6 +23,7 @@ from featcache.device.allocator import keep_freed_memory
 from featcache.device.runtime import Runtime
 from featcache.settings import BuildSettings
 from trainer import TrainSettings, train
+from trainer.engine.attention import slow_when_fused
 
 IMAGES = 56  # two of each class in each domain
 MEMORY_IMAGES = 300
@@ -39,7 +40,8 @@ def time_steps(cached, live, rounds):
         "one_view_all_tokens": OurStep(one_view),
     }
     contenders["one_view_all_tokens"].learner.encode.skips_patches = False
-    spec = contenders["cached"].spec
+    spec, whole = contenders["cached"].spec, contenders["whole_live"].learner
+    whole.unfused = slow_when_fused(whole.backbone, spec.runtime)  # so that all have one attention
     device = spec.runtime.device
     count = STEPS_A_ROUND[device.type]
     with spec.runtime.tuned():
@@ -121,7 +123,9 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         flags["dataset"] = str(workload.write_synthetic_images(folder / "images", IMAGES))
-        flags["weights"] = workload.write_random_weights(flags["backbone"], folder / "w.safetensors")
+        flags["weights"] = workload.write_random_weights(
+            flags["backbone"], folder / "w.safetensors"
+        )
         cache = build_cache(BuildSettings(cache_dir=folder / "caches", views=2, **flags)).path
         brief = {"test_domain": "domain0", "batch_size": batch_size, "probe_init": False}
         machine = {"device": flags["device"], "precision": runtime.precision, "resident": False}

@@ -108,6 +108,13 @@ def test_stored_tokens_give_the_loss_of_the_frozen_blocks(request, spec_of, imag
     assert first_terms(replayed)["gt"] == pytest.approx(floor, abs=0.01)
 
 
+def test_a_half_precision_step_on_the_cpu_leaves_the_attention_fused(spec_of):
+    learner, batches = assemble(spec_of(precision="bf16"))
+    terms = {name: term.item() for name, term in learner.step(*batches.stream([1])).items()}
+    assert terms == pytest.approx(first_terms(spec_of()), rel=0.03)
+    assert [attention.fused_attn for attention in learner.unfused] == [True, True]
+
+
 def test_an_images_two_views_differ(spec_of):
     for batch in assemble(spec_of())[1].stream(range(1, 9)):
         differences = batch.fresh[0].tokens - batch.anchored.images.tokens
@@ -258,7 +265,9 @@ def test_a_live_run_starts_from_the_same_probe(train, dccl, images, vit, tokens)
 
 
 @pytest.mark.slow
-def test_a_start_whose_lower_blocks_were_trained_runs_them_live(train, spec_of, images, vit, tokens):
+def test_a_start_whose_lower_blocks_were_trained_runs_them_live(
+    train, spec_of, images, vit, tokens
+):
     upper = train(cache=tokens, algorithm="swad", probe_init=False, steps=1)
     assert spec_of(init=upper.folder.path).networks.reads_tokens
     whole = train(cache=None, dataset=images, algorithm="swad", steps=1, **vit)

@@ -34,19 +34,18 @@ def check_splits(specs: list[RunSpec], splits: Splits | GroupedSplits, memo: Mem
 
 
 def with_fitting_start(specs: list[RunSpec], memo: Memo) -> list[RunSpec]:
-    """A probe's start is the default only for a classifier that is one linear layer."""
+    """A probe's start is the default only for a classifier that can take it."""
     first = specs[0]
     recipe = first.objective.recipe
     if not (recipe.is_partial and recipe.probe_init) or first.given.get("probe_init"):
         return specs
 
-    def is_linear() -> bool:
+    def takes_it() -> bool:
         _check_last_blocks(first, memo)
         with torch.random.fork_rng(devices=[]):
-            method, _ = _built_unless_too_large(first, first.networks.for_checks)
-        return isinstance(method.classifier, nn.Linear)
+            return _takes_a_probe(first, *_built_unless_too_large(first, first.networks.for_checks))
 
-    if memo.once(("is linear", _alike(first)), is_linear):
+    if memo.once(("takes a probe", _alike(first)), takes_it):
         return specs
     return [
         dataclasses.replace(spec, objective=spec.objective.without_probe_start()) for spec in specs
@@ -170,10 +169,16 @@ def _check_method(spec: RunSpec) -> None:
         raise SettingsError(
             f"The batch norm of {name} needs two images a step. Raise --batch-size."
         )
-    if recipe.probe_init and not isinstance(method.classifier, nn.Linear):
+    if recipe.probe_init and not _takes_a_probe(spec, method, backbone):
         raise SettingsError(
-            f"--probe-init needs a classifier that is one linear layer, unlike {name}'s."
+            f"--probe-init needs a classifier that is one linear layer, unlike {name}'s, from the "
+            "embedding to the classes."
         )
+
+
+def _takes_a_probe(spec: RunSpec, method: Method, backbone: Backbone) -> bool:
+    layer, shape = method.classifier, (len(spec.index.classes), backbone.shapes.width)
+    return isinstance(layer, nn.Linear) and layer.weight.shape == shape
 
 
 def _built_unless_too_large(spec: RunSpec, backbone: Backbone) -> tuple[Method, Backbone]:

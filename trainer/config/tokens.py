@@ -55,7 +55,9 @@ def like_the_tokens(settings: TrainSettings, cache: Cache | None) -> TrainSettin
     stored = {"augment": cache.identity.augment, "flip": cache.identity.flip}
     for name, value in stored.items():
         if getattr(settings, name) not in (None, value):
-            built = f"{flag(name)} {value}" if name == "augment" else f"--{'' if value else 'no-'}flip"
+            built = (
+                f"{flag(name)} {value}" if name == "augment" else f"--{'' if value else 'no-'}flip"
+            )
             raise SettingsError(
                 f"The tokens in {cache.path} are of views made with {built}, and cannot be "
                 f"augmented anew. Leave {flag(name)} out, or build a cache with yours."

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from featcache.device.runtime import Runtime
 from trainer.config.teacher import Teacher
+from trainer.engine.attention import slow_when_fused, unfused
 from trainer.engine.compiler import Compiler
 from trainer.engine.encoder import Encoder
 from trainer.engine.teacher import TERM, TeacherLoss
@@ -40,6 +41,7 @@ class Learner:
         self.runtime = runtime
         self.compiler = compiler
         self._live_norms = _norms(self.backbone.trained_layers()) if method.live_batch_norm else []
+        self.unfused = slow_when_fused(self.backbone, runtime) if method.recipe.is_partial else []
         is_eager = method.needs(method.recipe).eager_backbone
         if encode.checkpointed and (is_eager or self._live_norms):
             log.warning(
@@ -113,6 +115,7 @@ class Learner:
             rates_scaled(self._optimizers.values(), rate_factor(recipe, batch.step)),
             optimizers.clipping(),
             _training(self._live_norms),
+            unfused(self.unfused),
         ):
             if self.teacher:
                 self.teacher.begin_step(batch)

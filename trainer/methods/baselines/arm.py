@@ -39,7 +39,8 @@ class Arm(Erm):
 
     @classmethod
     def needs(cls, recipe: Recipe) -> Needs:
-        return Needs(sources=2, eager_backbone=True, whole_network="it adds a channel to the pixels")
+        reason = "it adds a channel to the pixels"
+        return Needs(sources=2, eager_backbone=True, whole_network=reason)
 
     def edit_backbone(self, backbone: Backbone) -> None:
         first = next(layer for layer in backbone.modules() if isinstance(layer, nn.Conv2d))
