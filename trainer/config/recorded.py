@@ -20,7 +20,15 @@ from trainer.runs.folder import Record, RunError
 from trainer.runs.inputs import RunInputs
 
 # Keys of a recipe that describe an input, and are no setting of that value.
-_FACTS = ("algorithm", "init", "teacher", "teacher_hash", "model_labelled", "groups_hash")
+_FACTS = (
+    "algorithm",
+    "init",
+    "teacher",
+    "teacher_hash",
+    "model_labelled",
+    "stored_views",
+    "groups_hash",
+)
 # These are looked for anew. `options` could name a file of code, and no run records that key.
 _PLACES = (
     *("out", "dataset", "data_dir", "cache", "use_cache", "cache_dir", "weights", "anchor_weights"),
@@ -128,6 +136,8 @@ def _cache_like_its_own(inputs: RunInputs, settings: TrainSettings) -> Path:
     request, facts = cache_request(settings), inputs.settings["cache"]
     keys = ("views", "probes", "precision") if inputs.settings["cache_identity"] else ("precision",)
     stored = {key: facts[key] for key in keys}
+    if "tune_last" in request.unsaid:  # a cache of tokens would make it another run
+        stored["tune_last"] = None
     try:
         return select_cache(request, stored=stored).path
     except CacheError as error:

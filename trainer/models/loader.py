@@ -212,8 +212,13 @@ def _network_with_method(
     )
     architecture, image_size = description["backbone"], description["preprocessing"]["image_size"]
     untrained = Backbone(architecture, untrained_network(architecture, image_size), image_size)
+<<<<<<< ours
     if recipe.tune_last:  # its maps are those above the cut, as in training
         untrained.start_at(find_cut(untrained, recipe.tune_last))
+=======
+    if recipe.tune_last:
+        _cut_as_trained(untrained, recipe.tune_last, frozen, tensors)
+>>>>>>> theirs
     method, backbone = built(found.method, recipe, sizes, untrained)
     network = Network(backbone, method.classifier, name, method, sizes)
     modules = network.modules()
@@ -223,6 +228,18 @@ def _network_with_method(
         tensors = {key: tensor for key, tensor in rest.items() if key in kept} | tensors
     modules.load_state_dict(tensors)
     return network
+
+
+def _cut_as_trained(
+    backbone: Backbone, count: int, frozen: Backbone | None, tensors: Tensors
+) -> None:
+    """The method gets the same maps, and finds the same layers frozen. The weights go in first,
+    since a cut keeps what the frozen layers hand to each block, such as a bias by position."""
+    known = (frozen.network.state_dict(prefix="backbone.") if frozen else {}) | tensors
+    for key, tensor in backbone.network.state_dict(prefix="backbone.").items():
+        if key in known and known[key].shape == tensor.shape:
+            tensor.copy_(known[key])
+    backbone.start_at(find_cut(backbone, count))
 
 
 def _code_is_needed(file: Path, name: str, named: str = "", problem: str = "") -> RunError:

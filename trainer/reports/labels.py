@@ -42,6 +42,7 @@ _PHRASES = {
     "unlabelled": "class {} unlabelled",
     "model_labelled": "with unlabelled, model-labelled images",
     "tune_last": "last {} blocks tuned",
+    "stored_views": "from stored tokens",
     "lora": "LoRA of rank {}",
     "group_by": "grouped by {}",
     "init": "started from the model {:.6}",
@@ -55,6 +56,7 @@ _OF_VALUES: dict[tuple[str, object], str] = {
     ("optimizer", "sgd"): "SGD",
     ("augment", "none"): "no jitter",
     ("tune_last", 1): "last block tuned",
+    ("stored_views", 0): "from the plain images' stored tokens",
     ("probes", 0): "GT from a cache without probes",
 }
 _OF_ANCHORS = ("anchors", "cache")
