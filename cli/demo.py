@@ -5,8 +5,8 @@ import shlex
 from typing import Any
 
 from cli.options import Answer, given, with_json, with_options
+from cli.results import show_results
 from cli.terminal import say, tell
-from cli.train import show_results
 from featcache.settings import BuildSettings
 from trainer.config.settings import TrainSettings
 
