@@ -17,7 +17,6 @@ from featcache.cache.reader import open_cache
 from featcache.views.parameters import plain_views
 from featcache.views.renderer import render
 from tests.pictures import write_dataset
-from trainer.data.splits import Splits
 from trainer.engine.learner import Learner
 
 
@@ -48,7 +47,7 @@ def test_a_run_learns_and_its_saved_model_gives_the_reported_accuracy(train, sha
         }
     )
     cache = open_cache(shared_cache)
-    rows = Splits(cache.index, "leave-one-out", 0).holding_out("red").test
+    rows = np.flatnonzero(cache.index.domain_ids == cache.index.domains.index("red"))
     views = plain_views(len(rows), preprocessing["canvas_size"])
     images = render(torch.from_numpy(cache_pixels(cache)(rows)), views, preprocessing["image_size"])
     mean, deviation = (torch.tensor(preprocessing[key])[:, None, None] for key in ("mean", "std"))
@@ -64,7 +63,8 @@ def test_the_folder_holds_what_scripts_rely_on(train):
     assert run.result["seconds_per_step"] > 0
     assert all(run.result[key] for key in ("weights_hash", "cache_identity", "hardware"))
     assert [line["step"] for line in run.metrics] == [2, 4, 5]
-    assert list(run.metrics[0]) == ["step", "val_loss", "val_accuracy", "losses"]
+    scores = ["val_loss", "val_accuracy", "val_balanced_accuracy", "val_balanced_loss"]
+    assert list(run.metrics[0]) == ["step", *scores, "losses"]
     assert not run.folder.checkpoint.exists()
 
     events = EventAccumulator(str(run.folder.path / "tensorboard")).Reload()

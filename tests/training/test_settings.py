@@ -66,7 +66,7 @@ def test_a_doubtful_split_is_pointed_out(train, tiny, shapes):
     flags = tiny | {"cache": None, "dataset": shapes, "steps": 1}
     shutil.rmtree(shapes / "green")
     shutil.copytree(shapes / "blue" / "bar", shapes / "red" / "novel")
-    assert "No training image is of novel" in train(**flags).messages
+    assert "No training image is of bar, novel" in train(**flags).messages  # blue's are copies
     messages = train(split="domainbed", **flags).messages
     assert "No training image is of novel" in messages
     assert "include copies of" in messages

@@ -89,6 +89,6 @@ def stored_hashes(folder: Path) -> frozenset[bytes]:
 
 def split_of_run(folder: Path, index: Index, record: Mapping[str, Any]) -> Split:
     """The split that a run or a soup was made with, whichever its kind."""
-    if record.get("split") == GROUPED:
+    if GROUPED in (record.get("split"), record["recipe"].get("split")):
         return read_split(folder, index)
     return recorded_split(index, record)
