@@ -84,31 +84,10 @@ def resolve(
         init=start and start_hash(start),
         **(taught_by.facts if taught_by else {}),
     )
-<<<<<<< ours
     networks = _networks(settings, objective, cache, start)
-
-=======
-    networks = Networks(
-        cache,
-        settings.backbone or objective.method.default_backbone or DEFAULT_BACKBONE,
-        settings.weights,
-        objective.anchor_backbone,
-        settings.anchor_weights,
-        cache.identity.image_size if cache else settings.image_size or DEFAULT_IMAGE_SIZE,
-        start.network.backbone if start else None,
-        start is None or objective.needs.anchors,
-        objective.recipe.tune_last,
-    )
     networks = memo.once(networks, lambda: networks)
     objective = objective.with_facts(stored_views=networks.stored_views)
-    machine = Machine(
-        settings.compile,
-        settings.cuda_graphs,
-        settings.grad_checkpointing,
-        settings.resident,
-        settings.loader_threads or loader_threads(),
-    )
->>>>>>> theirs
+
     leaks = memo.once(
         ("leaks", networks, index, settings.teacher),
         lambda: Leaks(origins_of(start, networks, taught_by, whole), index),

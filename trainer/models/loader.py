@@ -212,13 +212,8 @@ def _network_with_method(
     )
     architecture, image_size = description["backbone"], description["preprocessing"]["image_size"]
     untrained = Backbone(architecture, untrained_network(architecture, image_size), image_size)
-<<<<<<< ours
-    if recipe.tune_last:  # its maps are those above the cut, as in training
-        untrained.start_at(find_cut(untrained, recipe.tune_last))
-=======
     if recipe.tune_last:
         _cut_as_trained(untrained, recipe.tune_last, frozen, tensors)
->>>>>>> theirs
     method, backbone = built(found.method, recipe, sizes, untrained)
     network = Network(backbone, method.classifier, name, method, sizes)
     modules = network.modules()
