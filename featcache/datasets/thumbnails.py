@@ -33,7 +33,12 @@ def thumbnail(picture: Picture) -> NDArray[np.uint8]:
 
 
 def join_frames(
-    thumbnails: Thumbnails | NDArray[np.float32], groups: Numbers, threshold: float, most: int, *, lit_alike: bool = False
+    thumbnails: Thumbnails | NDArray[np.float32],
+    groups: Numbers,
+    threshold: float,
+    most: int,
+    *,
+    lit_alike: bool = False,
 ) -> Numbers | None:
     """The `groups`, joined where two images correlate above `threshold`.
 

@@ -47,7 +47,9 @@ def index_of(photos, thumbnails=None):
     files = np.zeros(len(photos), FILE_FACTS)
     files["hash"] = [list(photo.content) for photo in photos]
     columns = {
-        key: {path: getattr(p, key) for path, p in zip(paths, photos, strict=True) if getattr(p, key)}
+        key: {
+            path: getattr(p, key) for path, p in zip(paths, photos, strict=True) if getattr(p, key)
+        }
         for key in ("patient", "split")
     }
     if thumbnails is None:

@@ -38,9 +38,7 @@ def trained_as_pinned(dccl, pin, out):
     if pin["flags"].get("use_cache"):
         for augment in PINS["caches"]:
             build(dccl, augment)
-    (result,) = dccl(
-        "train", "--json", out=out, **NETWORK, **PINS["run"], **pin["flags"]
-    ).json
+    (result,) = dccl("train", "--json", out=out, **NETWORK, **PINS["run"], **pin["flags"]).json
     folder = Path(result["path"])
     assert (folder.name, result["departures"]) == (pin["folder"], pin["departures"])
     lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())

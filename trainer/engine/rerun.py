@@ -69,7 +69,9 @@ def _run_folder(path: Path) -> RunFolder:
     raise RunError(why_no_model(path))
 
 
-def _with_stored_split(spec: RunSpec, original: RunFolder, record: Record, flags: Record) -> RunSpec:
+def _with_stored_split(
+    spec: RunSpec, original: RunFolder, record: Record, flags: Record
+) -> RunSpec:
     """The groups and the marks of the same images may have been edited since."""
     if not (record.get("split") and spec.is_own_data) or flags.keys() & _OF_THE_SPLIT:
         return spec

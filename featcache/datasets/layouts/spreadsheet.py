@@ -162,9 +162,7 @@ def _take_as_one_site(
     )
 
 
-def _by_path(
-    table: CsvContent, numbered: Mapping[int, LabelledPath]
-) -> dict[str, dict[str, str]]:
+def _by_path(table: CsvContent, numbered: Mapping[int, LabelledPath]) -> dict[str, dict[str, str]]:
     """Of repeated rows the first counts, but one that marks a test overrules the others."""
     columns = {}
     for name, cells in table.columns.items():
