@@ -22,7 +22,7 @@ from trainer.config.settings import TrainSettings, is_probe, takes_cache
 from trainer.config.start import kept_settings
 from trainer.config.tokens import may_take_tokens
 from trainer.methods.registry import find_method
-from trainer.models.loader import load_model
+from trainer.models.loader import load_start
 from trainer.models.settings import UseSettings
 from trainer.recipe import Recipe
 from trainer.sweeps.definition import Combination, Values
@@ -66,7 +66,8 @@ def completed(combinations: list[Combination]) -> list[Combination]:
         has_own = method.default_backbone and "cache" not in values
         own = {"backbone": method.default_backbone} if has_own else {}
         if "init" in values:
-            start = load_model(Path(values["init"]).expanduser(), UseSettings(device="cpu"))
+            use = UseSettings(device="cpu", weights=values.get("weights"))
+            start = load_start(Path(values["init"]).expanduser(), use)
             own = {"backbone": given_name(start.only_network("--init").backbone.name)}
             own |= kept_settings(values, start)
         unsaid = _unsaid(own | values, agreed, caches[place]) | own
