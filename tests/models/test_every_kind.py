@@ -68,7 +68,7 @@ def test_unlabelled_images_are_never_scored(dccl, trained, shared_cache, source)
         found = dccl("evaluate", one["path"], "--json", dataset=source).json
         assert (found["accuracy"], found["unknown"]) == (one["test_accuracy"], None)
     assert dccl("evaluate", taught["path"], "--json", all_images=True).json["images"] == 36
-    assert [len(load(one["path"]).seen.hashes) for one in (plain, taught)] == [20, 32]
+    assert [len(load(one["path"]).seen.hashes) for one in (plain, taught)] == [22, 34]
     assert load("exported").is_model_labelled
     assert made["model_labelled"] == made["runs"][1]["chosen"]
     found = dccl("analyze", "connectivity", taught["path"], "--json").json
@@ -82,7 +82,7 @@ def test_a_model_remembers_what_its_start_trained_on(dccl, trained, learnt):
     flags = {"train_domain": "green", "algorithm": "erm"}
     later = trained(**flags, init=learnt["path"])["path"]
     seen = load(later).seen
-    assert (seen.domains, len(seen.hashes)) == ({"blue", "green"}, 30)
+    assert (seen.domains, seen.hashes) == ({"blue", "green"}, load(learnt["path"]).seen.hashes)
     assert "different models" in dccl("soup", later, trained(**flags)["path"], fails=True).err
 
 

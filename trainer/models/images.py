@@ -32,7 +32,7 @@ from trainer.models.loose import list_any
 from trainer.models.model import Answers, Model, Seen
 from trainer.models.photos import NEGATIVES
 from trainer.models.settings import UseSettings
-from trainer.runs.folder import RunFolder
+from trainer.runs.folder import Record, RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -171,7 +171,8 @@ def is_grouped(model: Model) -> bool:
 def group_column(model: Model) -> str | None:
     """Its run's --group-by. A soup has it among its flags, and an export beside its other keys."""
     record = model.record
-    column: str | None = record.get("recipe", record.get("given", record)).get("group_by")
+    settings: Record = record.get("recipe") or record.get("given") or record
+    column: str | None = settings.get("group_by")
     return column
 
 

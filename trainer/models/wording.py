@@ -80,7 +80,8 @@ def _of_scores(evaluation: Record) -> Iterator[str]:
             f"or {percent(evaluation['mean_domain_balanced_accuracy'])}%{mark} balanced."
         )
     if evaluation["unscored_classes"]:
-        yield f"Not scored, for lack of an unseen image: {some(evaluation['unscored_classes'], 20)}."
+        unscored = some(evaluation["unscored_classes"], 20)
+        yield f"Not scored, for lack of an unseen image: {unscored}."
 
 
 def _of_estimate(evaluation: Record) -> Iterator[str]:
