@@ -116,7 +116,7 @@ class Regression:
         weights = self._weights[piece]
         stacked = logits.view(*weights.shape, -1).transpose(1, 2)
         losses = F.cross_entropy(stacked, labels[:, None].expand_as(weights), reduction="none")
-        return (losses * weights).sum() * (self._count / len(labels))
+        return torch.sum(losses * weights).mul(self._count / len(labels))
 
     @torch.no_grad()
     def unstandardise(self, classifier: nn.Linear) -> nn.Linear:
