@@ -18,8 +18,9 @@ from trainer.runs.folder import RunFolder
 
 @pytest.fixture(scope="session")
 def real_settings(tmp_path_factory, shared_cache, brief):
-    out = tmp_path_factory.mktemp("real")
-    return TrainSettings(cache=shared_cache, out=out, test_domain="red", track_test=True, **brief)
+    """With DomainBed's split, since the runs that derive from it also stand for benchmarks'."""
+    flags = brief | {"test_domain": "red", "track_test": True, "split": "domainbed"}
+    return TrainSettings(cache=shared_cache, out=tmp_path_factory.mktemp("real"), **flags)
 
 
 @pytest.fixture(scope="session")
