@@ -137,7 +137,8 @@ def _resaved(thumbnails: Thumbnails, groups: Numbers) -> Numbers:
 
 def _rows_by(index: Index, *columns: NDArray[np.int32]) -> list[Numbers]:
     """Those that agree in the columns, in the order of their content, which no renaming changes."""
-    order = np.lexsort((content_keys(index), *columns))
+    keys: list[NDArray[Any]] = [content_keys(index), *columns]
+    order = np.lexsort(keys)
     is_new = np.diff(np.stack(columns)[:, order]).any(axis=0)
     return np.split(order, np.flatnonzero(is_new) + 1)
 

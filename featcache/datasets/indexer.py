@@ -91,6 +91,7 @@ def read_thumbnails(index: Index) -> Thumbnails | None:
     ):
         if isinstance(outcome, str) or (outcome.facts[0] != index.files["hash"][row]).any():
             return None
+        assert outcome.thumbnail is not None
         thumbnails[row] = outcome.thumbnail
     return thumbnails
 
@@ -238,7 +239,7 @@ def _examine(
             unreadable[row] = outcome
             continue
         files[row] = outcome.facts
-        if thumbnails is not None:
+        if thumbnails is not None and outcome.thumbnail is not None:
             thumbnails[row] = outcome.thumbnail
         if outcome.levels.kind != "byte" or outcome.levels.flaw(listing.decoding):
             levels[listing.paths[row]] = outcome.levels

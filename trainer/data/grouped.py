@@ -66,7 +66,7 @@ class GroupedSplits:
             raise DatasetError(f"{one_line(untestable[0])} has no labelled image to test on.")
         keeps_label = self._keeping_labels(trains & has_label)
         if not (keeps_label.any() and validates.any()):
-            raise self._too_few(holdout, keeps_label.any(), usable, int(left_out.sum()))
+            raise self._too_few(holdout, bool(keeps_label.any()), usable, int(left_out.sum()))
         train = self._by_domain(trains if self._semi_supervised else keeps_label)
         return Split(
             train=list(train.values()),

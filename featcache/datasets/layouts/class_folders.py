@@ -73,7 +73,7 @@ def read(
         else:
             found.rows += (LabelledPath(path, place[0], place[1]) for path in images)
     _check_classes(found)
-    between = set()
+    between: set[str] = set()
     for folder, place in places.items():
         start = 1 if folder[:1] == place[:1] else 0
         between.update(folder[start : start + len(folder) - len(place)] if place else ())
@@ -120,7 +120,8 @@ def _below_splits(filled: Collection[FolderParts]) -> dict[FolderParts, FolderPa
         return {}
     inside = [folder for folder in filled if folder and folder[0] in splits]
     inner = _unwrapped({folder[1:] for folder in inside})
-    places = dict.fromkeys(filled, ()) | {folder: inner[folder[1:]] for folder in inside}
+    places: dict[FolderParts, FolderParts] = dict.fromkeys(filled, ())
+    places |= {folder: inner[folder[1:]] for folder in inside}
     # In `<split>/<class>/<session>`, what would be taken for a class is in one split alone.
     classes = {(folder[0], places[folder][1]) for folder in inside if places[folder][1:]}
     return places if len({label for _, label in classes}) < len(classes) else {}
