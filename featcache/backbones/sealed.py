@@ -43,7 +43,7 @@ class SealedTokens:
         return len(self.tokens)
 
     def __iter__(self) -> Iterator["SealedTokens"]:
-        return iter(self.unbind())
+        return (self[place] for place in range(len(self)))
 
     def __getitem__(self, place: Any) -> Any:
         axes = place if isinstance(place, tuple) else (place,)

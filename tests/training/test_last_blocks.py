@@ -208,6 +208,7 @@ def test_a_step_compiles_without_a_break(spec_of, graphs, algorithm):  # noqa: F
     assert compiled == pytest.approx(first_terms(spec_of(algorithm=algorithm)), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_cache_without_views_takes_a_method_of_one(train, plain_tokens):
     found = {"cache": None, "use_cache": True, "cache_dir": plain_tokens.parent}
     run = train(**found)
@@ -217,6 +218,7 @@ def test_a_cache_without_views_takes_a_method_of_one(train, plain_tokens):
         assert "such as --views 4" in train(fails=True, **found, **flags)
 
 
+@pytest.mark.slow
 def test_defaults_give_way_to_flags_and_to_the_method(spec_of):
     def recipe(**flags):
         return spec_of(**flags).objective.recipe

@@ -70,7 +70,7 @@ def test_epochs_give_each_run_its_steps_and_all_one_recipe(specs):
     for spec in runs:
         seen = spec.objective.recipe.steps * spec.images_a_step / sum(map(len, spec.split.train))
         assert seen == pytest.approx(20, abs=0.3)
-        assert spec.objective.recipe.eval_every == 7
+        assert spec.objective.recipe.eval_every == spec.objective.recipe.steps // 10
     assert runs[0].objective.in_effect == runs[1].objective.in_effect
 
 

@@ -26,14 +26,19 @@ class StoredTokens:
 
     def __init__(self, cache: Cache, placement: TablePlacement) -> None:
         self.views = cache.identity.views
-        reads: dict[str, Callable[..., Any]]
-        reads = {"tokens": cache.token_values, "token scales": cache.token_scales}
-
-        def of_all_views(name: str, read: Callable[..., Any]) -> ReadOnDevice:
-            return placement.table_of_views(f"views' {name}", read, len(cache), self.views)
-
-        self._of_views = [of_all_views(*item) for item in reads.items()] if self.views else []
-        self._plain = [placement.table(name, read, len(cache)) for name, read in reads.items()]
+        reads: dict[str, Callable[..., Any]] = {
+            "tokens": cache.token_values,
+            "token scales": cache.token_scales,
+        }
+        # The views' come first to the device's memory, since every step reads them.
+        self._of_views: list[ReadOnDevice] = [
+            placement.table_of_views(f"views' {name}", read, len(cache), self.views)
+            for name, read in reads.items()
+            if self.views
+        ]
+        self._plain: list[ReadOnDevice] = [
+            placement.table(name, read, len(cache)) for name, read in reads.items()
+        ]
 
     def plain(self, rows: Rows) -> Quantized:
         values, scales = (read(rows) for read in self._plain)
