@@ -75,6 +75,7 @@ def test_a_search_over_any_setting_shows_only_its_winners_test_scores(dccl, flag
 
 def test_a_sweep_that_is_no_search_shows_every_row_by_its_name(dccl, flags, sweep_file):
     path = sweep_file("[[variant]]\nname = 'slow'\n[[variant]]\nname = '[b]fast'\nlr = 1e-3")
+    flags = flags | {"split": "domainbed"}  # whose table has the domains' columns alone
     pretend_finished(path, low_rate_validates_best, **flags)
     lines = [" ".join(line.split()) for line in dccl("sweep", path, **flags).out.splitlines()]
     assert {"slow 1 25.0 25.0 25.0 25.0", "[b]fast 1 99.0 99.0 99.0 99.0"} <= set(lines)
