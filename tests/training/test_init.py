@@ -48,6 +48,19 @@ def test_a_class_without_photos_keeps_its_row(train, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_class_without_photos_is_still_found_after_another_is_added(dccl, train, tiny, tmp_path):
+    photos, fresh = (write_dataset(tmp_path / name, 10, seed) for seed, name in enumerate("ab"))
+    for gone in ("post", "bar"):
+        shutil.copytree(photos, f"no_{gone}", ignore=shutil.ignore_patterns(gone))
+    dccl("cache", "build", dataset="no_post", views=0, **tiny)
+    (probe,) = dccl("probe", "--json", protocol="all-domains", device="cpu").json
+    flags = {"algorithm": "erm", "protocol": "all-domains", "test_domain": None} | STILL
+    new = train(dataset="no_bar", init=probe["path"], **flags)
+    found = dccl("evaluate", new.folder.path, "--json", dataset=fresh).json["by_class"]
+    assert all(found[name]["accuracy"] > 0.6 for name in ("bar", "disc", "post")), found
+
+
+@pytest.mark.slow
 def test_an_added_class_is_learnt_as_a_probe_learns_it(dccl, train, tiny, tmp_path):
     photos, fresh = (write_dataset(tmp_path / name, 15, seed) for seed, name in enumerate("ab"))
     fewer = shutil.copytree(photos, tmp_path / "fewer", ignore=shutil.ignore_patterns("post"))

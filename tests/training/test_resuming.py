@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from trainer.engine.selection import WeightAveraging
+from trainer.engine.selection import LaterAveraging
 from trainer.runs.checkpoint import load_checkpoint, save_checkpoint
 from trainer.runs.folder import RunFolder
 
@@ -65,7 +65,7 @@ def test_a_killed_process_holds_its_folder_until_it_dies(train, command_line, sh
 @pytest.mark.slow
 def test_a_run_stopped_while_it_tests_repeats_no_step(train, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(WeightAveraging, "select", lambda _: signal.raise_signal(signal.SIGINT))
+        patch.setattr(LaterAveraging, "select", lambda _: signal.raise_signal(signal.SIGINT))
         train(fails=True)
     resumed = train()
     assert resumed.result["resumed_from"] == 4

@@ -91,7 +91,7 @@ class Leaks:
 
     def _leaked(self, origin: Origin, split: Split) -> Rows:
         tests = np.concatenate([split.test, split.source_test])
-        rows = tests[self._among(origin.seen.hashes or frozenset())[tests]]
+        rows: Rows = tests[self._among(origin.seen.hashes or frozenset())[tests]]
         if split.is_grouped or not len(rows):
             return rows
         # DomainBed's split itself trains on a source's copies of test images, and says so.

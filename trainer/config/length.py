@@ -12,11 +12,11 @@ from featcache.datasets.index import PARTS, Index
 from featcache.datasets.own_split import TEST, VALIDATION, marks_of
 from trainer.config.objective import Objective, resolve_objective, unused_settings
 from trainer.config.settings import TrainSettings
+from trainer.config.warnings import USUAL_SOURCES
 from trainer.data.labels import NO_LABEL
 from trainer.data.splits import OFFICIAL, VALIDATION_SHARE
 from trainer.recipe import Recipe
 
-USUAL_SOURCES = 8  # in a step
 # Passes over a source of the mean size, and the fewest steps.
 _WHOLE_NETWORK = (20, 100)
 _FROM_A_PROBE = (3, 60)

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from featcache.backbones.description import LOCAL, full_name, split_source, timm_name
@@ -43,6 +43,7 @@ def origins_of(
         if metadata is None and record is None:
             continue
         seen = _recorded(name, metadata) or _unrecorded(record or {}, images)
+        seen = replace(seen, negatives=False)  # only a warm start passes on how it read TIFFs
         origins.append(Origin(name, seen, (record or {}).get("algorithm") == PROBE))
     return origins
 

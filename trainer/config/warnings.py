@@ -10,7 +10,6 @@ import numpy as np
 from featcache.settings import MAX_VIEWS
 from featcache.stores.table import Rows
 from featcache.text import counted, some
-from trainer.config.length import USUAL_SOURCES
 from trainer.config.memo import Memo
 from trainer.config.spec import RunSpec
 from trainer.data.grouped import GroupedSplits
@@ -18,6 +17,7 @@ from trainer.data.splits import Splits
 from trainer.models.images import class_number
 from trainer.models.model import Model
 
+USUAL_SOURCES = 8  # in a step
 HEAVY_STEP = 1000  # images; the paper's largest has 160
 SMALLER_STEP = "lower --batch-size, or name fewer sources with --train-domain"
 

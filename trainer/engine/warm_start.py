@@ -1,9 +1,11 @@
 """--init: a warm start from a trained model, whose classes may have changed."""
 
 import logging
+import math
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -19,6 +21,7 @@ from trainer.models.model import Model
 log = logging.getLogger(__name__)
 
 _SAMPLE = 5000  # images that the classifier is fitted to
+_STAND_INS = 32  # for each class without images
 _PENALTY = 1e-3  # of the squared change in the weights, for embeddings of unit variance
 
 
@@ -43,22 +46,33 @@ def fit_warm_classifier(spec: RunSpec, learner: Learner, batches: Batches) -> No
     rows = np.sort(np.concatenate(class_sample(spec, spec.split.labelled, _SAMPLE)))
     embeddings = embedded(spec, learner, batches, rows).to(last.weight)
     labels = torch.from_numpy(spec.index.labels[rows].astype(np.int64)).to(embeddings.device)
-    _fit(last, _inputs_of(last, classifier, embeddings), labels, from_mean=spec.refits_classifier)
+    inputs = _inputs_of(last, classifier, embeddings)
+    absent = torch.from_numpy(_absent_classes(spec, classifier)).to(labels.device)
+    stand_ins = _stand_ins(last, inputs, absent)
+    if spec.refits_classifier:
+        _level_rows(last, labels.unique())
+    of_absent = absent.repeat_interleave(stand_ins.shape[1])
+    _fit(last, torch.cat([inputs, stand_ins.flatten(0, 1)]), torch.cat([labels, of_absent]))
 
 
 def hold_absent_classes(spec: RunSpec, classifier: nn.Module) -> None:
     """A class without images is never the answer, so Adam would lower its row at every step."""
     last = _last_layer(classifier)
-    if last is None or not (spec.start and spec.is_own_data):
-        return
-    known = np.flatnonzero(np.array(_start_rows(spec)) >= 0)
-    absent = np.setdiff1d(known, spec.index.labels[np.concatenate(spec.split.labelled)])
-    if not (len(absent) and _is_alike(classifier, spec.start.network.classifier)):
+    if last is None or not len(absent := _absent_classes(spec, classifier)):
         return
     rows = torch.from_numpy(absent).to(last.weight.device)
     for parameter in last.parameters():
         if parameter.requires_grad:
             parameter.register_hook(lambda gradient: gradient.index_fill(0, rows, 0))
+
+
+def _absent_classes(spec: RunSpec, classifier: nn.Module) -> NDArray[np.int64]:
+    """Those whose rows came from the start, and that have no training image."""
+    start = spec.start
+    if not (start and spec.is_own_data and _is_alike(classifier, start.network.classifier)):
+        return np.arange(0)
+    known = np.flatnonzero(np.array(_start_rows(spec)) >= 0)
+    return np.setdiff1d(known, spec.index.labels[np.concatenate(spec.split.labelled)])
 
 
 def _start_rows(spec: RunSpec) -> list[int]:
@@ -90,26 +104,45 @@ def _inputs_of(last: nn.Linear, classifier: nn.Module, embeddings: Tensor) -> Te
     return inputs[0] if inputs else embeddings
 
 
-def _fit(layer: nn.Linear, inputs: Tensor, labels: Tensor, *, from_mean: bool) -> None:
-    """A class-balanced regression of the change in the rows of the classes that have images.
+@torch.no_grad()
+def _stand_ins(layer: nn.Linear, inputs: Tensor, classes: Tensor) -> Tensor:
+    """(classes, examples, width): inputs that the layer takes for classes that have no images.
 
-    The penalty keeps what the start knew of a class that has few images now. The changes sum to
-    zero over the classes, so those without images stay level with the others.
+    A fit sharpens the rows of the other classes, which would then outbid these. So real inputs
+    are faded, and moved along each row until its logit leads as a real class's usually does.
+    """
+    logits = layer(inputs)
+    lead = (logits.amax(dim=1) - logits.mean(dim=1)).median()
+    faded = (inputs[:: math.ceil(len(inputs) / _STAND_INS)] + inputs.mean(dim=0)) / 2
+    logits = layer(faded)
+    missing = lead - (logits[:, classes] - logits.mean(dim=1, keepdim=True))
+    rows = layer.weight[classes] - layer.weight.mean(dim=0)
+    rows = rows / rows.square().sum(dim=1, keepdim=True).clamp(min=1e-12)
+    stand_ins: Tensor = faded + missing.T[:, :, None] * rows[:, None]
+    return stand_ins
+
+
+@torch.no_grad()
+def _level_rows(layer: nn.Linear, classes: Tensor) -> None:
+    """They forget how to tell these classes apart."""
+    for parameter in layer.parameters():
+        parameter[classes] = parameter[classes].mean(dim=0)
+
+
+def _fit(layer: nn.Linear, inputs: Tensor, labels: Tensor) -> None:
+    """A class-balanced regression of the change in the rows of these labels.
+
+    The penalty keeps what the start knew of a class that has few images now.
     """
     present, labels, counts = labels.unique(return_inverse=True, return_counts=True)
-    parameters = [layer.weight] if layer.bias is None else [layer.weight, layer.bias]
-    with torch.no_grad():
-        for parameter in parameters if from_mean else ():
-            parameter[present] = parameter[present].mean(dim=0)
-        logits = layer(inputs)[:, present]
+    logits = layer(inputs).detach()[:, present]
     centre = inputs.new_zeros(inputs.shape[1]) if layer.bias is None else inputs.mean(dim=0)
     deviation = (inputs - centre).std().clamp(min=1e-6)
     standardised = (inputs - centre) / deviation
     weight = inputs.new_zeros(len(present), inputs.shape[1], requires_grad=True)
     bias = inputs.new_zeros(len(present), requires_grad=layer.bias is not None)
-    optimizer = torch.optim.LBFGS(
-        [weight, bias][: len(parameters)], max_iter=ITERATIONS, line_search_fn="strong_wolfe"
-    )
+    changes = [weight] if layer.bias is None else [weight, bias]
+    optimizer = torch.optim.LBFGS(changes, max_iter=ITERATIONS, line_search_fn="strong_wolfe")
 
     def loss() -> Tensor:
         optimizer.zero_grad()
