@@ -29,9 +29,9 @@ def test_a_probe_is_used_like_any_run(dccl, shared_cache, learnt, source):
     said = dccl("predict", run["path"], source, "--json", unknown=0.2).json
     assert dccl("predict", "exported", source, "--json", unknown=0.2).json == said
     assert len(dccl("analyze", "cam", run["path"], "--json", images=1).json["images"]) == 1
-    for out, flags in {"ensemble": ["--ensemble"], "soup": []}.items():
-        made = dccl("soup", run["path"], learnt["path"], "--json", *flags, out=out).json
-        assert dccl("evaluate", out, "--json").json["accuracy"] == made["test_accuracy"]
+    assert "Use --ensemble" in dccl("soup", run["path"], learnt["path"], fails=True).err
+    made = dccl("soup", run["path"], learnt["path"], "--json", ensemble=True).json
+    assert dccl("evaluate", "soup", "--json").json["accuracy"] == made["test_accuracy"]
 
 
 @pytest.mark.slow
