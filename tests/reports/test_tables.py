@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from cli.train import show_results
+from cli.results import show_results
 from trainer.config.resolver import resolve
 from trainer.runs.folder import RunFolder
 
