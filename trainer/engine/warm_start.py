@@ -109,16 +109,16 @@ def _stand_ins(layer: nn.Linear, inputs: Tensor, classes: Tensor) -> Tensor:
     """(classes, examples, width): inputs that the layer takes for classes that have no images.
 
     A fit sharpens the rows of the other classes, which would then outbid these. So real inputs
-    are faded, and moved along each row until its logit leads as a real class's usually does.
+    are moved along each row, until its logit has half of the lead that a real class usually has.
     """
     logits = layer(inputs)
-    lead = (logits.amax(dim=1) - logits.mean(dim=1)).median()
-    faded = (inputs[:: math.ceil(len(inputs) / _STAND_INS)] + inputs.mean(dim=0)) / 2
-    logits = layer(faded)
+    lead = (logits.amax(dim=1) - logits.mean(dim=1)).median() / 2
+    sample = inputs[:: math.ceil(len(inputs) / _STAND_INS)]
+    logits = layer(sample)
     missing = lead - (logits[:, classes] - logits.mean(dim=1, keepdim=True))
     rows = layer.weight[classes] - layer.weight.mean(dim=0)
     rows = rows / rows.square().sum(dim=1, keepdim=True).clamp(min=1e-12)
-    stand_ins: Tensor = faded + missing.T[:, :, None] * rows[:, None]
+    stand_ins: Tensor = sample + missing.T[:, :, None] * rows[:, None]
     return stand_ins
 
 
