@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,13 +17,21 @@ from trainer.data.labels import NO_LABEL
 from trainer.data.splits import OFFICIAL, VALIDATION_SHARE
 from trainer.recipe import Recipe
 
-# Passes over a source of the mean size, and the fewest steps.
-_WHOLE_NETWORK = (20, 100)
-_FROM_A_PROBE = (3, 60)
 _FEWEST_PASSES = 2  # a tiny source's stored views may shorten a run, but not below this
-_VALIDATIONS = 10
+_ROUND_STEPS = 10
 _WARMUP_SHARE = 0.1
 _SURE_SHARE = 0.5  # of a domain trains under any seed, unless its groups are very large
+
+
+class _Length(NamedTuple):
+    passes: int  # over a source of the mean size
+    fewest_steps: int
+    largest_batch: int
+    validations: int
+
+
+_WHOLE_NETWORK = _Length(passes=20, fewest_steps=100, largest_batch=32, validations=10)
+_FROM_A_PROBE = _Length(passes=2, fewest_steps=60, largest_batch=16, validations=5)
 
 
 def with_fitted_length(
@@ -53,9 +61,10 @@ def _fitted(
     is_own_data: bool,
 ) -> dict[str, int]:
     recipe = objective.recipe
+    length = _FROM_A_PROBE if recipe.is_partial else _WHOLE_NETWORK
     sizes = _domain_sizes(settings, recipe, index, is_own_data)
     mean, smallest = (1 - VALIDATION_SHARE) * float(np.mean(sizes)), min(sizes)
-    batch_size = settings.batch_size or _batch_size(objective, mean, smallest)
+    batch_size = settings.batch_size or _batch_size(objective, length, mean, smallest)
     fitted = {"batch_size": batch_size}
     sources = max(1, len(sizes) - 1)
     in_a_step = recipe.domains_per_step or sources
@@ -65,8 +74,7 @@ def _fitted(
     # The images that a step draws from one source, on average.
     draws = batch_size * min(1, in_a_step / sources)
 
-    passes, fewest = _FROM_A_PROBE if recipe.is_partial else _WHOLE_NETWORK
-    steps = max(fewest, _rounded(passes * mean / draws))
+    steps = max(length.fewest_steps, _rounded(length.passes * mean / draws))
     # A method of several stages may take a multiple of the usual length.
     steps *= max(1, objective.method.recipe_defaults.get("steps", 0) // Recipe.steps)
     if cache and cache.identity.views and (limit := objective.needs.reuse_limit):
@@ -78,7 +86,7 @@ def _fitted(
         steps = math.floor(settings.epochs * mean / draws)
     else:
         fitted["steps"] = steps
-        fitted["eval_every"] = min(recipe.eval_every, max(1, steps // _VALIDATIONS))
+        fitted["eval_every"] = min(recipe.eval_every, max(1, steps // length.validations))
     if recipe.is_partial or settings.init:  # Adam's first steps would undo a fitted classifier
         fitted["warmup"] = recipe.warmup or math.floor(_WARMUP_SHARE * steps)
     return fitted
@@ -99,15 +107,15 @@ def _domain_sizes(
     return [max(1.0, float(count)) for count in counts if count] or [1.0]
 
 
-def _batch_size(objective: Objective, mean: float, smallest: float) -> int:
+def _batch_size(objective: Objective, length: _Length, mean: float, smallest: float) -> int:
     """A power of two: some four steps a pass, and little more than the smallest source has."""
     usual = objective.recipe.batch_size
     if "batch_size" in objective.method.recipe_defaults:
         return usual
-    fitting = min(max(8, mean / 4), max(4, smallest))
+    fitting = min(max(8, mean / 4), max(4, smallest), length.largest_batch)
     return min(usual, max(2 ** int(math.log2(fitting)), objective.needs.batch_size))
 
 
 def _rounded(steps: float) -> int:
     """Up, to equal segments."""
-    return _VALIDATIONS * math.ceil(round(steps) / _VALIDATIONS)
+    return _ROUND_STEPS * math.ceil(round(steps) / _ROUND_STEPS)
