@@ -9,6 +9,8 @@ from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from featcache.backbones.lora import AdaptedLinear
+
 
 def embeds_class_token(network: nn.Module, last_block: nn.Module) -> bool:
     return (
@@ -16,6 +18,19 @@ def embeds_class_token(network: nn.Module, last_block: nn.Module) -> bool:
         and getattr(network, "global_pool", None) == "token"
         and getattr(network, "attn_pool", None) is None
     )
+
+
+def structure(layer: nn.Module) -> list[object]:
+    """It changes if a method replaces, patches or hooks any part of the layer."""
+    return [
+        (
+            nn.Linear if type(part) is AdaptedLinear else type(part),  # its weight has the adapter
+            "forward" in vars(part),
+            len(part._forward_pre_hooks),
+            len(part._forward_hooks),
+        )
+        for part in layer.modules()
+    ]
 
 
 def class_token_after(block: Any, tokens: Tensor, *arguments: Any, **keywords: Any) -> Tensor:

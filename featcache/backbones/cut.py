@@ -1,7 +1,7 @@
 """Running a network in two parts: its frozen blocks, and the last ones from their tokens."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, overload
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from featcache.backbones.blocks import as_tokens, last_blocks, tokens_entering
-from featcache.backbones.class_token import class_token_after, embeds_class_token
+from featcache.backbones.class_token import class_token_after, embeds_class_token, structure
 from featcache.backbones.sources import first_line
 from featcache.errors import SettingsError
 
@@ -73,17 +73,26 @@ class Cut(nn.Module):
         self.token_shape = tuple(as_tokens(network, inputs[0]).shape[1:])
         self._input_shape = tuple(inputs[0].shape[1:])
         self._is_channels_last = getattr(network, "output_fmt", None) == "NHWC"
+        self._checked_structure: list[object] | None = None
 
     def is_above(self, name: str) -> bool:
         """Of a module or a tensor, by its name in the network."""
         return any(name == layer or name.startswith(f"{layer}.") for layer in self.layers)
 
     def embeds_class_token(self, network: nn.Module) -> bool:
-        """False too if a method has hooked the last layers, and may read or edit other tokens."""
-        block, *later = map(network.get_submodule, self.layers[len(self.blocks) - 1 :])
-        layers = [layer for parent in (block, *later) for layer in parent.modules()]
-        hooks = sum(len(layer._forward_hooks) + len(layer._forward_pre_hooks) for layer in layers)
-        return embeds_class_token(network, block) and hooks == 1  # that which keeps the map
+        """Only for the very layers that were checked. A method's may read or edit other tokens."""
+        if not embeds_class_token(network, network.get_submodule(self.blocks[-1])):
+            return False
+        return self._last_structure(network) == self._checked_structure
+
+    def check_class_token(self, network: nn.Module, values: Tensor, expected: Tensor) -> None:
+        """Allows that shorter pass if it gives `expected` from the last block's input."""
+        if not embeds_class_token(network, network.get_submodule(self.blocks[-1])):
+            return
+        with suppress(IndexError):  # a distilled DeiT reads its second token too
+            actual = self.after_last(network, self.last(network, values, class_token=True))
+            if _agrees(actual, expected):
+                self._checked_structure = self._last_structure(network)
 
     @torch.no_grad()
     def tokens(self, network: nn.Module, images: Tensor) -> Tensor:
@@ -121,6 +130,10 @@ class Cut(nn.Module):
         output: Tensor = network.forward_head(values)
         return output
 
+    def _last_structure(self, network: nn.Module) -> list[object]:
+        names = self.layers[len(self.blocks) - 1 :]
+        return [structure(network.get_submodule(name)) for name in names]
+
     def _as_input(self, tokens: Tensor) -> Tensor:
         if len(self._input_shape) == 2:
             return tokens
@@ -146,14 +159,20 @@ def find_cut(backbone: Any, count: int) -> Cut:
             expected = network(second)
         values = cut.before_last(network, entered[0].repeat(2, 1, 1))
         actual = cut.after_last(network, cut.last(network, values))
-        error = (actual - expected).norm()
+        agrees = _agrees(actual, expected)
+        cut.check_class_token(network, values, expected)
     except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as failure:
         raise SettingsError(f"{refusal}: {first_line(failure)}. {remedy}") from failure
     finally:
         backbone.take_maps()
-    if error > _ROUNDING * expected.norm():
+    if not agrees:
         raise SettingsError(f"{refusal}: that gives another result than its whole pass. {remedy}")
     return cut
+
+
+def _agrees(actual: Tensor, expected: Tensor) -> bool:
+    """Values that are not finite pass, for the build or the run to name as such."""
+    return not (actual - expected).norm() > _ROUNDING * expected.norm()
 
 
 class LateMaps(Sequence[Tensor]):
