@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils._pytree import tree_leaves
 
+from featcache.backbones.backbone import Backbone
 from featcache.device.runtime import Runtime
 from trainer.config.teacher import Teacher
 from trainer.engine.attention import slow_when_fused, unfused
@@ -65,11 +66,7 @@ class Learner:
         self._optimizers = optimizers_of(method, self.backbone)
         self._is_backbone_frozen = not is_tuned(self.backbone)
         # A resumed run loads the same pre-trained weights, and most of the network is those.
-        self._unsaved = {
-            name
-            for name, weight in self.backbone.named_parameters("backbone")
-            if method.recipe.is_partial and not weight.requires_grad
-        }
+        self._frozen = self._frozen_weights() if method.recipe.is_partial else {}
         self.teacher: TeacherLoss | None = None
         if teacher:
             self.teacher = TeacherLoss(teacher, encode, method.recipe, self._optimizers)
@@ -131,8 +128,11 @@ class Learner:
             moments[name] = {names[weight]: state for weight, state in optimizer.state.items()}
             groups[name] = optimizer.state_dict()["param_groups"]
         modules = self._modules.state_dict()
+        for name, weight in self._frozen.items():
+            if torch.equal(modules[name], weight):  # a method may move its copy's
+                del modules[name]
         return {
-            "modules": {name: modules[name] for name in modules if name not in self._unsaved},
+            "modules": modules,
             ADAM: moments.pop(ADAM, {}),
             "optimizers": moments,
             "groups": groups,  # a method may change their learning rates
@@ -141,9 +141,7 @@ class Learner:
         }
 
     def restore(self, state: dict[str, Any]) -> None:
-        modules = self._modules.state_dict()
-        unsaved = {name: modules[name] for name in self._unsaved}
-        self._modules.load_state_dict(unsaved | state["modules"])
+        self._modules.load_state_dict(self._frozen | state["modules"])
         moments = {ADAM: state[ADAM], **state.get("optimizers", {})}
         for name, optimizer in self._optimizers.items():
             self._restore(optimizer, moments[name], state.get("groups", {}).get(name))
@@ -151,6 +149,18 @@ class Learner:
             scheduler.load_state_dict(saved)
         if state["scaler"]:
             self._scaler.load_state_dict(state["scaler"])
+
+    def _frozen_weights(self) -> dict[str, Tensor]:
+        """The backbone's, by their names in it and in a method's copies, such as MoCo's."""
+        parameters = self.backbone.named_parameters()
+        frozen = {name: weight for name, weight in parameters if not weight.requires_grad}
+        return {
+            f"{place}.{name}": frozen[name]
+            for place, module in self._modules.named_modules()
+            if isinstance(module, Backbone)
+            for name, _ in module.named_parameters()
+            if name in frozen
+        }
 
     def _schedulers(self) -> list[LRScheduler]:
         return [value for value in tree_leaves(vars(self.method)) if isinstance(value, LRScheduler)]
