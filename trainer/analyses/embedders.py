@@ -48,7 +48,7 @@ def open_embedder(path: Path, settings: UseSettings) -> Embedder:
     images = images_for(model, settings)
 
     def embed(rows: Rows) -> NDArray[np.float32]:
-        return model.embeddings(images.pixels, rows, images.index.domain_ids[rows]).numpy()
+        return images.embeddings(model, rows).numpy()
 
     return Embedder(
         model.record["algorithm"], images.index, embed, images.split, model.record, model.unlabelled

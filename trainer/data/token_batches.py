@@ -49,7 +49,7 @@ class StoredTokens:
         return values, scales
 
 
-def _as_view(tokens: Quantized) -> Tensor:
+def as_view(tokens: Quantized) -> Tensor:
     return sealed(dequantized(*tokens))
 
 
@@ -64,7 +64,7 @@ class StoredTokenBatches(Batches):
         return self.tokens.plain(rows)
 
     def plain_input(self, read: Any) -> Tensor:
-        return _as_view(read)
+        return as_view(read)
 
     def _read_views(self, rows: Rows, words: Words) -> tuple[Any, Fetched | None]:
         if not (stored := self.tokens.views):
@@ -78,7 +78,7 @@ class StoredTokenBatches(Batches):
     def _render_views(
         self, views: Any, fetched: Fetched | None
     ) -> tuple[list[Tensor], Anchored | None]:
-        fresh = [_as_view(tokens) for tokens in views]
+        fresh = [as_view(tokens) for tokens in views]
         if not (self.anchors and fetched):
             return fresh, None
         anchors = self.anchors.anchors(fetched, fresh[-1])

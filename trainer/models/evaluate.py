@@ -221,7 +221,9 @@ def _growth(model: Model, images: Images) -> Record:
 
 def _lines(labelled: LabelledAnswers, selection: Selection, threshold: float) -> list[Record]:
     images, index = labelled.images, labelled.images.index
-    is_blank = images.blanks.are_blank(labelled.rows)
+    is_blank = np.zeros(len(labelled.rows), bool)
+    if images.has_pixels:
+        is_blank = images.blanks.are_blank(labelled.rows)
     predictions = predictions_of(labelled.model, labelled.answers, is_blank, threshold)
     pairs = zip(labelled.rows.tolist(), predictions, strict=True)
     return [

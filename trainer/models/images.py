@@ -5,11 +5,12 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import NoReturn, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from featcache.cache.freshness import has_source, source_changes
 from featcache.cache.pixels import ReadCanvases, cache_pixels, is_reachable, source_pixels
@@ -22,10 +23,11 @@ from featcache.datasets.listings import Use
 from featcache.datasets.negatives import negative_images
 from featcache.datasets.sources import find_dataset, list_dataset
 from featcache.device.transfer import ReadOnDevice, TablePlacement
-from featcache.errors import CacheError, DatasetError
+from featcache.errors import CacheError, DatasetError, DcclError
 from featcache.stores.table import Rows
 from trainer.data.splits import GROUPED, Split
 from trainer.data.stored_split import split_of_run
+from trainer.data.token_batches import StoredTokens
 from trainer.method_table import PROBE
 from trainer.models.blanks import BlankWatch
 from trainer.models.loose import list_any
@@ -45,6 +47,8 @@ class Images:
     split: Split | None  # the run's, if these are the images that it trained on
     is_own: bool  # they are, or they are its dataset as that has changed since
     cache: Cache | None  # the run's own, if they are its images as they were
+    tokens: StoredTokens | None = None  # where the model trained from such, it is scored on them
+    has_pixels: bool = True  # or else `pixels` and `blanks` raise an error that says why not
 
     @classmethod
     def of(cls, model: Model, index: Index, read: ReadCanvases, cache: Cache | None = None) -> Self:
@@ -54,11 +58,41 @@ class Images:
         split = _split(model, index) if is_same else None
         return cls(index, pixels, blanks, split, is_same, cache)
 
+    @classmethod
+    def without_pixels(cls, model: Model, cache: Cache, why: DcclError) -> Self:
+        """They serve only a model that takes the cache's tokens."""
+
+        def refuse(rows: Rows) -> NoReturn:
+            raise why
+
+        images = cls.of(model, cache.index, refuse).with_tokens(model, cache)
+        if images.tokens is None:
+            raise why
+        return replace(images, has_pixels=False)
+
+    def with_tokens(self, model: Model, cache: Cache | None) -> Self:
+        """The cache's, if they are of these images and are what the model's frozen blocks give."""
+        if not (cache and model.tokens) or cache.index.fingerprint != self.index.fingerprint:
+            return self
+        identity = cache.identity
+        is_alike = all(getattr(identity, name) == value for name, value in model.tokens.items())
+        if not is_alike or identity.decoding not in (model.decoding, model.photo_decoding):
+            return self
+        return replace(self, tokens=StoredTokens(cache, TablePlacement(model.runtime.device)))
+
     def rows_of(self, domain: str) -> Rows:
         return np.flatnonzero(self.index.domain_ids == self.index.domains.index(domain))
 
     def answers(self, model: Model, rows: Rows) -> Answers:
+        if self.tokens:
+            return model.from_tokens.answers(self.tokens.plain, rows, self.index.domain_ids[rows])
         return model.answers(self.pixels, rows, self.index.domain_ids[rows])
+
+    def embeddings(self, model: Model, rows: Rows) -> Tensor:
+        domains = self.index.domain_ids[rows]
+        if self.tokens:
+            return model.from_tokens.embeddings(self.tokens.plain, rows, domains)
+        return model.embeddings(self.pixels, rows, domains)
 
 
 @dataclass(frozen=True)
@@ -108,7 +142,10 @@ class LabelledAnswers:
 def images_for(model: Model, settings: UseSettings) -> Images:
     if settings.cache:
         cache = open_named_cache(settings.cache, settings, model.image_size)
-        return Images.of(model, *_as_the_model_reads(model, cache))
+        try:
+            return Images.of(model, *_as_the_model_reads(model, cache)).with_tokens(model, cache)
+        except CacheError as error:
+            return Images.without_pixels(model, cache, error)
     if settings.dataset is not None:
         index = _indexed(settings.dataset, settings.data_dir, settings.skip_unreadable)
         return _of_files(model, index)
@@ -128,9 +165,15 @@ def images_to_evaluate(model: Model, settings: UseSettings) -> Images:
 def _own_images(model: Model, settings: UseSettings, *, may_have_changed: bool = False) -> Images:
     cache = own_cache(model)
     if cache and _gives_pixels(cache, may_have_changed):
-        return Images.of(model, cache.index, cache_pixels(cache), cache=cache)
-    index = _own_files(model, settings, may_have_changed)
-    return replace(_of_files(model, index), is_own=True)
+        images = Images.of(model, cache.index, cache_pixels(cache), cache=cache)
+        return images.with_tokens(model, cache)
+    try:
+        index = _own_files(model, settings, may_have_changed)
+    except DatasetError as error:
+        if cache is None:
+            raise
+        return Images.without_pixels(model, cache, error)
+    return replace(_of_files(model, index), is_own=True).with_tokens(model, cache)
 
 
 def _gives_pixels(cache: Cache, may_have_changed: bool) -> bool:

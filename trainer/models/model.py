@@ -1,8 +1,9 @@
 """The one model type, which stands for a run, a probe, a soup or an export."""
 
+import copy
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Literal, NamedTuple, Self
@@ -12,22 +13,23 @@ import torch
 from torch import Tensor, nn
 
 from featcache.backbones.backbone import Backbone, Frozen
+from featcache.backbones.cut import find_cut
 from featcache.datasets.images import canvas_size
 from featcache.datasets.index import Decoding, Index
 from featcache.datasets.levels import with_min_is_white
 from featcache.datasets.negatives import negative_images
 from featcache.device.prefetch import loader_threads
 from featcache.device.runtime import Runtime
-from featcache.device.transfer import ReadOnDevice
 from featcache.errors import SettingsError
 from featcache.progress import track
 from featcache.stores.table import Rows
 from trainer.data.splits import Split
+from trainer.data.token_batches import as_view
 from trainer.methods.base import Method, Sizes, overrides
 from trainer.methods.pcl import PclClassifier
 from trainer.models.adaptation import MethodPasses
 from trainer.models.calibration import Calibration
-from trainer.models.passes import Domains, PlainPasses
+from trainer.models.passes import Domains, PlainPasses, Prepare, Read
 from trainer.models.pretrained import Pretrained
 from trainer.models.snapshot import Snapshot
 from trainer.runs.folder import Record, RunError
@@ -114,6 +116,14 @@ class Network:
             modules["method"] = self.method
         return modules
 
+    def with_cut(self, count: int) -> Self:
+        """Its backbone takes the tokens that enter so many last blocks."""
+        if self.backbone.cut:  # that of a method's own prediction is loaded so
+            return self
+        backbone = copy.deepcopy(self.backbone).cpu()
+        backbone.start_at(find_cut(backbone, count))
+        return replace(self, backbone=backbone.to(self.backbone.mean.device))
+
 
 @dataclass(frozen=True, kw_only=True)
 class Model:
@@ -126,6 +136,7 @@ class Model:
     calibration: Calibration | None
     seen: Seen
     runtime: Runtime
+    prepare: Prepare | None = None  # makes its input of what is read, where that is no canvas
 
     @property
     def network(self) -> Network:
@@ -177,6 +188,25 @@ class Model:
         return {name: chosen[name] for name in ("augment", "flip") if name in chosen}
 
     @property
+    def tokens(self) -> Record | None:
+        """If it trained from stored tokens, the parts of a cache's identity that decide those."""
+        if "stored_views" not in self._recipe:
+            return self.record.get("tokens")  # a soup's
+        return {
+            "backbone": self.record["backbone"],
+            "weights": self.record["weights_hash"],
+            "image_size": self.image_size,
+            "tune_last": self._recipe["tune_last"],
+        }
+
+    @cached_property
+    def from_tokens(self) -> Self:
+        """The same model, for such a cache's tokens in place of canvases."""
+        assert self.tokens is not None
+        networks = [network.with_cut(self.tokens["tune_last"]) for network in self.networks]
+        return replace(self, networks=networks, prepare=as_view)
+
+    @property
     def _recipe(self) -> Record:
         """A soup or an export has none, and keeps such values beside its other keys."""
         recipe: Record = self.record.get("recipe", self.record)
@@ -202,7 +232,7 @@ class Model:
     def __call__(self, images: Tensor) -> Answers:
         return _pooled_logits([self._of_batch(n, images) for n in range(len(self.networks))])
 
-    def answers(self, pixels: ReadOnDevice, rows: Rows, domains: Domains) -> Answers:
+    def answers(self, pixels: Read, rows: Rows, domains: Domains) -> Answers:
         """In the batches that training evaluates in. `domains` has one for each of the rows."""
         if not self._method_passes:
             return Answers(*self._outputs(self, pixels, rows, domains))
@@ -210,7 +240,7 @@ class Model:
         numbers = range(len(self.networks))
         return _pooled_logits([self._of_rows(number, pixels, rows, domains) for number in numbers])
 
-    def embeddings(self, pixels: ReadOnDevice, rows: Rows, domains: Domains) -> Tensor:
+    def embeddings(self, pixels: Read, rows: Rows, domains: Domains) -> Tensor:
         """An ensemble's are those of its networks, side by side."""
 
         def embed(images: Tensor) -> list[Tensor]:
@@ -231,7 +261,7 @@ class Model:
         return logits
 
     @torch.no_grad()
-    def _of_rows(self, number: int, pixels: ReadOnDevice, rows: Rows, domains: Domains) -> Tensor:
+    def _of_rows(self, number: int, pixels: Read, rows: Rows, domains: Domains) -> Tensor:
         if number in self._method_passes:
             with track("Classifying", len(rows), "images") as advance:
                 return self._method_passes[number].logits(pixels, rows, domains, advance)
@@ -240,8 +270,9 @@ class Model:
     @cached_property
     def _method_passes(self) -> dict[int, MethodPasses]:
         """Of the networks that predict with their method's code, by their places."""
+        runtime, threads = self.runtime, loader_threads()
         return {
-            number: MethodPasses(network.backbone, network.method, self.runtime, loader_threads())
+            number: MethodPasses(network.backbone, network.method, runtime, threads, self.prepare)
             for number, network in enumerate(self.networks)
             if network.method
         }
@@ -252,13 +283,18 @@ class Model:
 
     @cached_property
     def _passes(self) -> PlainPasses:
-        in_context = self.predicts_in_context
-        return PlainPasses(self.image_size, self.runtime, loader_threads(), in_context=in_context)
+        return PlainPasses(
+            self.image_size,
+            self.runtime,
+            loader_threads(),
+            in_context=self.predicts_in_context,
+            prepare=self.prepare,
+        )
 
     def _outputs(
         self,
         compute: Callable[[Tensor], Sequence[Tensor]],
-        pixels: ReadOnDevice,
+        pixels: Read,
         rows: Rows,
         domains: Domains,
     ) -> list[Tensor]:

@@ -192,9 +192,17 @@ def _own_images(models: list[Model], settings: UseSettings) -> Images:
     images = images_for(model, settings)
     if images.split is None:
         raise RunError("Those are not the images that the runs trained on. Leave --dataset out.")
+    if _shared_tokens(models) is None:
+        images = replace(images, tokens=None)
     validation = _not_trained_on(models, images)
     split = replace(images.split, validation=validation)
     return replace(images, index=without_label(images.index, model.unlabelled), split=split)
+
+
+def _shared_tokens(models: list[Model]) -> Record | None:
+    """Runs from the same tokens have the same frozen blocks, and so has any mix of them."""
+    tokens = models[0].tokens
+    return tokens if all(model.tokens == tokens for model in models) else None
 
 
 def _not_trained_on(models: list[Model], images: Images) -> list[Rows]:
@@ -254,6 +262,7 @@ def _test_and_save(
         "networks": len(soup.networks),
         **({"kept": members[0].kept} if members[0].kept else {}),
         **({"seen_test_domains": sorted(seen_tests)} if seen_tests else {}),
+        **({"tokens": _shared_tokens(members)} if images.tokens else {}),
         **({"adapts": True} if any(member.adapts for member in members) else {}),
         "val_accuracy": validation.mean("accuracy"),
         f"val_{metric}": validation.mean(metric),
