@@ -51,13 +51,15 @@ class CacheRequest:
     views: int | None = None  # at least; 0 asks for the plain embeddings, which every cache has
     tune_last: int | None = None  # a cache with these tokens is preferred, but not needed
     unsaid: tuple[str, ...] = ()  # those of `RESTRAINTS` and `tune_last` that the cache may impose
+    # The jitter and flips that were given. Even without anchors, they choose among tokens.
+    of_views: tuple[tuple[str, Any], ...] = ()
     needs_probes: bool = False  # GT does. Without, it is another loss, so the cache must be named
 
     @property
     def settings(self) -> dict[str, Any]:
         """The fields that are flags of a build too."""
         values = dataclasses.asdict(self)
-        del values["unsaid"], values["needs_probes"]
+        del values["unsaid"], values["of_views"], values["needs_probes"]
         if self.tune_last is None:  # jobs store a hash of these, which must stay
             del values["tune_last"]
         return values
@@ -177,7 +179,7 @@ def select_cache(
     names = {cache.identity.backbone for cache in fitting}
     fitting = [cache for cache in fitting if cache.identity.backbone + CORRECTED not in names]
     if request.views != 0:  # the plain embeddings are the same in all caches of one subject
-        fitting = _by_tokens(fitting, request)
+        fitting = _by_views(_by_tokens(fitting, request), request)
         if request.augment or len({_subject(cache) for cache in fitting}) == 1:
             fitting = least_imposing(fitting, RESTRAINTS.keys() & request.unsaid)
     if len({_kind(cache, request) for cache in fitting}) > 1:
@@ -221,6 +223,17 @@ def _by_tokens(caches: list[Cache], request: CacheRequest) -> list[Cache]:
         for cache in caches
         if cache.identity.views or (_subject(cache), cache.identity.tune_last) not in with_views
     ]
+
+
+def _by_views(caches: list[Cache], request: CacheRequest) -> list[Cache]:
+    """Stored tokens cannot be augmented anew. Of one network's, those that suit the flags win."""
+
+    def is_unsuited(cache: Cache) -> bool:
+        differs = any(getattr(cache.identity, name) != value for name, value in request.of_views)
+        return differs and _gives_tokens(cache.identity, request)
+
+    suited = {_subject(cache) for cache in caches if not is_unsuited(cache)}
+    return [cache for cache in caches if not (is_unsuited(cache) and _subject(cache) in suited)]
 
 
 def _build_command(request: CacheRequest, others: Iterable[Manifest]) -> str:

@@ -17,6 +17,7 @@ from featcache.errors import SettingsError
 from trainer.config.memo import Memo
 from trainer.config.networks import tune_only
 from trainer.config.spec import RunSpec
+from trainer.config.start import kept_settings
 from trainer.config.tokens import too_few_views
 from trainer.config.trial import why_not_from_tokens
 from trainer.config.warnings import SMALLER_STEP, split_warnings, training_warnings
@@ -90,7 +91,7 @@ def _check_last_blocks(spec: RunSpec, memo: Memo) -> None:
     objective, needs, name = spec.objective, spec.objective.needs, spec.objective.recipe.algorithm
     if objective.recipe.lora and objective.recipe.train_only:
         raise SettingsError("--lora and --train-only both say what to train. Give one.")
-    if not (count := objective.recipe.tune_last):
+    if not objective.recipe.tune_last:
         return
     reason = needs.whole_network
     if objective.files and not reason:
@@ -98,14 +99,26 @@ def _check_last_blocks(spec: RunSpec, memo: Memo) -> None:
         with torch.random.fork_rng(devices=[]):
             reason = memo.once(("trial", _alike(spec)), lambda: why_not_from_tokens(spec))
     if reason:
-        origin = "" if spec.given.get("tune_last") else ", which its cache of tokens implies"
-        raise SettingsError(
-            f"{name} cannot train with --tune-last {count}{origin}: {reason}. Train it without "
-            "that flag and without a cache of tokens. --train-only tunes some layers from images."
-        )
+        raise _needs_whole_network(spec, reason)
     views = needs.fresh_views + needs.anchors
     if spec.cache and spec.networks.reads_tokens and views > max(1, spec.cache.identity.views):
         raise too_few_views(spec.cache, name, f"{views} different views of an image")
+
+
+def _needs_whole_network(spec: RunSpec, reason: str) -> SettingsError:
+    recipe = spec.objective.recipe
+    remedy = "Train it without that flag and without a cache of tokens."
+    if spec.given.get("tune_last"):
+        origin = ""
+    elif spec.start and "tune_last" in kept_settings(spec.given, spec.start):
+        origin = ", which it keeps from --init"
+        remedy = "To tune all of that model, add --train-only '*' and use no cache of tokens."
+    else:
+        origin = ", which its cache of tokens implies"
+    return SettingsError(
+        f"{recipe.algorithm} cannot train with --tune-last {recipe.tune_last}{origin}: {reason}. "
+        f"{remedy} --train-only tunes some layers from images."
+    )
 
 
 def _check_recorded_defaults(spec: RunSpec, memo: Memo) -> None:

@@ -138,6 +138,8 @@ def _cache_like_its_own(inputs: RunInputs, settings: TrainSettings) -> Path:
     stored = {key: facts[key] for key in keys}
     if "tune_last" in request.unsaid:  # a cache of tokens would make it another run
         stored["tune_last"] = None
+    elif "stored_views" in inputs.settings["recipe"]:  # and so would one without its tokens
+        stored["tune_last"] = settings.tune_last
     try:
         return select_cache(request, stored=stored).path
     except CacheError as error:

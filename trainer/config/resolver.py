@@ -185,7 +185,8 @@ def cache_request(settings: TrainSettings) -> CacheRequest:
     objective = resolve_objective(settings)
     is_other = objective.anchor_backbone is not None
     backbone = settings.backbone or (None if settings.cache else objective.method.default_backbone)
-    takes_tokens = may_take_tokens(settings.as_mapping())
+    given = settings.as_mapping()
+    takes_tokens = may_take_tokens(given)
     open_cut = ("tune_last",) if takes_tokens and not settings.tune_last else ()
     return CacheRequest(
         dataset=settings.dataset,
@@ -196,9 +197,10 @@ def cache_request(settings: TrainSettings) -> CacheRequest:
         image_size=settings.image_size,
         augment=objective.recipe.augment if objective.needs.anchors else None,
         flip=objective.recipe.flip if objective.needs.anchors else None,
-        views=0 if is_probe(settings.as_mapping()) else None,
+        views=0 if is_probe(given) else None,
         tune_last=settings.tune_last if takes_tokens else None,
-        unsaid=unsaid_restraints(settings.as_mapping()) + open_cut,
+        unsaid=unsaid_restraints(given) + open_cut,
+        of_views=tuple((name, given[name]) for name in RESTRAINTS if name in given),
         needs_probes=objective.needs.anchors and objective.takes_gt,
     )
 

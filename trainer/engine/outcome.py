@@ -70,8 +70,7 @@ def conclude(spec: RunSpec, network: Network, score: Scorer, facts: Record, star
 
 def _pretrained_of(spec: RunSpec) -> Pretrained | None:
     """What the model's file may name. Never a warm start, whose folder may go."""
-    recipe = spec.objective.recipe
-    if not (recipe.tune_last or recipe.lora):
+    if not spec.objective.recipe.is_partial:
         return None
     if spec.start:
         return spec.start.network.pretrained

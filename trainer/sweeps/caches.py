@@ -90,7 +90,7 @@ def _request(row: SweepRow) -> CacheRequest:
         # Even without anchors, a row trains on the stored views.
         request = dataclasses.replace(request, augment=row.settings.augment, flip=row.settings.flip)
     backbone = request.backbone and full_name(request.backbone)
-    return dataclasses.replace(request, backbone=backbone, unsaid=())
+    return dataclasses.replace(request, backbone=backbone, unsaid=(), of_views=())
 
 
 def _existing(row: SweepRow, request: CacheRequest, earlier: Path | None) -> NeededCache | None:
