@@ -6,6 +6,7 @@ import pytest
 import timm
 import torch
 from timm.models import Eva, RegNet, SwinTransformer, VisionTransformer
+from timm.models.deit import VisionTransformerDistilled
 from timm.models.regnet import RegNetCfg
 
 from featcache.backbones.backbone import Backbone, Frozen
@@ -23,6 +24,7 @@ NETWORKS = {
     "registers": lambda: VisionTransformer(**SMALL, num_classes=0, reg_tokens=2, qkv_bias=False),
     "key norm": lambda: VisionTransformer(**SMALL, num_classes=0, qk_norm=True),
     "mean pool": lambda: VisionTransformer(**SMALL, num_classes=0, global_pool="avg"),
+    "distilled": lambda: VisionTransformerDistilled(**SMALL, num_classes=0),
     "rope": lambda: Eva(
         **SMALL, num_classes=0, use_rot_pos_emb=True, global_pool="token", init_values=0.5
     ),
@@ -110,6 +112,26 @@ def test_the_other_tokens_wait_until_their_map_is_read():
         assert lengths == [1]
         assert features.maps[0] is features.maps[-1]
     assert lengths == [1, 17]
+
+
+class Doubling(torch.nn.Linear):
+    def forward(self, tokens):
+        return 2 * super().forward(tokens)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda block: setattr(block.attn, "qkv", Doubling(32, 96)),
+        lambda block: setattr(block.attn, "qkv", torch.nn.Sequential(block.attn.qkv)),
+        lambda block: setattr(block.attn, "forward", lambda tokens, **_: tokens.flip(1)),
+    ],
+    ids=["replaced", "wrapped", "patched"],
+)
+def test_a_methods_edit_of_the_last_block_is_not_skipped(edit):
+    backbone, images = cut_copy(whole("vit"), 1), torch.rand(2, 3, 32, 32)
+    edit(backbone.network.blocks[-1])
+    assert_close(Frozen(backbone, CPU)(images).embedding, backbone(images).embedding)
 
 
 def test_a_network_that_does_not_agree_is_refused():

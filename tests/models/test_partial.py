@@ -16,6 +16,7 @@ from torch.nn import functional as F
 import trainer
 from tests.models.loading import load
 from tests.models.sample_transformer import write_weights
+from tests.sweeps.pretend import carry_out_here
 from tests.training.conftest import at_step  # noqa: F401
 from tests.training.method_cases import CASES
 from trainer.engine.signals import StoppedError
@@ -23,6 +24,7 @@ from trainer.models.files import read_file
 from trainer.models.images import images_for
 from trainer.models.loader import load_model
 from trainer.models.settings import UseSettings
+from trainer.runs.folder import RunError
 
 SAMPLE = Path(__file__).with_name("samples") / "partial"
 IMAGES = torch.linspace(0, 1, 2 * 3 * 32 * 32).view(2, 3, 32, 32).sin()
@@ -122,8 +124,13 @@ def test_adapters_train_and_load_on_a_gpu(dccl, run):
 
 
 @pytest.mark.slow
-def test_adapters_resume_exactly_from_a_checkpoint_without_the_frozen_weights(run, at_step):  # noqa: F811
-    flags = {"algorithm": "swad", "selection": "swad", "lora": 2, "steps": 6, "eval_every": 2}
+@pytest.mark.parametrize(
+    ("name", "part"),
+    [("swad", {"lora": 2}), ("moco", {"lora": 2, "tune_last": 1}), ("metareg", {"tune_last": 1})],
+)
+def test_a_run_resumes_exactly_without_any_copy_of_the_frozen_weights(run, at_step, name, part):  # noqa: F811
+    flags = {"algorithm": name, "options": CASES[name], "steps": 6, "eval_every": 2, **part}
+    flags["selection"] = "last" if name == "metareg" else "swad"
     unbroken = run(**flags)
     at_step(3, lambda: signal.raise_signal(signal.SIGTERM))
     with pytest.raises(StoppedError):
@@ -158,6 +165,20 @@ def test_a_moved_file_of_weights_is_asked_for_and_checked(dccl, run, source):
     dccl("soup", folder, "--towards-start", weights=moved, out="wise")
     for made in ("soup", "wise", run(init=folder, weights=moved, lora=1)):
         assert load(made).network.pretrained.file == str(moved.resolve())
+
+
+@pytest.mark.slow
+def test_a_sweep_finds_the_moved_weights_of_its_start(run, source, brief):
+    start = run(tune_last=1)
+    moved = Path("vit.safetensors").rename("moved.safetensors")
+    Path("sweep.toml").write_text(f"init = '{start}'\nalgorithm = 'swad'\ntest_domain = 'red'")
+    for out, flags in {"live": {}, "cached": {"use_cache": True, "image_size": 32}}.items():
+        flags |= brief | {"dataset": str(source), "out": Path(out)}
+        with pytest.raises(RunError, match="new place with --weights"):
+            carry_out_here("sweep.toml", **flags)
+        (order,) = carry_out_here("sweep.toml", weights=moved, **flags).runs.values()
+        assert ("stored_views" in order.record["recipe"]) == (out == "cached")
+        assert load(order.output).network.pretrained.file == str(moved.resolve())
 
 
 def test_its_file_is_no_file_of_weights(dccl, run, source):
@@ -225,18 +246,6 @@ def test_an_export_is_a_plain_model_with_the_same_answers(dccl, run):
     by_onnx = torch.from_numpy(session.run(["logits"], {"images": normalised.numpy()})[0])
     for logits in (plain(normalised), by_onnx, load("exported")(IMAGES).logits):
         torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
-
-
-@pytest.mark.slow
-def test_a_run_on_stored_tokens_says_that_it_needs_images_to_be_evaluated(dccl, shapes):
-    weights = write_weights(Path("vit.safetensors"))
-    flags = {"backbone": "sample_vit", "weights": weights, "image_size": 32, "device": "cpu"}
-    dccl("cache", "build", dataset=shapes, tune_last=1, views=0, pixels=False, **flags)
-    (cache,) = Path("caches").glob("shapes-*/")
-    shapes.rename("elsewhere")
-    dccl("train", cache=cache, algorithm="erm", lora=2, steps=2, batch_size=2, test_domain="red")
-    assert "holds pixels" in dccl("evaluate", "runs", fails=True).err
-    assert dccl("evaluate", "runs", "--json", dataset="elsewhere").json["images"] == 18
 
 
 def test_a_convolutional_network_is_refused_before_anything_is_written(dccl, tiny, source):

@@ -2,6 +2,7 @@
 
 import shutil
 import signal
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -9,9 +10,13 @@ import torch
 from timm.models.vision_transformer import Block
 from torch.nn.modules.module import register_module_forward_pre_hook
 
+from featcache.anchors.interface import Anchors
+from featcache.backbones.backbone import Frozen
 from featcache.cache.build.builder import build_cache
+from featcache.cache.pixels import cache_pixels
 from featcache.errors import SettingsError
 from featcache.settings import BuildSettings
+from featcache.views.renderer import render
 from tests.pictures import write_dataset
 from tests.training.method_cases import CASES
 from tests.training.test_lean_step import graphs  # noqa: F401
@@ -20,6 +25,7 @@ from trainer.config.memo import Memo
 from trainer.config.resolver import resolve
 from trainer.config.trial import why_not_from_tokens
 from trainer.engine.assembly import assemble
+from trainer.methods.base import Anchored
 
 REFUSED = {"mixup", "eisnet", "arm", "mixstyle", "padain", "dmg", "dson", "comen"}
 EXAMPLES = Path(__file__).parents[2] / "examples" / "methods"
@@ -106,6 +112,30 @@ def test_stored_tokens_give_the_loss_of_the_frozen_blocks(request, spec_of, imag
     floor = first_terms(live)["gt"]
     assert first_terms(cached)["gt"] == pytest.approx(floor, abs=0.01)
     assert first_terms(replayed)["gt"] == pytest.approx(floor, abs=0.01)
+
+
+def test_dccls_terms_from_the_cache_are_those_of_the_same_views_live(spec_of):
+    spec = spec_of(probe_init=False)
+    learner, batches = assemble(spec)
+    (batch,) = batches.stream([1])
+    cache, rows, backbone = spec.cache, batch.rows.numpy(), learner.backbone
+    for weight in backbone.trained_layers().parameters():  # away from the anchors
+        weight.detach().add_(0.02 * torch.randn_like(weight))
+
+    def rendered(view):
+        """The stored views of these rows that those tokens are nearest to."""
+        canvases = torch.from_numpy(cache_pixels(cache)(rows))
+        images = torch.stack([render(canvases, views[rows], 32) for views in cache.views])
+        tokens = torch.stack([backbone.tokens(of_view) for of_view in images])
+        return images[(tokens - view.tokens).norm(dim=(2, 3)).argmin(dim=0), range(len(rows))]
+
+    second = rendered(batch.anchored.images)
+    anchors = Anchors(*Frozen(spec.networks.frozen, spec.runtime)(second))
+    anchored = Anchored(second, anchors.of_last(len(backbone.shapes.taps)))
+    live = replace(batch, fresh=[rendered(batch.fresh[0])], anchored=anchored)
+    stored_terms, live_terms = (learner.method(learner.encode, each) for each in (batch, live))
+    assert stored_terms.keys() == {"ce", "cdc", "pma", "gt"}
+    torch.testing.assert_close(stored_terms, live_terms, rtol=0.02, atol=0)
 
 
 def test_a_half_precision_step_on_the_cpu_leaves_the_attention_fused(spec_of):
@@ -216,6 +246,35 @@ def test_a_cache_without_views_takes_a_method_of_one(train, plain_tokens):
     assert "DCCL needs two views" in run.messages
     for flags in ({"algorithm": "dccl"}, {"w_gt": 0.1}, {"algorithm": "self-contrast"}):
         assert "such as --views 4" in train(fails=True, **found, **flags)
+
+
+@pytest.mark.slow
+def test_flips_choose_among_caches_of_tokens_for_a_method_of_one_view(spec_of, images, tiny):
+    flags = tiny | {"views": 1, "tune_last": 1, "image_size": 16}
+    caches = {flip: built(images, "flips", flip=flip, **flags) for flip in (True, False)}
+    found = {"cache": None, "use_cache": True, "cache_dir": caches[True].parent}
+    for flip in (True, False, None):
+        spec = spec_of(algorithm="swad", flip=flip, **found)
+        assert spec.cache.path == caches[flip is not False]
+
+
+@pytest.mark.slow
+def test_a_rerun_takes_no_cache_without_tokens_for_its_own(train, dccl, images, tiny):
+    flags = tiny | {"dataset": images, "views": 1, "image_size": 16}
+    own = dccl("cache", "build", "--json", tune_last=1, **flags).json["path"]
+    run = train(cache=own, algorithm="swad", probe_init=False, steps=1)
+    dccl("cache", "build", **flags)
+    shutil.rmtree(own)
+    assert "--tune-last 1" in dccl("rerun", run.folder.path, fails=True).err
+
+
+@pytest.mark.slow
+def test_a_refusal_says_that_the_blocks_are_those_of_the_start(train, spec_of, images, tokens):
+    start = train(cache=tokens, algorithm="swad", probe_init=False, steps=1).folder.path
+    flags = {"cache": None, "dataset": images, "init": start, "algorithm": "mixup"}
+    with pytest.raises(SettingsError, match=r"keeps from --init.*--train-only '\*'"):
+        spec_of(**flags)
+    assert spec_of(**flags, train_only="*").objective.recipe.tune_last is None
 
 
 @pytest.mark.slow
