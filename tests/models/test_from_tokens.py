@@ -77,3 +77,11 @@ def test_other_tokens_and_other_frozen_blocks_take_the_images(dccl, build, run, 
     assert "holds no pixels" in dccl("evaluate", cached, cache=other_cut, fails=True).err
     assert "holds no pixels" in dccl("evaluate", everywhere, cache=same_cut, fails=True).err
     assert "not to be found" in dccl("soup", cached, everywhere, out="again", fails=True).err
+
+
+@pytest.mark.cuda
+def test_it_is_scored_on_a_gpu(dccl, build, run, shapes):
+    folder = run(cache=build(), device="cuda", precision="bf16")
+    shutil.rmtree(shapes)
+    accuracy = dccl("evaluate", folder, "--json", device="cuda").json["accuracy"]
+    assert accuracy == load(folder).record["test_accuracy"]

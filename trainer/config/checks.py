@@ -100,7 +100,7 @@ def _check_last_blocks(spec: RunSpec, memo: Memo) -> None:
             reason = memo.once(("trial", _alike(spec)), lambda: why_not_from_tokens(spec))
     if reason:
         raise _needs_whole_network(spec, reason)
-    views = needs.fresh_views + needs.anchors
+    views = needs.views
     if spec.cache and spec.networks.reads_tokens and views > max(1, spec.cache.identity.views):
         raise too_few_views(spec.cache, name, f"{views} different views of an image")
 

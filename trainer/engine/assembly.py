@@ -71,10 +71,7 @@ def assemble(spec: RunSpec, inputs: Inputs | None = None, runs: int = 1) -> tupl
     compiler = _compiler(spec, runs)
     batches = _batches(spec, inputs, backbone, compiler)
     method.to(runtime.device)
-    views, checkpointed = (
-        objective.needs.fresh_views + objective.needs.anchors,
-        spec.machine.grad_checkpointing,
-    )
+    views, checkpointed = objective.needs.views, spec.machine.grad_checkpointing
     if checkpointed is None:
         checkpointed = needs_checkpointing(backbone, runtime, views * spec.images_a_step)
     refuse_unless_it_fits(spec, backbone, views, checkpointed=checkpointed)

@@ -49,6 +49,11 @@ class Needs:
     eager_backbone: bool = False  # never compiled or checkpointed, as it hooks the passes
     whole_network: str | None = None  # why --tune-last cannot serve it: what it does to the images
 
+    @property
+    def views(self) -> int:
+        """Of each image in a step."""
+        return self.fresh_views + self.anchors
+
 
 @dataclass(frozen=True)
 class Anchored:

@@ -77,8 +77,7 @@ def _sharing_key(row: SweepRow, request: CacheRequest) -> Hashable:
 
 def _fewest_views(row: SweepRow) -> int:
     """That a cache must store the tokens of. The plain image's serve a method of one view."""
-    needs = resolve_objective(row.settings).needs
-    views = needs.fresh_views + needs.anchors
+    views = resolve_objective(row.settings).needs.views
     is_open = _request(row).tune_last and "views" not in row.cache_settings
     return views if is_open and views > 1 else 0
 
