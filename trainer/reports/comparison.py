@@ -28,9 +28,13 @@ def called(row: ReportRow) -> Called:
     return Called(row.label, tuple(filter(None, [row.label_among_all, about.name])), methods)
 
 
+def called_in(tables: list[ReportTable]) -> list[Called]:
+    return [called(row) for table in tables if not table.is_overview for row in table.rows]
+
+
 def compared(tables: list[ReportTable], against: str) -> list[ReportTable]:
     """A table that lacks the row stays as it is. Overviews come last, and follow the others."""
-    every = [called(row) for table in tables if not table.is_overview for row in table.rows]
+    every = called_in(tables)
     if not matching(against, every):
         raise no_such_row("--against", against, every)
     results, baselines = [], list[Description]()

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -66,6 +66,7 @@ _MARKS = (_OURS, "teacher", "model_labelled", _ADAPTS)  # always in the row's ow
 _BESIDE_A_NAME = ("backbone", *_MARKS, SEARCH)
 _OF_THE_NETWORK = ("weights_hash", "image_size", "precision")
 _METHOD, _VERSION = "which method", "which code"
+_SPLIT = "groups_hash"
 _ONLY_FOR, _EXCEPT_FOR = "Only for", "Except for"
 _SHORT_HASH = 6
 
@@ -105,7 +106,7 @@ class Labels:
     """For the rows of one table."""
 
     def __init__(self, rows: Sequence[Description]) -> None:
-        rows = _unambiguous(rows)
+        rows = _unambiguous(_with_splits_told(rows))
         phrases = {name: words for row in rows for name, words in row.traits.items()}
         self._shared = {
             name: words
@@ -245,6 +246,27 @@ def in_common(
         traits=traits | ({SEARCH: how} if how else {}),
         name=shared if is_named else None,
     )
+
+
+def _with_splits_told(rows: Sequence[Description]) -> list[Description]:
+    """A user may edit a table's groups or marks between two rows, which then score other images."""
+
+    def images_and_column(row: Description) -> tuple[str, str | None]:
+        return row.example.setup["images_hash"], row.example.setup.get("group_by")
+
+    hashes: dict[tuple[str, str | None], set[str]] = defaultdict(set)
+    for row in rows:
+        if own := row.example.setup.get(_SPLIT):
+            hashes[images_and_column(row)].add(own)
+    told = []
+    for row in rows:
+        every, own = hashes[images_and_column(row)], row.example.setup.get(_SPLIT)
+        if own and len(every) > 1:
+            traits = row.traits | {_SPLIT: f"split {own[: hash_length(every)]}"}
+            told.append(dataclasses.replace(row, traits=traits, implied=row.implied - {_SPLIT}))
+        else:
+            told.append(row)
+    return told
 
 
 def _unambiguous(rows: Sequence[Description]) -> list[Description]:

@@ -6,6 +6,7 @@ import statistics
 from featcache.datasets.catalogue import CATALOGUE
 from trainer.reports.labels import Description, Labels
 from trainer.reports.metrics import BALANCED_ACCURACY
+from trainer.reports.mixed_files import mixed_files
 from trainer.reports.table import (
     MEAN,
     TEST_PART_PROTOCOLS,
@@ -71,7 +72,7 @@ def _overview(tables: list[ReportTable]) -> ReportTable | None:
         tables[0],
         dataset=" + ".join(table.dataset for table in tables),
         test_domains=[],
-        shared=labels.shared,
+        shared=[*labels.shared, *mixed_files(rows)],
         columns=[*by_column, MEAN],
         rows=rows,
         quoted=quoted,

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from featcache.text import counted
 from trainer.recipe import CHOSEN_DOMAINS
-from trainer.reports.comparison import called, compared
+from trainer.reports.comparison import called, called_in, compared
 from trainer.reports.inventory import Inventory, LeftOut
 from trainer.reports.labels import (
     Description,
@@ -24,7 +24,7 @@ from trainer.reports.methods import place
 from trainer.reports.metrics import Metric
 from trainer.reports.mixed_files import mixed_files
 from trainer.reports.overview import overviews
-from trainer.reports.picking import names_in, picked
+from trainer.reports.picking import matching, names_in, no_such_row, picked
 from trainer.reports.published import comparable, published_for, quoted_beside
 from trainer.reports.sensitivity import sensitivities
 from trainer.reports.soups import is_soup
@@ -79,11 +79,20 @@ def build_report(
     groups = grouped(shown, lambda run: run.table_key)
     examples = [group[0] for group in groups]
     datasets = [(_dataset_name(group[0], examples), group) for group in groups]
-    tables = [table for dataset in datasets for table in maker.tables(*dataset)]
+
+    def tables_of(names: Sequence[str]) -> list[ReportTable]:
+        picking = dataclasses.replace(maker, picking=names)
+        return [table for dataset in datasets for table in picking.tables(*dataset)]
+
+    tables = tables_of(())
     if rows:
-        names = names_in(rows, [called(row) for table in tables for row in table.rows])
-        maker = dataclasses.replace(maker, picking=names)
-        tables = [table for dataset in datasets for table in maker.tables(*dataset)]
+        offered = called_in(tables)
+        names = names_in(rows, offered)
+        tables = tables_of(names)
+        if against is not None and not matching(against, called_in(tables)):
+            if not matching(against, offered):
+                raise no_such_row("--against", against, offered)
+            tables = tables_of([against, *names])
     tables.sort(key=lambda table: (table.dataset.casefold(), table.protocol, table.sources))
     every = [*tables, *overviews(tables)]
     if against is not None:

@@ -9,7 +9,7 @@ from trainer.recipe import CHOSEN_DOMAINS
 from trainer.reports.comparison import LEVEL
 from trainer.reports.labels import in_sentences
 from trainer.reports.methods import block
-from trainer.reports.metrics import ACCURACY, CALIBRATION_ERROR, WORST_DOMAIN
+from trainer.reports.metrics import ACCURACY, CALIBRATION_ERROR, METRICS, WORST_DOMAIN
 from trainer.reports.published import SOURCE
 from trainer.reports.report import Report
 from trainer.reports.table import (
@@ -236,6 +236,12 @@ def _notes(table: ReportTable) -> list[str]:
         )
         if ScoreKind.VALIDATION in kinds and table.protocol not in TEST_PART_PROTOCOLS:
             notes.append("A candidate's validation score on each domain is balanced.")
+    if ScoreKind.VALIDATION in kinds and table.shown and table.shown.key != table.metric:
+        (chosen_by,) = (metric.title for metric in METRICS.values() if metric.key == table.metric)
+        notes.append(
+            f"A search chooses by validation {chosen_by}, whatever the table shows. Its candidates "
+            "have no figure in a metric that validation does not record."
+        )
     if table.shown is CALIBRATION_ERROR:
         notes.append(
             "Calibration error is the ECE after temperature scaling on source validation. Lower "

@@ -20,8 +20,23 @@ _ESCAPES = str.maketrans(
         "→": r"$\to$",
         "†": r"\dag{}",
         "±": r"$\pm$",
+        "≤": r"$\leq$",
+        "≥": r"$\geq$",
+        "≈": r"$\approx$",
+        "∞": r"$\infty$",
+        "\N{MINUS SIGN}": "$-$",
     }
 )
+# pdfLaTeX has these only as mathematics. A word in Greek is left to an engine that can set it.
+_SMALL = (
+    "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau "
+    "upsilon phi chi psi omega"
+)
+_CAPITAL = "Gamma Delta Theta Lambda Xi Pi Sigma Upsilon Phi Psi Omega"
+_GREEK = dict(
+    zip("αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΥΦΨΩ", f"{_SMALL} {_CAPITAL}".split(), strict=True)
+)
+_LONE_GREEK = re.compile(rf"(?<![\u0370-\u03ff])[{''.join(_GREEK)}](?![\u0370-\u03ff])")
 _MINUS = re.compile(r"(?:^|(?<= )|(?<=\{\[\}))-(?=\d+\.\d)")
 
 
@@ -62,4 +77,5 @@ def _table(sheet: Sheet) -> list[str]:
 
 def _escaped(text: str) -> str:
     text = re.sub("-(?=-)", "-{}", text.translate(_ESCAPES))  # or two hyphens make a dash
+    text = _LONE_GREEK.sub(lambda letter: f"$\\{_GREEK[letter[0]]}$", text)
     return _MINUS.sub("$-$", text)
