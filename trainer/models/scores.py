@@ -180,6 +180,23 @@ def calibrate(
     return calibration, record | calibration_errors(calibration, *_joined(tests), "test_")
 
 
+def add_details_by_domain(
+    record: Record,
+    split: Split,
+    classes: Sequence[str],
+    calibration: Calibration,
+    tests: list[GroupScores],
+) -> None:
+    """To what `score_held_out` gave, once there is a calibration."""
+    if "test_by_domain" not in record:
+        return
+    for of_domain, group in zip(record["test_by_domain"].values(), tests, strict=True):
+        errors = calibration_errors(calibration, group.logits, group.labels)
+        of_domain["calibration_error"] = errors["error_after"]
+        if split.is_grouped:
+            of_domain["worst_class"] = worst_class_of([group], classes)
+
+
 def _joined(groups: Sequence[GroupScores]) -> tuple[Tensor, Tensor]:
     logits = torch.cat([group.logits for group in groups])
     return logits, torch.cat([group.labels for group in groups])
