@@ -7,8 +7,9 @@ import pytest
 import safetensors.torch
 import torch
 
+from featcache.backbones.description import Shapes
 from featcache.cache.reader import open_cache
-from trainer import Optimizers
+from trainer import Erm, Optimizers, Recipe, Sizes
 
 
 def own(body, parent="Erm"):
@@ -55,6 +56,15 @@ def test_rate_factors_reach_the_backbones_layers(train, tiny):
     # Adam's first step is as long as its rate.
     for name, rate in {"conv1.0": 0, "layer1.0.conv1": 0.001, "layer4.0.conv1": 0.02}.items():
         assert moved[f"{name}.weight"].abs().max() == pytest.approx(rate, rel=0.01)
+
+
+def test_a_rate_factor_takes_a_number_whole():
+    method = Erm(Recipe(lr=1), Sizes(2, Shapes({}, 1, True), Shapes({}, 1, True)))
+    method.rate_factors = {"backbone.blocks.1": 0.5}
+    blocks = torch.nn.ModuleList(torch.nn.PReLU() for _ in range(12))
+    optimizers = method.build_optimizers(torch.nn.ModuleDict({"blocks": blocks}))
+    _, slowed = optimizers["adam"].param_groups
+    assert (slowed["lr"], list(map(id, slowed["params"]))) == (0.5, [id(blocks[1].weight)])
 
 
 FROZEN = """

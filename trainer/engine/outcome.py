@@ -12,18 +12,18 @@ import torch
 
 import featcache
 from trainer.config.spec import RunSpec
-from trainer.models.calibration import Calibration, calibration_errors
+from trainer.models.calibration import Calibration
 from trainer.models.files import save_model
 from trainer.models.model import Model, Network, Seen
 from trainer.models.pretrained import Pretrained
 from trainer.models.scores import (
     GroupScores,
     Scorer,
+    add_details_by_domain,
     calibrate,
     class_record,
     score_held_out,
     validation_record,
-    worst_class_of,
 )
 from trainer.runs.folder import Record
 from trainer.runs.newest import now
@@ -88,12 +88,7 @@ def final_scores(
     scores |= oracle_line(spec, score)
     scores.pop("oracle_test_accuracy", None)
     calibration, scores["calibration"] = calibrate(validation, tests)
-    if "test_by_domain" in scores:
-        for of_domain, group in zip(scores["test_by_domain"].values(), tests, strict=True):
-            errors = calibration_errors(calibration, group.logits, group.labels)
-            of_domain["calibration_error"] = errors["error_after"]
-            if spec.is_own_data:
-                of_domain["worst_class"] = worst_class_of([group], spec.index.classes)
+    add_details_by_domain(scores, spec.split, spec.index.classes, calibration, tests)
     return scores, calibration
 
 

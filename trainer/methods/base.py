@@ -165,14 +165,15 @@ class Method(nn.Module):
         names |= {weight: name for name, weight in self.named_parameters() if weight not in names}
         factors = self.rate_factors
         for start in factors:
-            if not any(name.startswith(start) for name in names.values()):
+            if not any(_begins(name, start) for name in names.values()):
                 raise SettingsError(
                     f"The method has rate_factors for no parameter: {start!r}. The backbone's "
                     f"have names such as {next(iter(names.values()))}."
                 )
         by_factor: dict[float, list[nn.Parameter]] = {1: []}
         for weight, name in names.items():
-            longest = max(filter(name.startswith, factors), key=len, default="")
+            starts = [start for start in factors if _begins(name, start)]
+            longest = max(starts, key=len, default="")
             by_factor.setdefault(factors.get(longest, 1), []).append(weight)
         lr = self.recipe.lr
         groups = [{"params": group, "lr": factor * lr} for factor, group in by_factor.items()]
@@ -185,6 +186,12 @@ class Method(nn.Module):
         """For validation, the test and the saved model. What it changes lasts for one domain."""
         logits: Tensor = self.classifier(encode(images).embedding)
         return logits
+
+
+def _begins(name: str, start: str) -> bool:
+    """A number is taken whole: `blocks.1` is not the start of `blocks.10`."""
+    is_within_a_number = start[-1:].isdigit() and name[len(start) :][:1].isdigit()
+    return name.startswith(start) and not is_within_a_number
 
 
 def overrides(method: type[Method], name: str) -> bool:

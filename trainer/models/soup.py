@@ -33,6 +33,7 @@ from trainer.models.out_of_fold import OutOfFold
 from trainer.models.scores import (
     GroupScores,
     Scores,
+    add_details_by_domain,
     calibrate,
     class_record,
     score_held_out,
@@ -251,6 +252,7 @@ def _test_and_save(
     tests, test_scores = score_held_out(record["protocol"], images.split, score)
     largest_logits = validation.answers.largest_logits
     calibration, calibration_scores = calibrate(validation.groups, tests, largest_logits)
+    add_details_by_domain(test_scores, images.split, soup.classes, calibration, tests)
     folds = max(member.record.get("folds") or 0 for member in members)
     seen = functools.reduce(operator.or_, (seen_by(member, images) for member in members))
     seen_tests = {name for member in members for name in member.record.get("seen_test_domains", ())}
