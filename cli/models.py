@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from cli.options import Answer, given, with_json, with_options
+from cli.results import marked_test_score, score_titles, show_soup_scores
 from cli.terminal import JsonFlag, fits_on_a_line, print_json, print_table, prints_aside, say
 from featcache.errors import SettingsError
 from featcache.text import percent, some
@@ -151,28 +152,31 @@ def soup(
         made = soup.make_soup(runs, out, settings, ensemble=ensemble, uniform=uniform)
     yield made
     (_print_shares if towards_start else _print_members)(made)
+    show_soup_scores(made)
     say(f"Wrote {out}. Give it to `dccl evaluate` or `dccl predict`, as you would a run.")
 
 
 def _print_shares(made: dict[str, Any]) -> None:
     metric, rows = made["metric"], []
     for tried in made["shares"]:
-        chosen = ["yes", _percent(made[f"test_{metric}"])]
+        chosen = ["yes", marked_test_score(made)]
         rows.append(
-            [f"{tried['share']:.1f}", _percent(tried[f"val_{metric}"]), f"{tried['val_loss']:.3f}"]
+            [f"{tried['share']:.1f}", percent(tried[f"val_{metric}"]), f"{tried['val_loss']:.3f}"]
             + (chosen if tried["share"] == made["share"] else ["", ""])
         )
-    print_table(["share of the start", "validation %", "loss", "chosen", "test %"], rows)
+    validation, test = score_titles(made)
+    print_table(["share of the start", validation, "loss", "chosen", test], rows)
 
 
 def _print_members(made: dict[str, Any]) -> None:
     score = f"val_{made['metric']}"
     rows = [
-        [run["path"], _percent(run[score]), "yes" if run["chosen"] else "", ""]
+        [run["path"], percent(run[score]), "yes" if run["chosen"] else "", ""]
         for run in made["runs"]
     ]
-    whole = [made["algorithm"], _percent(made[score]), "", _percent(made[f"test_{made['metric']}"])]
-    print_table(["", "validation %", "chosen", "test %"], [*rows, whole])
+    whole = [made["algorithm"], percent(made[score]), "", marked_test_score(made)]
+    validation, test = score_titles(made)
+    print_table(["", validation, "chosen", test], [*rows, whole])
 
 
 def _print_evaluation(evaluation: dict[str, Any]) -> None:
@@ -207,7 +211,3 @@ def _print_confusion(classes: list[str], confusion: list[list[int]]) -> None:
         classes = [f"{number:>2} {name}" for number, name in zip(columns, classes, strict=True)]
     rows = [[name, *counts] for name, counts in zip(classes, confusion, strict=True)]
     print_table([corner, *columns], rows)
-
-
-def _percent(share: float | None) -> str:
-    return "-" if share is None else percent(share)

@@ -6,9 +6,11 @@ from typing import Annotated, Any
 import typer
 
 from cli.options import Answer, given, with_json
+from cli.results import marked_test_score, score_titles
 from cli.terminal import print_table, say
 from featcache.text import percent
 from trainer.config.settings import TrainSettings
+from trainer.reports.table import SEEN_NOTE
 
 
 def _moved(what: str, metavar: str = "PATH") -> Any:
@@ -75,9 +77,10 @@ def _show_differences(answer: dict[str, Any]) -> None:
 
 
 def _show_scores(original: dict[str, Any], result: dict[str, Any]) -> None:
-    keys = [f"{part}_{result['metric']}" for part in ("val", "test")]
-    rows = [
-        [name, *("-" if record.get(key) is None else percent(record[key]) for key in keys)]
-        for name, record in (("original", original), ("rerun", result))
-    ]
-    print_table(["", "validation %", "test %"], rows)
+    rows = []
+    for name, record in (("original", original), ("rerun", result)):
+        score = record.get(f"val_{result['metric']}")
+        rows.append([name, "-" if score is None else percent(score), marked_test_score(record)])
+    print_table(["", *score_titles(result)], rows)
+    if original.get("seen_test_domains") or result.get("seen_test_domains"):
+        say(SEEN_NOTE)

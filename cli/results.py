@@ -1,4 +1,4 @@
-"""The table that `dccl train` and `dccl probe` close with."""
+"""The scores that `dccl train`, `probe`, `rerun` and `soup` close with."""
 
 from pathlib import Path
 from typing import Any
@@ -7,6 +7,7 @@ from cli.terminal import print_table, say
 from featcache.errors import one_line
 from featcache.text import counted, percent, some
 from trainer.method_table import PROBE
+from trainer.reports.metrics import BALANCED_ACCURACY
 from trainer.reports.table import SEEN_MARK, SEEN_NOTE, Column, by_domain, domain_columns
 from trainer.runs.folder import RunFolder
 from trainer.runs.run import SOURCE_TEST_SCORES, Run
@@ -34,6 +35,36 @@ def show_results(results: list[dict[str, Any]]) -> None:
         say(remark)
     for result in results:
         say(f"Run: {result['path']}")
+
+
+def score_titles(result: dict[str, Any]) -> tuple[str, str]:
+    """For its validation and test score in the metric that chose it."""
+    kind = "balanced " if result["metric"] == BALANCED_ACCURACY.key else ""
+    return f"{kind}validation %", f"{kind}test %"
+
+
+def marked_test_score(result: dict[str, Any]) -> str:
+    score = result.get(f"test_{result['metric']}")
+    if score is None:
+        return "-"
+    return percent(score) + (SEEN_MARK if result.get("seen_test_domains") else "")
+
+
+def show_soup_scores(soup: dict[str, Any]) -> None:
+    """What a run's closing table has, and the table of a soup's choices lacks."""
+    is_seen = bool(soup.get("seen_test_domains"))
+    for part, title in (("val", "Validation"), ("test", "Test")):
+        worst = soup.get(f"{part}_worst_class")
+        if worst:
+            mark = SEEN_MARK if is_seen and part == "test" else ""
+            say(
+                f"{title}: accuracy {percent(soup[f'{part}_accuracy'])}%{mark}, "
+                f"worst class {one_line(_worst_class(worst))}%{mark}"
+            )
+    if soup.get("unscored_classes"):
+        say(_unscored(soup["unscored_classes"]))
+    if is_seen:
+        say(SEEN_NOTE)
 
 
 def _show_each_in_turn(runs: list[Run], time_title: str, time_key: str) -> None:
@@ -103,6 +134,13 @@ def _worst_class(worst: dict[str, Any] | None) -> str:
     return f"{worst['name']} {percent(worst['recall'])}" if worst else ""
 
 
+def _unscored(classes: list[str], where: str = "") -> str:
+    return (
+        f"Validation{where} could not score {counted(len(classes), 'class')}, for want of images "
+        f"that did not train: {some(classes)}."
+    )
+
+
 def _remarks(runs: list[Run]) -> list[str]:
     remarks = [SEEN_NOTE] if any(run.seen_test_domains for run in runs) else []
     first = runs[0]
@@ -115,10 +153,7 @@ def _remarks(runs: list[Run]) -> list[str]:
     for run in runs:
         where = f" with {one_line(run.test_domain)} held out" if len(runs) > 1 else ""
         if unscored := run.record.get("unscored_classes"):
-            remarks.append(
-                f"Validation{where} could not score {counted(len(unscored), 'class')}, for want of "
-                f"images that did not train: {some(unscored)}."
-            )
+            remarks.append(_unscored(unscored, where))
     if folds := {run.record.get("folds") for run in runs} - {None}:
         fitted = (
             ", and the saved probe is fitted to them all" if first.setup["label_ratio"] == 1 else ""

@@ -11,6 +11,7 @@ from cli.options import Answer, with_json
 from cli.terminal import JsonFlag, print_json, print_table, say
 from featcache.credentials import SERVICE_FOLDER, SERVICE_VARIABLE
 from featcache.errors import one_line
+from trainer.reports.table import SEEN_MARK, SEEN_NOTE
 
 if TYPE_CHECKING:
     from trainer.jobs.service import Service
@@ -92,6 +93,8 @@ def status(folder: RunsFolder = Path("runs")) -> Answer:
         if detail:
             states = dict.fromkeys(job.state for job in jobs if job.detail == detail)
             say(f"{' or '.join(states).capitalize()}: {detail}")
+    if any(map(_is_marked, jobs)):
+        say(SEEN_NOTE)
     if any(job.candidate for job in jobs):
         say("A search's candidates show no test score. `dccl report` gives that of its winners.")
     say("Runs: " + ", ".join(f"{count:,} {state}" for state, count in counts.items() if count))
@@ -123,5 +126,9 @@ def _row(job: "JobStatus") -> list[str]:
     name = job.name if job.kind == "run" else f"cache {job.name}"
     step = f"{job.step or 0:,}/{job.steps:,}" if job.steps else ""
     scores = (job.val_accuracy, job.test_accuracy)
-    percents = ["" if score is None else f"{100 * score:.1f}" for score in scores]
-    return [name, job.state, step, *percents]
+    validation, test = ("" if score is None else f"{100 * score:.1f}" for score in scores)
+    return [name, job.state, step, validation, test + (SEEN_MARK if _is_marked(job) else "")]
+
+
+def _is_marked(job: "JobStatus") -> bool:
+    return job.seen_test_domain and job.test_accuracy is not None

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import compress
 from pathlib import Path
@@ -53,10 +53,12 @@ def index_dataset(
     skip_unreadable: bool = False,
     known: Iterable[Index] = (),
     rehash: bool = False,
+    is_handled: Callable[[Index, int], bool] = lambda index, row: False,
 ) -> Index:
     """Hash every image and make sure that it decodes, unless a `known` index vouches for it.
 
-    With `rehash`, it vouches only for a file that is read and has the same hash.
+    With `rehash`, it vouches only for a file that is read and has the same hash. `is_handled`
+    tells a flawed image that needs no warning.
     """
     stamps = read_stamps(listing.root, listing.paths)  # first, so that a later change shows
     files, thumbnails, unreadable, levels = _examine(listing, known, rehash)
@@ -77,7 +79,9 @@ def index_dataset(
         log.info(f"The 16-bit images use part of their range, so they are decoded as {decoding}.")
     warn_of_cut_short(list(compress(index.paths, index.files["cut_short"])))
     for flaw, paths in flawed(levels, decoding).items():
-        log.warning(flaw.warning(paths))
+        rows = {path: row for row, path in enumerate(index.paths)}
+        if unhandled := [path for path in paths if not is_handled(index, rows[path])]:
+            log.warning(flaw.warning(unhandled))
     return index
 
 

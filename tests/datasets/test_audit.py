@@ -109,3 +109,11 @@ def test_one_site_with_split_folders_and_unlabelled_images(dccl, shapes, tiny):
     found = dccl("data", "audit", "--json", corrections="all.csv", device="cpu").json
     assert (found["images"], found["judged"]) == (42, 36)
     assert all(row["split"] == Path(row["path"]).parts[-3] for row in rows_of("all.csv"))
+
+
+def test_corrections_find_files_of_any_name(dccl, shapes, tiny):
+    (shapes / "red/bar/000.png").rename(shapes / 'red/bar/back\\slash\n"line", é.png')
+    dccl("cache", "build", dataset=shapes, views=0, **tiny)
+    dccl("data", "audit", corrections="all.csv", device="cpu")
+    before, after = (list_dataset(str(name), Path()) for name in (shapes, "all.csv"))
+    assert sorted(after.paths) == sorted(before.paths)

@@ -41,6 +41,7 @@ class JobStatus:
     steps: int | None = None
     val_accuracy: float | None = None
     test_accuracy: float | None = None
+    seen_test_domain: bool = False  # its start may have trained there
     candidate: bool = False  # of a search, so that its test accuracy is withheld
 
 
@@ -152,4 +153,5 @@ def _run_facts(run: Run) -> Record:
         "steps": run.steps,
         "val_accuracy": reached.get("val_accuracy"),
         "test_accuracy": reached.get("test_accuracy"),
+        "seen_test_domain": bool(run.seen_test_domains),
     }

@@ -1,11 +1,13 @@
-"""Listings of images that may have no labels: a folder without classes, or a table of paths."""
+"""Images that may have no labels: a folder without classes, or a table of paths."""
 
 import logging
 from collections.abc import Iterable
 from pathlib import Path
 
 from featcache.datasets.folders import walk
-from featcache.datasets.index import Listing
+from featcache.datasets.images import read_canvas
+from featcache.datasets.index import Index, Listing
+from featcache.datasets.indexer import index_dataset
 from featcache.datasets.layouts import spreadsheet
 from featcache.datasets.layouts.class_folders import STRAY
 from featcache.datasets.layouts.csv_rows import LabelledTableError
@@ -13,10 +15,27 @@ from featcache.datasets.layouts.found import FoundImages, LabelledPath
 from featcache.datasets.listings import Use, tabulate
 from featcache.datasets.sources import find_dataset, list_dataset
 from featcache.errors import DatasetError, one_line
+from trainer.models.blanks import is_blank
+from trainer.models.model import Model
+from trainer.models.settings import UseSettings
 
 log = logging.getLogger(__name__)
 
 UNLABELLED = "unlabelled"
+
+
+def index_any(dataset: str, model: Model, settings: UseSettings) -> Index:
+    """A blank frame is no fault here, unless it is labelled as one of the model's classes."""
+    classes = _folded(model.classes)
+
+    def is_handled(index: Index, row: int) -> bool:
+        if index.classes[index.labels[row]].casefold() in classes:
+            return False
+        file = index.root / index.paths[row]
+        return is_blank(read_canvas(file, model.canvas_size, index.decoding))
+
+    listing = list_any(dataset, settings.data_dir, model.classes)
+    return index_dataset(listing, skip_unreadable=settings.skip_unreadable, is_handled=is_handled)
 
 
 def list_any(dataset: str, data_dir: Path, classes: list[str]) -> Listing:

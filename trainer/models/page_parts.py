@@ -17,9 +17,10 @@ _SIDE = 224
 
 
 def page_environment(folder: str) -> jinja2.Environment:
-    """For the templates in that folder of `trainer`. Users' text stays text."""
+    """For the templates in that folder of `trainer`, and their style. Users' text stays text."""
+    loaders = [jinja2.PackageLoader("trainer", name) for name in (folder, "models")]
     return jinja2.Environment(
-        loader=jinja2.PackageLoader("trainer", folder),
+        loader=jinja2.ChoiceLoader(loaders),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         finalize=one_line,

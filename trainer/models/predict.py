@@ -200,12 +200,12 @@ def as_csv(lines: list[Record]) -> str:
     writer = csv.writer(file, lineterminator="\n")
     writer.writerow(lines[0])
     for line in lines:
-        escaped = line | {"path": _escaped(line["path"])}
+        escaped = line | {"path": escaped_path(line["path"])}
         writer.writerow(map(inert, cells(escaped, digits=4)))
     return file.getvalue()
 
 
-def _escaped(path: str) -> str:
+def escaped_path(path: str) -> str:
     """With `%0A` and its like for what a table's path cannot hold, so that it finds its file."""
     if one_line(path) == path and "\\" not in path:
         return path

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from featcache.errors import SettingsError
 from featcache.settings import PRECISIONS, Settings, setting
 
 
@@ -45,3 +46,8 @@ class AnswerSettings(Settings):
         above=0,
         maximum=1,
     )
+
+
+def check_output(flag: str, path: Path | None, suffix: str) -> None:
+    if path and (path.suffix.lower() != suffix or path.is_dir()):
+        raise SettingsError(f"{flag} must name a {suffix} file, and is {path}.")

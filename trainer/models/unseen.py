@@ -68,6 +68,11 @@ class Selection:
         is_trained = self.roles[self.rows] >= Role.RELATED
         return is_trained if self.out_of_fold is None else np.zeros_like(is_trained)
 
+    @property
+    def knows_roles(self) -> bool:
+        """An earlier release's model may not tell its validation images from fresh ones."""
+        return self.out_of_fold is None and bool(self.seen.validated)
+
     def answered(self, model: Model, images: Images, settings: UseSettings) -> LabelledAnswers:
         answers = None
         if self.out_of_fold:
@@ -140,11 +145,17 @@ def _groups(model: Model, images: Images, seen: Seen) -> tuple[NDArray[np.intege
     is_related = np.isin(groups.numbers, groups.numbers[among(index, trained)])
     cache = own_cache(model) if index.columns else None
     if cache and cache.index.columns:
-        # A patient's earlier photos need not be in this table. Another site numbers its own.
+        # A patient's earlier photos need not be in this table.
         theirs = _groups_as_in_training(model, cache.index)
         keys = theirs.keys[theirs.numbers[among(cache.index, trained)]]
-        is_related |= np.isin(groups.keys[groups.numbers], keys) & _in_domains(index, seen.domains)
+        is_related |= np.isin(groups.keys[groups.numbers], keys) & _may_be_a_source(index, seen)
     return groups.numbers, is_related
+
+
+def _may_be_a_source(index: Index, seen: Seen) -> Mask:
+    """Another site numbers its own patients. A table that names no site may be of any."""
+    names_no_site = index.domains == (index.name,)
+    return _in_domains(index, index.domains if names_no_site else seen.domains)
 
 
 def _groups_as_in_training(model: Model, index: Index) -> Groups:

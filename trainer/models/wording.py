@@ -44,8 +44,11 @@ def headline(evaluation: Record) -> str:
 
 
 def _mark(evaluation: Record) -> str:
-    trained = _TRAINED if evaluation["trained_on"] else ""
-    return trained + (_SEEN_DOMAIN if evaluation["seen_test_domains"] else "")
+    return _marks(evaluation["trained_on"], is_seen=bool(evaluation["seen_test_domains"]))
+
+
+def _marks(trained_on: int, *, is_seen: bool) -> str:
+    return (_TRAINED if trained_on else "") + (_SEEN_DOMAIN if is_seen else "")
 
 
 def summary(evaluation: Record) -> Iterator[str]:
@@ -88,7 +91,10 @@ def _of_estimate(evaluation: Record) -> Iterator[str]:
     estimate = evaluation["estimate"]
     if evaluation["unknown"]:
         folders = some(evaluation["unknown"]["classes"])
-        yield f"No folder ({folders}) is named as a class of the model, so none counts as a label."
+        yield (
+            f"No folder ({folders}) is named as a class of the model "
+            f"({some(evaluation['classes'])}), so none counts as a label."
+        )
     if estimate["problem"]:
         yield f"There is no estimate. {estimate['problem']}"
     else:
@@ -133,7 +139,7 @@ def tables(evaluation: Record) -> Iterator[ScoreTable]:
         yield _subsets("By what the model saw", "to the model", by_role, marked)
     rows = []
     for name, scores in evaluation["by_class"].items():
-        mark = _mark(scores | {"seen_test_domains": seen})
+        mark = _marks(scores["trained_on"], is_seen=bool(seen))
         precision = ["-", "-"]
         if scores["predicted"]:
             precision = [percent(scores["precision"]) + mark, _span(scores["precision_interval"])]
@@ -149,7 +155,7 @@ def tables(evaluation: Record) -> Iterator[ScoreTable]:
 def _subsets(title: str, kind: str, subsets: Record, seen: list[str]) -> ScoreTable:
     rows = []
     for name, scores in subsets.items():
-        mark = _mark(scores | {"seen_test_domains": name in seen})
+        mark = _marks(scores["trained_on"], is_seen=name in seen)
         figures = [percent(scores[key]) + mark for key in ("accuracy", "balanced_accuracy")]
         rows.append([name, f"{scores['images']:,}", *figures])
     accuracies = [scores["accuracy"] for scores in subsets.values()]

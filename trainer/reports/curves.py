@@ -8,7 +8,14 @@ from dataclasses import dataclass, field
 from featcache.text import some
 from trainer.reports.inventory import LeftOut
 from trainer.reports.sensitivity import Sensitivity
-from trainer.reports.table import SEEN_MARK, Estimate, ReportRow, ReportTable, ScoreKind
+from trainer.reports.table import (
+    SEEN_MARK,
+    TEST_PART_PROTOCOLS,
+    Estimate,
+    ReportRow,
+    ReportTable,
+    ScoreKind,
+)
 from trainer.runs.folder import Record, RunError, RunFolder
 from trainer.runs.run import Run
 
@@ -82,7 +89,10 @@ def plots_of(table: ReportTable, unreadable: list[LeftOut]) -> Plots:
     def name(row: ReportRow) -> str:
         label = f"{row.label} (oracle)" if list(row.figures) == [ScoreKind.ORACLE] else row.label
         seen = sorted({domain for run in row.runs for domain in run.seen_test_domains})
-        return f"{label} ({SEEN_MARK} its start may have seen {some(seen)})" if seen else label
+        if not seen:
+            return label
+        what = "the test images" if table.protocol in TEST_PART_PROTOCOLS else some(seen)
+        return f"{label} ({SEEN_MARK} its start may have seen {what})"
 
     others = sorted(name.removeprefix(TERM) for name in logged if name.startswith(TERM))
     terms = [name for name in dict.fromkeys([*_TERMS, *others]) if name in others]

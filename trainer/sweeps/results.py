@@ -8,7 +8,7 @@ from featcache.text import counted
 from trainer.jobs.job import JobState
 from trainer.jobs.order import JobOrder
 from trainer.jobs.status import statuses_of, tally
-from trainer.reports.formats.json import pick_record
+from trainer.reports.formats.json import pick_record, seen_record
 from trainer.reports.inventory import Inventory
 from trainer.reports.report import Report, build_report
 from trainer.reports.table import ReportRow, ReportTable
@@ -124,6 +124,7 @@ def _shared_winners(plan: Plan) -> list[Record]:
                 "validation": statistics.fmean(run.validation_score for run in runs),
                 "test": statistics.fmean(run.scores[f"test_{table.metric}"] for run in runs),
                 "runs": [str(run.path) for run in runs],
+                **seen_record(any(run.seen_test_domains for run in runs)),
             }
             for runs in grouped(decided, lambda run: run.split)
         ]

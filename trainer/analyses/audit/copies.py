@@ -33,10 +33,11 @@ def members(index: Index, groups: Numbers) -> list[Rows]:
     rows = np.flatnonzero(np.bincount(groups)[groups] > 1)
     rows = rows[np.argsort(groups[rows], kind="stable")]
     found = np.split(rows, np.flatnonzero(np.diff(groups[rows])) + 1) if len(rows) else []
-    return sorted(
-        found,
-        key=lambda own: (not labels_differ(index, own), not domains_differ(index, own), own[0]),
-    )
+
+    def rank(group: Rows) -> tuple[bool, bool, int]:
+        return not labels_differ(index, group), not domains_differ(index, group), int(group[0])
+
+    return sorted(found, key=rank)
 
 
 def labels_differ(index: Index, rows: Rows) -> bool:

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Self
@@ -14,10 +13,9 @@ from featcache.datasets.index import PARTS, Index
 from featcache.datasets.layouts import spreadsheet
 from featcache.datasets.layouts.table_columns import SPLIT_COLUMN
 from featcache.datasets.own_split import UNMARKED, marks_of
-from featcache.errors import DatasetError, one_line
-from featcache.text import inert, some
-
-log = logging.getLogger(__name__)
+from featcache.errors import DatasetError
+from featcache.text import inert
+from trainer.models.predict import escaped_path
 
 # What the column of origins says of a changed label.
 MODEL_LABELLED = "model-labelled"
@@ -41,9 +39,7 @@ class Corrections:
         others = _other_columns(index)
         origins = others.pop(_ORIGIN, [""] * len(index))  # of an earlier audit
         others.pop(_SUGGESTED, None)
-        paths = [str(index.root / path) for path in index.paths]
-        if spoilt := [path for path in paths if one_line(path) != path or "\\" in path]:
-            log.warning(f"No table can name {some(spoilt)}. Rename them before you correct labels.")
+        paths = [escaped_path(str(index.root / path)) for path in index.paths]
         domains = [index.domains[number] for number in index.domain_ids.tolist()]
         starts = [as_cells(row) for row in zip(paths, domains, *others.values(), strict=True)]
         ends = (

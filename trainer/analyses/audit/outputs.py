@@ -9,20 +9,20 @@ from trainer.analyses.audit.corrections import MODEL_LABELLED, Corrections, part
 from trainer.analyses.audit.findings import Findings
 from trainer.analyses.audit.page import render_page
 from trainer.config.settings import TrainSettings
+from trainer.models.settings import check_output
 
 SURE = 0.9  # under this, many suggestions are the model's own mistakes
 
 
 def audit(settings: TrainSettings, page: Path | None, table: Path | None) -> tuple[Findings, int]:
     """With the number of labels that `table` changes."""
-    for flag, path, suffix in (("--corrections", table, ".csv"), ("--out", page, ".html")):
-        if path and (path.suffix.lower() != suffix or path.is_dir()):
-            raise SettingsError(f"{flag} must name a {suffix} file, and is {path}.")
+    check_output("--corrections", table, ".csv")
+    check_output("--out", page, ".html")
     findings = Findings.of(settings)
     if not (page or table):
         return findings, 0
-    suspects = findings.verdict.suspects
-    corrections = Corrections.of(findings.index, {one.row: one.suggested for one in suspects})
+    suggestions = {suspect.row: suspect.suggested for suspect in findings.verdict.suspects}
+    corrections = Corrections.of(findings.index, suggestions)
     taken = _sure_suggestions(findings) if table else {}
     if table:
         _write_table(table, corrections.with_labels(taken, MODEL_LABELLED), findings)

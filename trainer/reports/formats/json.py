@@ -87,7 +87,13 @@ def pick_record(pick: Pick) -> Record:
         "test_accuracy": pick.run.scores["test_accuracy"],
         "compared": pick.compared,
         "path": str(pick.run.path),
+        **seen_record(bool(pick.run.seen_test_domains)),
     }
+
+
+def seen_record(is_seen: bool) -> Record:
+    """The mark of a held-out score whose domain the run's start may have trained on."""
+    return {"seen_test_domain": True} if is_seen else {}
 
 
 def _published(row: ReportRow | PublishedRow) -> Record | None:
@@ -103,7 +109,7 @@ def _estimates(cells: Cells, table: ReportTable) -> Record:
 def _estimate(cell: Estimate) -> Record:
     record = {"mean": cell.mean, "standard_error": cell.standard_error, "by_seed": cell.by_seed}
     classes = {"classes": cell.classes} if cell.classes else {}
-    return record | classes | ({"seen_test_domain": True} if cell.is_seen else {})
+    return record | classes | seen_record(cell.is_seen)
 
 
 def _by_kind(values: dict[Column, object]) -> Record:
