@@ -2,6 +2,7 @@
 
 import csv
 import html
+import json
 import shutil
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from sklearn.metrics import precision_score, recall_score
 
 from tests.models.loading import load
 from trainer.models.class_scores import by_class, interval
+from trainer.models.files import read_file, write_file
 
 
 def add_photos(root, count, seed, domains=("a", "b", "c")):
@@ -171,6 +173,9 @@ def test_a_trained_patients_new_rows_are_left_out(dccl, photos, tiny):
     assert scored(dccl, "exported", dataset="grown.csv")[1] == {new}
     write("later.csv", [(again, "a", 0), (new, "a", 99), (elsewhere, "b", 1)])
     assert scored(dccl, run["path"], dataset="later.csv")[1] == {new, elsewhere}
+    visits = [f"photos/b/cat/{file.name},cat,{case}" for file, case in ((again, 0), (new, 99))]
+    Path("visits.csv").write_text("\n".join(["path,label,case", *visits]))
+    assert scored(dccl, run["path"], dataset="visits.csv")[1] == {new}
 
 
 @pytest.mark.slow
@@ -187,3 +192,50 @@ def test_a_domain_that_the_start_knew_by_name_is_marked(dccl, photos, tiny, brie
         assert "%†" in text
         assert "may have trained on c." in text
     assert "†" not in dccl("evaluate", run["path"], domain="a").out
+
+
+def mark_as_seen(result, names):
+    file = Path(result["path"], "result.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"seen_test_domains": names}))
+
+
+@pytest.mark.slow
+def test_a_doubtful_score_is_marked_by_status_soup_and_rerun(dccl, shared_cache):
+    flags = {"cache": shared_cache, "test_domain": "red", "device": "cpu"}
+    runs = [dccl("probe", "--json", label_ratio=ratio, **flags).json[0] for ratio in (1, 0.5)]
+    paths = [run["path"] for run in runs]
+    assert "†" not in dccl("status").out
+    mark_as_seen(runs[0], ["red"])
+    status, rerun = dccl("status").out, dccl("rerun", paths[0]).out
+    soup = dccl("soup", *paths, uniform=True, device="cpu").out
+    made = json.loads(Path("soup/soup.json").read_text())
+    assert f"{100 * runs[0]['test_accuracy']:.1f}†" in status
+    assert f"{100 * runs[0]['test_balanced_accuracy']:.1f}†" in rerun
+    assert f"{100 * made['test_balanced_accuracy']:.1f}†" in soup
+    assert f"accuracy {100 * made['test_accuracy']:.1f}%†, worst class" in soup
+    assert all("† may be too high" in text for text in (status, rerun, soup))
+    assert all("balanced test %" in text for text in (rerun, soup))
+
+
+@pytest.mark.slow
+def test_a_doubtful_test_part_is_marked_in_each_of_its_domains(dccl, photos, tiny):
+    lines = [
+        f"{file},{file.parts[-3]},{file.parts[-2]},{'test' if file.stem == '0-0' else 'train'}"
+        for file in photos.glob("*/*/*")
+    ]
+    Path("own.csv").write_text("\n".join(["path,domain,label,split", *lines]))
+    dccl("cache", "build", dataset="own.csv", views=0, **tiny)
+    (run,) = dccl("probe", "--json", protocol="all-domains", device="cpu").json
+    mark_as_seen(run, [run["test_domain"]])
+    said = dccl("evaluate", run["path"]).out
+    assert "may have trained on a, b, c." in said
+    assert "†" in next(line for line in said.splitlines() if line.split()[:1] == ["b"])
+
+
+def test_validation_images_that_a_model_cannot_tell_are_not_called_fresh(dccl, learnt, source):
+    dccl("export", learnt["path"], "old")
+    assert "validation" in scored(dccl, "old", dataset=source / "blue")[0]["by_role"]
+    description, tensors = read_file(Path("old/model.safetensors"))
+    del description["seen"]["validated"], description["seen"]["tested"]
+    write_file(Path("old/model.safetensors"), tensors, description)
+    assert scored(dccl, "old", dataset=source / "blue")[0]["by_role"] == {}

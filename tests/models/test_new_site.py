@@ -156,3 +156,26 @@ def test_an_earlier_releases_model_finds_its_threshold_or_says_why_not(dccl, lea
     found = estimate(dccl, "exported", site)
     assert (found["estimated_accuracy"], found["sample"]) == (None, expected["sample"])
     assert "Name its run" in found["estimate"]["problem"]
+
+
+def test_blank_frames_are_warned_of_only_under_a_class(dccl, learnt):
+    Path("site").mkdir()
+    Image.new("RGB", (30, 30)).save("site/black.png")
+    noise(4, 3).save("site/capped.png")
+    Image.linear_gradient("L").point(lambda level: level // 6).save("site/dim.png")
+    said = dccl("evaluate", learnt["path"], dataset="site")
+    assert "Left out 2 blank frames" in said.out
+    assert [file.name for file in Path("site").iterdir() if file.name in said.err] == ["dim.png"]
+    shutil.copytree("site", "labelled/bar")
+    assert "black.png" in dccl("evaluate", learnt["path"], dataset="labelled").err
+
+
+def test_the_share_that_is_rejected_counts_blank_frames(dccl, learnt):
+    Path("site").mkdir()
+    for colour in ("black", "white", "red", "blue"):
+        Image.new("RGB", (30, 30), colour).save(f"site/{colour}.png")
+    lenient = shutil.copytree(learnt["path"], Path("lenient"))
+    description, tensors = read_file(lenient / "model.safetensors")
+    description["calibration"]["largest_logits"] = [-1e9, -1e9]
+    write_file(lenient / "model.safetensors", tensors, description)
+    assert estimate(dccl, lenient, "site", unknown=0.05)["rejected"]["unlabelled"] == 1

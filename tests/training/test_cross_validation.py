@@ -208,3 +208,14 @@ def test_tables_show_classes_and_mark_a_domain_that_the_start_saw(dccl, shared_c
         assert f"class {worst}" in text if name == "csv" else f"on {worst}" in text
         assert name == "csv" or f"{marked}†" in text
         assert plain in text
+
+
+@pytest.mark.slow
+def test_an_ensemble_of_probes_is_validated_on_all_that_each_was(dccl, shared_cache):
+    (first,) = dccl("probe", "--json", cache=shared_cache, **DEPLOY).json
+    twin = shutil.copytree(first["path"], "twin")
+    made = dccl("soup", first["path"], twin, "--json", ensemble=True, device="cpu").json
+    for key in ("val_images", "val_accuracy", "val_balanced_accuracy", "val_worst_class"):
+        assert made[key] == first[key]
+    found = dccl("evaluate", "soup", "--json", device="cpu").json
+    assert (found["images"], found["accuracy"]) == (54, first["val_accuracy"])

@@ -27,8 +27,8 @@ from trainer.models.model import Model
 from trainer.models.page import render_page
 from trainer.models.predict import predictions_of, with_threshold, write_csv
 from trainer.models.scores import balanced_accuracy, macro_f1, worst_class
-from trainer.models.settings import UseSettings
-from trainer.models.unseen import Role, Selection, copies_of_training, select
+from trainer.models.settings import UseSettings, check_output
+from trainer.models.unseen import Mask, Role, Selection, copies_of_training, select
 from trainer.models.wording import warnings_of
 from trainer.runs.folder import Record
 
@@ -95,11 +95,9 @@ def evaluate(
 
 
 def _check_outputs(predictions: Path | None, page: Path | None, sample: Path | None) -> None:
-    outputs = {"--predictions": predictions, "--out": page, "--sample": sample}
-    for flag, path in outputs.items():
-        suffix = ".html" if flag == "--out" else ".csv"
-        if path and (path.suffix.lower() != suffix or path.is_dir()):
-            raise SettingsError(f"{flag} must name a {suffix} file, and is {path}.")
+    check_output("--predictions", predictions, ".csv")
+    check_output("--out", page, ".html")
+    check_output("--sample", sample, ".csv")
     if sample and sample.exists():
         raise SettingsError(f"{sample} exists, and may hold your labels. Give --sample a new name.")
     if sample and predictions and sample.resolve() == predictions.resolve():
@@ -138,7 +136,7 @@ def _scores(labelled: LabelledAnswers, selection: Selection) -> Record:
         **overall,
         "by_domain": by_domain,
         "by_class": classes,
-        "by_role": {} if selection.out_of_fold else by_role,
+        "by_role": by_role if selection.knows_roles else {},
         "classes": model.classes,
         "unscored_classes": [name for name in model.classes if name not in classes],
         "confusion": confusion.tolist(),
@@ -163,6 +161,7 @@ def _unknown_classes(labelled: LabelledAnswers) -> Record | None:
 
 def _rejected(labelled: LabelledAnswers, selection: Selection, threshold: float) -> Record:
     is_rejected = labelled.answers.largest_logits.double().numpy() < threshold
+    is_rejected |= _are_blank(labelled)
     if not selection.has_labels:
         return {"known": None, "unknown": None, "unlabelled": is_rejected.mean()}
     kinds = {"known": labelled.is_known, "unknown": ~labelled.is_known}
@@ -200,8 +199,8 @@ def _seen_test_domains(model: Model, images: Images, selection: Selection) -> li
     index, record, rows = images.index, model.record, selection.rows
     names = {name for name in recorded_tests(record) if name in model.seen.domains}
     names |= set(record.get("seen_test_domains", ()))
-    if not recorded_tests(record):  # its test is a part of each domain
-        return sorted(names) if (selection.roles[rows] == Role.TEST).any() else []
+    if names and not recorded_tests(record):  # its test is a part of each domain
+        names, rows = set(index.domains), rows[selection.roles[rows] == Role.TEST]
     return sorted(names & {index.domains[number] for number in np.unique(index.domain_ids[rows])})
 
 
@@ -219,11 +218,14 @@ def _growth(model: Model, images: Images) -> Record:
     return {"dataset_changed": is_changed, "new_images": added}
 
 
+def _are_blank(labelled: LabelledAnswers) -> Mask:
+    if not labelled.images.has_pixels:
+        return np.zeros(len(labelled.rows), bool)
+    return labelled.images.blanks.are_blank(labelled.rows)
+
+
 def _lines(labelled: LabelledAnswers, selection: Selection, threshold: float) -> list[Record]:
-    images, index = labelled.images, labelled.images.index
-    is_blank = np.zeros(len(labelled.rows), bool)
-    if images.has_pixels:
-        is_blank = images.blanks.are_blank(labelled.rows)
+    index, is_blank = labelled.images.index, _are_blank(labelled)
     predictions = predictions_of(labelled.model, labelled.answers, is_blank, threshold)
     pairs = zip(labelled.rows.tolist(), predictions, strict=True)
     return [

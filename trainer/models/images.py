@@ -30,7 +30,7 @@ from trainer.data.stored_split import split_of_run
 from trainer.data.token_batches import StoredTokens
 from trainer.method_table import PROBE
 from trainer.models.blanks import BlankWatch
-from trainer.models.loose import list_any
+from trainer.models.loose import index_any
 from trainer.models.model import Answers, Model, Seen
 from trainer.models.photos import NEGATIVES
 from trainer.models.settings import UseSettings
@@ -157,8 +157,7 @@ def images_to_evaluate(model: Model, settings: UseSettings) -> Images:
     if settings.cache:
         return images_for(model, settings)
     if settings.dataset is not None:
-        listing = list_any(settings.dataset, settings.data_dir, model.classes)
-        return _of_files(model, index_dataset(listing, skip_unreadable=settings.skip_unreadable))
+        return _of_files(model, index_any(settings.dataset, model, settings))
     return _own_images(model, settings, may_have_changed=True)
 
 

@@ -22,7 +22,7 @@ from featcache.errors import SettingsError
 from featcache.stores.table import Rows
 from trainer.data.labels import without_label
 from trainer.data.splits import OFFICIAL
-from trainer.data.stored_split import write_split
+from trainer.data.stored_split import read_split, write_split
 from trainer.method_table import METHODS, PROBE
 from trainer.methods.registry import find_method
 from trainer.models.files import Tensors, save_model
@@ -195,7 +195,7 @@ def _own_images(models: list[Model], settings: UseSettings) -> Images:
         raise RunError("Those are not the images that the runs trained on. Leave --dataset out.")
     if _shared_tokens(models) is None:
         images = replace(images, tokens=None)
-    validation = _not_trained_on(models, images)
+    validation = _out_of_fold_in_all(models, images) or _not_trained_on(models, images)
     split = replace(images.split, validation=validation)
     return replace(images, index=without_label(images.index, model.unlabelled), split=split)
 
@@ -204,6 +204,18 @@ def _shared_tokens(models: list[Model]) -> Record | None:
     """Runs from the same tokens have the same frozen blocks, and so has any mix of them."""
     tokens = models[0].tokens
     return tokens if all(model.tokens == tokens for model in models) else None
+
+
+def _out_of_fold_in_all(models: list[Model], images: Images) -> list[Rows]:
+    """If all are cross-validated probes, the images that each of them was scored on."""
+    assert images.split is not None
+    rows = np.concatenate([*images.split.labelled, *images.split.validation])
+    for model in models:
+        out_of_fold = OutOfFold.of(model)
+        if out_of_fold is None:
+            return []
+        rows = rows[out_of_fold.has(images.index)[rows]]
+    return [rows] if len(rows) else []
 
 
 def _not_trained_on(models: list[Model], images: Images) -> list[Rows]:
@@ -278,7 +290,7 @@ def _test_and_save(
         save_model(replace(soup, calibration=calibration, seen=seen), folder)
         _keep_named_method(soup, folder, settings.algorithm)
         if images.split.is_grouped:
-            write_split(partial, images.index, images.split)
+            write_split(partial, images.index, read_split(members[0].path, images.index))
         if folds:
             rows = np.concatenate(_validation_groups(images))
             OutOfFold(images.index.files["hash"][rows], validation.answers).save(folder)
