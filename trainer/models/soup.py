@@ -191,10 +191,10 @@ def _whole_if_probe(model: Model) -> Model:
 def _own_images(models: list[Model], settings: UseSettings) -> Images:
     model = models[0]
     images = images_for(model, settings)
-    if images.split is None:
-        raise RunError("Those are not the images that the runs trained on. Leave --dataset out.")
     if _shared_tokens(models) is None:
         images = replace(images, tokens=None)
+    if images.split is None:
+        raise RunError("Those are not the images that the runs trained on. Leave --dataset out.")
     validation = _out_of_fold_in_all(models, images) or _not_trained_on(models, images)
     split = replace(images.split, validation=validation)
     return replace(images, index=without_label(images.index, model.unlabelled), split=split)
