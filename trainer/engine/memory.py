@@ -8,9 +8,8 @@ from rich.filesize import decimal
 from featcache.backbones.backbone import Backbone
 from featcache.datasets.images import canvas_size
 from featcache.device.memory import is_out_of_memory
-from trainer.config.length import USUAL_SOURCES
 from trainer.config.spec import RunSpec
-from trainer.config.warnings import HEAVY_STEP, fewer_sources
+from trainer.config.warnings import HEAVY_STEP, USUAL_SOURCES, fewer_sources
 from trainer.engine.encoder import activation_bytes
 from trainer.runs.folder import RunError
 
