@@ -63,9 +63,10 @@ def resolve(
     images = (settings.dataset, settings.data_dir, settings.skip_unreadable)
     cached = cached_images(cache, settings, memo) if cache else None
     listing = cached or memo.once(("listing", images), lambda: _listed(settings))
-    protocol, is_own_data = protocol_for(listing, settings, memo), is_grouped(listing, settings)
+    is_own_data = is_grouped(listing, settings)
     if is_own_data:
         settings = with_unlabelled(settings, listing, start, memo)
+    protocol = protocol_for(listing, settings, memo)
     tests, sources = several(settings.test_domain), several(settings.train_domain)
     runs = holdouts(without_label(listing, settings.unlabelled), protocol, tests, sources)
     whole = cached or memo.once(("index", images), lambda: _indexed(listing, settings))

@@ -105,6 +105,8 @@ class Method(nn.Module):
     benchmark_defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {}  # by the benchmark's name
     recipe_defaults: ClassVar[Mapping[str, Any]] = {}  # on every benchmark
     options: ClassVar[tuple[str, ...]] = ()  # built-in methods' options, to add to its `Config`
+    # Options whose defaults suit 5,000 steps, and shrink with a shorter run on a user's own data.
+    step_options: ClassVar[tuple[str, ...]] = ()
     augment: ClassVar[str] = "standard"
     selection: ClassVar[str] = "swad"  # or another of `SELECTIONS`
     default_backbone: ClassVar[str | None] = None

@@ -55,6 +55,8 @@ class Seen:
     # The hashes of its validation and test images. Both are empty for earlier releases.
     validated: frozenset[bytes] = frozenset()
     tested: frozenset[bytes] = frozenset()
+    # Those that trained the networks it builds on. A probe's backbone has seen no others.
+    inherited: frozenset[bytes] = frozenset()
 
     @classmethod
     def of(cls, index: Index, split: Split) -> Self:
@@ -71,7 +73,8 @@ class Seen:
         """All that either is known to have trained or validated on, with this one's test."""
         hashes = (self.hashes or frozenset()) | (other.hashes or frozenset())
         domains, negatives = self.domains | other.domains, self.negatives or other.negatives
-        return Seen(hashes, domains, negatives, self.validated | other.validated, self.tested)
+        validated, inherited = self.validated | other.validated, self.inherited | other.inherited
+        return Seen(hashes, domains, negatives, validated, self.tested, inherited)
 
 
 @dataclass(frozen=True)

@@ -330,6 +330,10 @@ def _check_same_task(first: Model, model: Model) -> None:
     _check_same(first, model, keys)
     if model.unlabelled != first.unlabelled:
         raise RunError(f"{first.path} and {model.path} differ in --unlabelled, and so in classes.")
+    if model.classes != first.classes:
+        raise RunError(
+            f"{first.path} and {model.path} differ in the classes that they kept from --init."
+        )
 
 
 def _check_weights_average(first: Model, model: Model) -> None:
