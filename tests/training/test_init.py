@@ -1,12 +1,14 @@
 """--init: a warm start from a run or an export."""
 
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
 import torch
 
 from tests.pictures import write_dataset
+from trainer.engine.kept_classes import KeptClasses
 from trainer.models.loader import load_model
 from trainer.models.settings import UseSettings
 
@@ -34,17 +36,47 @@ def test_rows_are_kept_by_class_name(dccl, train, tmp_path, algorithm, exported)
     last = "classifier.weight" if algorithm == "erm" else "classifier.1.weight"
     for name, tensor in old.weights.items():
         if name.endswith("weight"):
-            expected = tensor[[1, 2, 0]] if name == last else tensor
-            assert torch.allclose(new.weights[name], expected, atol=1e-6)
+            # The last row is of a class without photos, and is refitted.
+            expected = tensor[[1, 2]] if name == last else tensor
+            assert torch.allclose(new.weights[name][: len(expected)], expected, atol=1e-6)
 
 
-def test_a_class_without_photos_keeps_its_row(train, tmp_path):
-    old, photos = train(algorithm="erm"), write_dataset(tmp_path / "photos", seed=1)
+@pytest.mark.slow
+def test_a_class_without_photos_outlasts_fine_tuning(dccl, train, tiny, tmp_path, at_step):
+    photos, fresh = (write_dataset(tmp_path / name, 10, seed) for seed, name in enumerate("ab"))
+    dccl("cache", "build", dataset=photos, views=0, **tiny)
+    (probe,) = dccl("probe", "--json", protocol="all-domains", device="cpu").json
+    later = write_dataset(tmp_path / "later", 10, seed=2)
+    for domain in later.iterdir():
+        shutil.rmtree(domain / "disc")
+    flags = {"dataset": later, "init": probe["path"], "cache": None, "test_domain": None}
+    flags |= {"algorithm": "erm", "protocol": "all-domains", "selection": "last"}
+    flags |= {"steps": 20, "eval_every": 10, "lr": 2e-4}
+    new = train(**flags)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(KeptClasses, "refit", lambda *_: None)
+        drifted = train(out="drifted", **flags)
+    with_refit, without = (
+        dccl("evaluate", run.folder.path, "--json", dataset=fresh).json for run in (new, drifted)
+    )
+    assert with_refit["by_class"]["disc"]["recall"] > without["by_class"]["disc"]["recall"] + 0.2
+    assert with_refit["accuracy"] > without["accuracy"]
+
+    at_step(12, lambda: signal.raise_signal(signal.SIGINT))
+    train(out="stopped", fails=True, **flags)
+    assert train(out="stopped", **flags).model_bytes == new.model_bytes
+
+
+@pytest.mark.slow
+def test_runs_that_kept_other_classes_make_no_ensemble(dccl, train, live, tmp_path):
+    photos = write_dataset(tmp_path / "photos", seed=1)
     for domain in photos.iterdir():
         shutil.rmtree(domain / "post")
-    new = train(init=old.folder.path, dataset=photos, algorithm="erm", cache=None, lr=1e-2)
-    moved = (new.weights["classifier.weight"] != old.weights["classifier.weight"]).any(dim=1)
-    assert moved.tolist() == [True, True, False]
+    flags = {"dataset": photos, "algorithm": "erm", "steps": 1, "cache": None}
+    warm, plain = train(init=train(steps=1).folder.path, **flags), train(**live | flags)
+    runs = warm.folder.path, plain.folder.path
+    refusal = dccl("soup", *runs, "--ensemble", out="both", fails=True).err
+    assert "classes that they kept" in " ".join(refusal.split())
 
 
 @pytest.mark.slow

@@ -18,6 +18,7 @@ from trainer.config.spec import RunSpec
 from trainer.data.batches import Batches, seed_generators
 from trainer.engine.assembly import Inputs, assemble
 from trainer.engine.embeddings import start_from_a_probe
+from trainer.engine.kept_classes import KeptClasses
 from trainer.engine.learner import Learner
 from trainer.engine.loop import Loop
 from trainer.engine.memory import explaining_memory, smaller_step
@@ -25,7 +26,7 @@ from trainer.engine.outcome import conclude, oracle_line, validation_line
 from trainer.engine.probe import run_probe
 from trainer.engine.provenance import record_start
 from trainer.engine.selection import selector_for
-from trainer.engine.warm_start import fit_warm_classifier, hold_absent_classes
+from trainer.engine.warm_start import fit_warm_classifier
 from trainer.models.adaptation import MethodPasses
 from trainer.models.model import Network
 from trainer.models.scores import GroupScores, scores_of
@@ -126,18 +127,21 @@ def _run(spec: RunSpec, learner: Learner, batches: Batches) -> None:
         if folder.is_finished:  # by another process, just now
             return
         record_start(spec)
+        kept = None
+        if spec.start:  # on resuming too, since no checkpoint says what the start answered
+            fit_warm_classifier(spec, learner, batches)
+            kept = KeptClasses.held(spec, learner, batches)
         if resumed_from := loop.resume():
             log.info(f"Resuming {folder.path} from step {resumed_from}")
         elif method.recipe.probe_init:
             start_from_a_probe(spec, learner, batches)
-        elif spec.start:
-            fit_warm_classifier(spec, learner, batches)
-        hold_absent_classes(spec, method.classifier)
         has_test = len(spec.split.test) > 0
         loop.run(f"Holding out {spec.test_domain}" if has_test else "Training on all domains")
 
         first, last = loop.selector.select()
         _refresh_norms(learner, batches)
+        if kept:
+            kept.refit(spec, learner, batches)
         ends = [0, *(line["step"] for line in loop.progress.history)]
         facts |= {
             "steps_run": loop.progress.step,

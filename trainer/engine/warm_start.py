@@ -5,7 +5,6 @@ import math
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -40,14 +39,11 @@ def take_heads(method: Method, spec: RunSpec) -> None:
 def fit_warm_classifier(spec: RunSpec, learner: Learner, batches: Batches) -> None:
     """Before the first step, to the training images, where the start's own cannot serve."""
     classifier = learner.method.classifier
-    last = _last_layer(classifier)
+    last = last_layer(classifier)
     if last is None or not _is_fitted(classifier, spec):
         return
-    rows = np.sort(np.concatenate(class_sample(spec, spec.split.labelled, _SAMPLE)))
-    embeddings = embedded(spec, learner, batches, rows).to(last.weight)
-    labels = torch.from_numpy(spec.index.labels[rows].astype(np.int64)).to(embeddings.device)
-    inputs = _inputs_of(last, classifier, embeddings)
-    absent = torch.from_numpy(_absent_classes(spec, classifier)).to(labels.device)
+    inputs, labels = training_inputs(spec, learner, batches, last)
+    absent = absent_classes(spec, classifier)
     stand_ins = _stand_ins(last, inputs, absent)
     if spec.refits_classifier:
         _level_rows(last, labels.unique())
@@ -55,24 +51,23 @@ def fit_warm_classifier(spec: RunSpec, learner: Learner, batches: Batches) -> No
     _fit(last, torch.cat([inputs, stand_ins.flatten(0, 1)]), torch.cat([labels, of_absent]))
 
 
-def hold_absent_classes(spec: RunSpec, classifier: nn.Module) -> None:
-    """A class without images is never the answer, so Adam would lower its row at every step."""
-    last = _last_layer(classifier)
-    if last is None or not len(absent := _absent_classes(spec, classifier)):
-        return
-    rows = torch.from_numpy(absent).to(last.weight.device)
-    for parameter in last.parameters():
-        if parameter.requires_grad:
-            parameter.register_hook(lambda gradient: gradient.index_fill(0, rows, 0))
+def training_inputs(
+    spec: RunSpec, learner: Learner, batches: Batches, last: nn.Linear
+) -> tuple[Tensor, Tensor]:
+    """What the classifier's last layer gets for the plain training images, and their labels."""
+    rows = np.sort(np.concatenate(class_sample(spec, spec.split.labelled, _SAMPLE)))
+    embeddings = embedded(spec, learner, batches, rows).to(last.weight)
+    labels = torch.from_numpy(spec.index.labels[rows].astype(np.int64)).to(embeddings.device)
+    return _inputs_of(last, learner.method.classifier, embeddings), labels
 
 
-def _absent_classes(spec: RunSpec, classifier: nn.Module) -> NDArray[np.int64]:
+def absent_classes(spec: RunSpec, classifier: nn.Module) -> Tensor:
     """Those whose rows came from the start, and that have no training image."""
-    start = spec.start
-    if not (start and spec.is_own_data and _is_alike(classifier, start.network.classifier)):
-        return np.arange(0)
-    known = np.flatnonzero(np.array(_start_rows(spec)) >= 0)
-    return np.setdiff1d(known, spec.index.labels[np.concatenate(spec.split.labelled)])
+    start, absent = spec.start, np.arange(0)
+    if start and spec.is_own_data and _is_alike(classifier, start.network.classifier):
+        known = np.flatnonzero(np.array(_start_rows(spec)) >= 0)
+        absent = np.setdiff1d(known, spec.index.labels[np.concatenate(spec.split.labelled)])
+    return torch.from_numpy(absent).to(spec.runtime.device)
 
 
 def _start_rows(spec: RunSpec) -> list[int]:
@@ -181,7 +176,7 @@ def _take_method_layers(method: Method, classes: tuple[str, ...], start: Model) 
 def _take_classifier(classifier: nn.Module, rows: list[int], start: Model) -> None:
     """The last layer's rows go by class. A new class starts as the mean of the old ones."""
     trained = start.network.classifier
-    last, trained_last = _last_layer(classifier), _last_layer(trained)
+    last, trained_last = last_layer(classifier), last_layer(trained)
     assert last is not None
     assert trained_last is not None
     trained_state = trained.state_dict()
@@ -194,7 +189,7 @@ def _take_classifier(classifier: nn.Module, rows: list[int], start: Model) -> No
 
 
 def _is_alike(classifier: nn.Module, trained: nn.Module) -> bool:
-    last, trained_last = _last_layer(classifier), _last_layer(trained)
+    last, trained_last = last_layer(classifier), last_layer(trained)
     return (
         last is not None
         and trained_last is not None
@@ -216,6 +211,6 @@ def _fits(part: dict[str, Tensor], whole: dict[str, Tensor]) -> bool:
     return all(name in whole and whole[name].shape == part[name].shape for name in part)
 
 
-def _last_layer(classifier: nn.Module) -> nn.Linear | None:
+def last_layer(classifier: nn.Module) -> nn.Linear | None:
     layers = [layer for layer in classifier.modules() if isinstance(layer, nn.Linear)]
     return layers[-1] if layers else None
