@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 from featcache.cache.build.builder import build_cache
 from featcache.errors import SettingsError
@@ -79,6 +80,38 @@ def test_domainbeds_split_goes_without_those_images(ours, photos, tiny):
     (warm,) = resolve(TrainSettings(**flags, init=ours))
     assert validating(plain) & seen_by(ours)
     assert validating(warm) == validating(plain) - seen_by(ours)
+
+
+def test_domainbeds_split_keeps_its_copies_under_a_warm_start(shapes, tiny):
+    for number in range(1, 6):
+        shutil.copy(shapes / "blue/bar/000.png", shapes / f"blue/bar/00{number}.png")
+        shutil.copy(shapes / "blue/disc/000.png", shapes / f"blue/disc/00{number}.png")
+    flags = ONE_STEP | {"dataset": shapes, "test_domain": "red", "split": "domainbed"}
+    (plain,) = resolve(TrainSettings(**flags | tiny))
+    (first,) = train(TrainSettings(**flags | tiny))
+    (warm,) = resolve(TrainSettings(**flags, init=first["path"]))
+    assert validating(plain) & seen_by(first["path"])
+    assert validating(warm) == validating(plain)
+
+
+def test_a_training_image_saved_anew_in_the_test_domain_is_a_leak(ours, photos, tmp_path):
+    grown = shutil.copytree(photos, tmp_path / "grown")
+    for path in grown.glob("blue/bar/*"):
+        Image.open(path).save(grown / f"red/bar/{path.stem}.bmp")
+    with pytest.raises(SettingsError, match=r"of red, or on copies, .*\(red/bar/00\d\.bmp"):
+        resolve(TrainSettings(dataset=grown, init=ours, test_domain="red", **ONE_STEP))
+
+
+@pytest.mark.slow
+def test_an_exported_probe_tells_what_its_backbone_trained_on(ours, photos, tiny):
+    flags = tiny | {"weights": ours / "model.safetensors"}
+    cache = build_cache(BuildSettings(dataset=photos, views=0, **flags)).path
+    (probe,) = train(TrainSettings(algorithm="probe", cache=cache, test_domain="red", device="cpu"))
+    export(Path(probe["path"]), Path("exported"))
+    flags = ONE_STEP | {"dataset": photos, "test_domain": "red", "seed": 1}
+    for way in ({"init": "exported"}, {"backbone": "local-dir:exported", "image_size": 32}):
+        (spec,) = resolve(TrainSettings(**flags | way))
+        assert not validating(spec) & seen_by(ours)
 
 
 def test_a_domain_of_the_same_name_marks_the_score(ours, tmp_path):

@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from featcache.datasets.groups import content_keys
 from featcache.datasets.index import Index
 from featcache.errors import SettingsError, one_line
 from featcache.stores.table import Rows
-from featcache.text import counted
+from featcache.text import counted, some
 from trainer.config.origins import Origin
 from trainer.data.splits import Holdout, Split
 from trainer.models.model import Seen
@@ -24,8 +25,7 @@ class Leaks:
     @functools.cached_property
     def never_validate(self) -> frozenset[bytes]:
         """A probe's images may, since a run keeps its classifier only if none of them does."""
-        tuned = (origin.seen.hashes or () for origin in self.origins if not origin.is_probe)
-        return frozenset().union(*tuned)
+        return frozenset().union(*(origin.in_backbone for origin in self.origins))
 
     @property
     def warnings(self) -> list[str]:
@@ -39,12 +39,20 @@ class Leaks:
         for origin in self.origins:
             rows = np.unique(np.concatenate([self._leaked(origin, one) for one in splits.values()]))
             if len(rows):
-                numbers = np.unique(self.index.domain_ids[rows])
-                domains = one_line(", ".join(self.index.domains[number] for number in numbers))
                 raise SettingsError(
-                    f"{origin.name} trained on {counted(len(rows), 'test image')}, of {domains}, "
-                    f"so the test score would be false. {self._remedy(splits)}"
+                    f"{origin.name} trained on {self._described(origin, rows)}, so the test score "
+                    f"would be false. {self._remedy(splits)}"
                 )
+
+    def _described(self, origin: Origin, rows: Rows) -> str:
+        numbers = np.unique(self.index.domain_ids[rows])
+        domains = one_line(", ".join(self.index.domains[number] for number in numbers))
+        images = f"{counted(len(rows), 'test image')}, of {domains}"
+        by_group = rows[~self._among(origin.seen.hashes or frozenset())[rows]]
+        if not len(by_group):
+            return images
+        paths = some([self.index.paths[row] for row in by_group], 3)
+        return f"{images}, or on copies, near-identical frames or the same patients ({paths})"
 
     def _remedy(self, splits: dict[Holdout, Split]) -> str:
         safe = [
@@ -60,9 +68,10 @@ class Leaks:
         """The grouped split has moved such images to training. Any other goes without them."""
         if not self.never_validate:
             return split
-        groups = [rows[~self._among(self.never_validate)[rows]] for rows in split.validation]
+        is_known = self._among(self.never_validate) & ~self._copies(split, split.train)
+        groups = [rows[~is_known[rows]] for rows in split.validation]
         if not any(map(len, groups)):
-            name = next(one.name for one in self.origins if one.seen.hashes and not one.is_probe)
+            name = next(one.name for one in self.origins if one.in_backbone)
             raise SettingsError(
                 f"{name} trained on all the images that could validate. Add some that it never "
                 "saw, or start from another model."
@@ -77,8 +86,11 @@ class Leaks:
         return tuple(name for name in split.held_out if name.casefold() in names)
 
     def probe_saw_validation(self, split: Split) -> bool:
+        probes = [origin.seen.hashes for origin in self.origins if origin.is_probe]
+        if not probes:
+            return False
         rows = np.concatenate(split.validation)
-        probes = (origin.seen.hashes for origin in self.origins if origin.is_probe)
+        rows = rows[~self._copies(split, split.train)[rows]]
         return any(hashes is None or self._among(hashes)[rows].any() for hashes in probes)
 
     def inherited(self, split: Split) -> Seen | None:
@@ -87,17 +99,23 @@ class Leaks:
             return None
         seen = functools.reduce(operator.or_, (origin.seen for origin in self.origins))
         validating = map(bytes, self.index.files["hash"][np.concatenate(split.validation)])
-        return replace(seen, hashes=(seen.hashes or frozenset()).difference(validating))
+        hashes = (seen.hashes or frozenset()).difference(validating)
+        return replace(seen, hashes=hashes, inherited=self.never_validate)
 
     def _leaked(self, origin: Origin, split: Split) -> Rows:
         tests = np.concatenate([split.test, split.source_test])
-        rows: Rows = tests[self._among(origin.seen.hashes or frozenset())[tests]]
-        if split.is_grouped or not len(rows):
-            return rows
-        # DomainBed's split itself trains on a source's copies of test images, and says so.
-        hashes = self.index.files["hash"]
-        of_sources = set(map(bytes, hashes[np.concatenate([*split.train, *split.validation])]))
-        return rows[[bytes(content) not in of_sources for content in hashes[rows]]]
+        is_seen = self._among(origin.seen.hashes or frozenset())
+        if split.groups is not None:
+            return tests[np.isin(split.groups[tests], split.groups[is_seen])]
+        is_copy = self._copies(split, [*split.train, *split.validation])
+        return tests[is_seen[tests] & ~is_copy[tests]]
+
+    def _copies(self, split: Split, parts: list[Rows]) -> NDArray[np.bool_]:
+        """For each row, whether it is a copy of one of these, which DomainBed's split tolerates."""
+        if split.is_grouped:
+            return np.zeros(len(self.index), bool)
+        contents = content_keys(self.index)
+        return np.isin(contents, contents[np.concatenate(parts)])
 
     def _among(self, hashes: frozenset[bytes]) -> NDArray[np.bool_]:
         """For each row of the index."""

@@ -25,7 +25,12 @@ from trainer.runs.folder import Record, RunError, RunFolder
 class Origin:
     name: str  # as the subject of a sentence
     seen: Seen
-    is_probe: bool = False  # only its classifier saw those images
+    is_probe: bool = False
+
+    @property
+    def in_backbone(self) -> frozenset[bytes]:
+        """The hashes of the images that trained more than a probe's classifier."""
+        return self.seen.inherited if self.is_probe else self.seen.hashes or frozenset()
 
 
 def origins_of(

@@ -128,6 +128,7 @@ def _seen_to_record(seen: Seen) -> Record | None:
         "negatives": seen.negatives,
         "validated": _hashes_to_text(seen.validated),
         "tested": _hashes_to_text(seen.tested),
+        "inherited": _hashes_to_text(seen.inherited),
     }
 
 
@@ -138,6 +139,7 @@ def seen_from_record(record: Record) -> Seen:
         record.get("negatives", True),
         _hashes_from_text(record.get("validated", "")),
         _hashes_from_text(record.get("tested", "")),
+        _hashes_from_text(record.get("inherited", "")),
     )
 
 
