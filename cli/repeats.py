@@ -5,19 +5,13 @@ other flag names a thing, and two things are refused: to drop one would be to do
 """
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, get_args, get_type_hints
 
 from typer.core import TyperGroup
 
-from cli.globs import with_one_run
+from cli.globs import with_one_folder_each
 from cli.terminal import tell
 from featcache.errors import SettingsError
-
-_ONE_FOLDER = {
-    "--teacher": "give the backbone's name, which means its current cache of these images",
-    "--init": "give the folder that holds the runs, which means the newest",
-}
 
 
 class RepeatsChecked(TyperGroup):
@@ -33,21 +27,7 @@ class RepeatsChecked(TyperGroup):
                     "Give one, or run the command once for each."
                 )
             tell(f"{flag} {value} overrides {flag} {before}.")
-        args = with_one_run(self, args)
-        _refuse_several_folders(args)
-        return super().parse_args(ctx, args)
-
-
-def _refuse_several_folders(words: list[str]) -> None:
-    """As a shell gives them, once a wildcard matches an old folder and a new one."""
-    for flag, first, second in zip(words, words[1:], words[2:], strict=False):
-        if flag not in _ONE_FOLDER or not (Path(first).is_dir() and Path(second).is_dir()):
-            continue
-        if Path(first).parent == Path(second).parent:
-            raise SettingsError(
-                f"{flag} takes one folder, and was given {first} and {second}. Name one, or "
-                f"{_ONE_FOLDER[flag]}."
-            )
+        return super().parse_args(ctx, with_one_folder_each(self, args))
 
 
 def _single_values(command: Any, words: Iterator[str]) -> Iterator[tuple[str, str, bool]]:

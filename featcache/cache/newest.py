@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from featcache.cache.format.layout import MANIFEST
-from featcache.cache.freshness import has_source
+from featcache.cache.freshness import has_source, source_changes
 from featcache.cache.reader import Cache
 from featcache.errors import one_line
 from featcache.text import counted
@@ -28,6 +28,19 @@ def without_outdated(caches: Sequence[Cache]) -> list[Cache]:
                 f"{len(cache):,} of {cache.path}."
             )
     return kept
+
+
+def current_version(caches: Sequence[Cache]) -> Cache | None:
+    """The one that is meant, if they are of one network and of one dataset at different times."""
+    networks = {(c.identity.backbone, c.identity.weights, c.identity.image_size) for c in caches}
+    if len(networks) > 1 or not all(_is_same_dataset(caches[0], other) for other in caches):
+        return None
+    current = without_outdated([cache for cache in caches if not source_changes(cache)])
+    if len(current) > 1:
+        return None
+    newest = current[0] if current else max(caches, key=_recency)
+    log.info(f"Using {newest.path}, the {'current' if current else 'newest'} one of those caches.")
+    return newest
 
 
 def _successor(cache: Cache, caches: Sequence[Cache]) -> Cache | None:

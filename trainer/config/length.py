@@ -89,6 +89,9 @@ def _fitted(
         fitted["eval_every"] = min(recipe.eval_every, max(1, steps // length.validations))
     if recipe.is_partial or settings.init:  # Adam's first steps would undo a fitted classifier
         fitted["warmup"] = recipe.warmup or math.floor(_WARMUP_SHARE * steps)
+    if is_own_data and steps < Recipe.steps:
+        for name in objective.method.step_options:
+            fitted[name] = getattr(recipe.config, name) * steps // Recipe.steps
     return fitted
 
 

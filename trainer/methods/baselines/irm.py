@@ -17,6 +17,7 @@ class Irm(Erm):
         penalty: float = option(100.0, "The penalty's weight after the annealing.", minimum=0)
         anneal_steps: int = option(500, "The first steps, at a weight of 1.", minimum=0)
 
+    step_options = ("anneal_steps",)
     search_space: ClassVar = {
         "penalty": lambda random: 10 ** random.uniform(-1, 5),
         "anneal_steps": lambda random: int(10 ** random.uniform(0, 4)),

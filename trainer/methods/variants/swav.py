@@ -21,6 +21,8 @@ class Swav(SelfContrast):
         prototypes: int = option(300, "The clusters.", minimum=1, maximum=2**16)
         frozen_steps: int = option(300, "The first steps, in which they stay put.", minimum=0)
 
+    step_options = ("frozen_steps",)
+
     def __init__(self, recipe: Recipe, sizes: Sizes) -> None:
         super().__init__(recipe, sizes)
         width = head_width(sizes.backbone.width)
