@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from featcache.backbones.backbone import Backbone, Frozen, load_backbone
+from featcache.cache.format.identity import SHARD_ROWS
 from featcache.cache.format.manifest import Manifest
 from featcache.cache.outputs import downloaded, frozen_outputs, token_errors
 from featcache.cache.pixels import cache_pixels, is_reachable
@@ -19,6 +20,7 @@ from featcache.datasets.layouts.table_columns import hashed, marked
 from featcache.datasets.listings import Use
 from featcache.datasets.negatives import negative_images
 from featcache.datasets.sources import list_dataset
+from featcache.datasets.thumbnails import Thumbnails, canvas_thumbnail
 from featcache.device.memory import PassSize
 from featcache.device.runtime import Runtime, upload
 from featcache.errors import CacheError, DatasetError, first_few
@@ -60,6 +62,10 @@ def current_index(cache: Cache, source: Path | None = None) -> Index:
         root = list_dataset(str(source), Path(), use=Use.DEPLOY, quiet=True).root
         thumbnails = read_thumbnails(dataclasses.replace(index, root=root))
         index = dataclasses.replace(index, thumbnails=thumbnails)
+    if index.thumbnails is None and cache.manifest.has_pixels and not has_source(cache):
+        index = dataclasses.replace(index, thumbnails=_thumbnails_of_pixels(cache))
+    if is_reachable(source) and source.is_dir():  # the cache may be of a table of the same images
+        return dataclasses.replace(index, columns=None, marks=None)
     if is_reachable(source) and source.is_file():
         columns = columns_of(source, index.root, index.paths)
         marks = marked(columns, index.paths)
@@ -71,6 +77,12 @@ def current_index(cache: Cache, source: Path | None = None) -> Index:
             "column is not obeyed."
         )
     return index
+
+
+def _thumbnails_of_pixels(cache: Cache) -> Thumbnails:
+    read, rows = cache_pixels(cache), np.arange(len(cache))
+    shards = np.split(rows, rows[SHARD_ROWS::SHARD_ROWS])
+    return np.stack([canvas_thumbnail(canvas) for shard in shards for canvas in read(shard)])
 
 
 def has_source(cache: Cache) -> bool:

@@ -45,6 +45,11 @@ FILE_FACTS = np.dtype(
 STAMP = np.dtype([("inode", "<u8"), ("changed_ns", "<i8")])
 
 
+def says_unlabelled(name: str) -> bool:
+    """Whether a class's name says that it is none."""
+    return name.casefold() in ("unlabelled", "unlabeled")
+
+
 @dataclass(frozen=True, eq=False)
 class Listing:
     """A dataset's images, one a row, sorted by domain, then class, then path."""
@@ -96,10 +101,12 @@ class Listing:
 
     def gaps(self) -> dict[str, list[str]]:
         """The classes that a domain has no image of, for each domain that lacks any."""
+        is_class = np.array([not says_unlabelled(name) for name in self.classes], bool)
+        is_gap = (self.class_counts() == 0) & is_class
         return {
-            domain: [self.classes[label] for label in np.flatnonzero(counts == 0)]
-            for domain, counts in zip(self.domains, self.class_counts(), strict=True)
-            if not counts.all()
+            domain: list(compress(self.classes, gaps))
+            for domain, gaps in zip(self.domains, is_gap, strict=True)
+            if gaps.any()
         }
 
 

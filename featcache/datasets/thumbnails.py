@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,11 +26,20 @@ Numbers = NDArray[np.int64]
 
 def thumbnail(picture: Picture) -> NDArray[np.uint8]:
     grey = Image.fromarray(picture.deep.values) if picture.deep else picture.image.convert("L")
-    values = np.asarray(grey.resize((SIDE, SIDE), Image.Resampling.BOX)).ravel()
+    values = _shrunk(grey)
     if picture.deep:  # stretched, since the dataset's white is not known yet
         values = values.astype(np.float64) - values.min()
         values = np.rint(values * 255 / (values.max() or 1))
     return values.astype(np.uint8)
+
+
+def canvas_thumbnail(canvas: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """Of a cache's pixels, where the file is gone."""
+    return _shrunk(Image.fromarray(canvas).convert("L"))
+
+
+def _shrunk(grey: Image.Image) -> NDArray[Any]:
+    return np.asarray(grey.resize((SIDE, SIDE), Image.Resampling.BOX)).ravel()
 
 
 def join_frames(

@@ -122,6 +122,27 @@ def test_the_rows_of_a_patient_stay_together(plan, tmp_path, column):
     assert sorted(np.bincount(spec.split.groups)) == [1] * 4 + [4] * 4
 
 
+def test_a_folder_for_each_patient_is_no_domain(tmp_path):
+    root = write(tmp_path / "photos", ["ann", "bob", "cy"])
+    assert len(listed(table(root, ["patient"], lambda path, _: [path.parts[0]])).domains) == 1
+    assert len(listed(table(root, ["patient"], lambda _, n: [n // 2])).domains) == 3
+
+
+def test_a_test_folder_without_labels_is_no_test(plan, tmp_path):
+    root = write(tmp_path / "photos", ["train", "valid", "test"])
+    shutil.rmtree(root / "test/train")
+    (root / "test/bus").rename(root / "test/unlabelled")
+    (spec,) = plan(dataset=root)
+    assert (spec.protocol, spec.split.sources) == ("all-domains", ("train",))
+
+
+def test_a_sweep_refuses_a_users_split_that_has_no_test(tiny, tmp_path):
+    root = write(tmp_path / "photos", ["train", "valid"])
+    (tmp_path / "sweep.toml").write_text("algorithm = 'erm'\nsteps = 1")
+    with pytest.raises(SettingsError, match="has no test to compare"):
+        carry_out_here(tmp_path / "sweep.toml", dataset=str(root), **tiny)
+
+
 def test_an_unknown_column_is_refused_unless_the_table_can_be_of_one_site(tmp_path, caplog):
     root = write(tmp_path / "photos", ["day", "night"])
     with pytest.raises(DatasetError, match=r"holds the domains: weather\. Rename"):
@@ -196,6 +217,27 @@ def test_a_cache_of_any_age_splits_as_its_table_does_and_an_edit_takes_effect(pl
     assert edited.folder != first.folder
     shutil.rmtree(source.parent)
     assert probe().folder == first.folder
+
+
+def test_a_folder_splits_alike_with_the_cache_of_its_table(dccl, plan, tiny, tmp_path):
+    root = write(tmp_path / "photos", ["day", "night"])
+    source = table(root, ["domain", "patient"], lambda path, n: [path.parts[0], n // 2])
+    cache = dccl("cache", "build", "--json", dataset=source, views=0, **tiny).json["path"]
+    flags = {"dataset": root, "test_domain": "night"}
+    (probe,) = resolve(TrainSettings(algorithm="probe", cache=cache, device="cpu", **flags))
+    np.testing.assert_equal(vars(probe.split), vars(plan(**flags)[0].split))
+
+
+def test_an_older_cache_groups_frames_by_its_pixels_once_the_files_are_gone(dccl, tiny, tmp_path):
+    root = write(tmp_path / "photos", ["day"])
+    Image.open(root / "day/bus/0.png").crop((1, 0, 64, 63)).save(root / "day/bus/frame.png")
+    built = dccl("cache", "build", "--json", dataset=root, views=0, pixels=True, **tiny)
+    cache = open_cache(built.json["path"])
+    expected = groups_of(cache.index).numbers
+    cache.index = dataclasses.replace(cache.index, thumbnails=None)
+    shutil.rmtree(root)
+    groups = groups_of(current_index(cache))
+    assert (groups.numbers.tolist(), len(groups.keys)) == (expected.tolist(), 8)
 
 
 @pytest.mark.slow

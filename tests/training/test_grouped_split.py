@@ -177,6 +177,22 @@ def test_no_rule_of_selection_reads_a_marked_test_or_another_tests_patient():
     assert len(split.tests["dusk"]) == 27
 
 
+@pytest.mark.parametrize("seed", SEEDS)
+def test_an_out_split_holds_no_label_that_the_ratio_drops(seed):
+    photos = [*album(60), *album(6, 100, domain="night"), *album(6, 200, domain="dusk")]
+    source = split_of(photos, seed, Holdout(LEAVE_ONE_OUT, ("dusk",)), label_ratio=0.3)
+    both = Holdout(CHOSEN_DOMAINS, ("dusk", "night"), ("day",))
+    _, smaller = split_of(photos, seed, both, label_ratio=0.3).held_out["night"]
+    assert among(photos, smaller) <= among(photos, *source.labelled, *source.validation)
+
+
+def test_a_patients_number_is_the_same_however_a_spreadsheet_saves_it():
+    numbers = ["007", "7", "7.0", "70", "0", "00", "7.5"]
+    photos = [Photo(scene, patient=number) for scene, number in enumerate(numbers)]
+    groups = groups_of(index_of(photos)).numbers.tolist()
+    assert [groups.index(group) for group in groups] == [0, 0, 0, 3, 4, 4, 6]
+
+
 def test_marks_are_obeyed_and_copies_of_scored_images_do_not_train():
     train, valid = album(20, split="Train"), album(4, 100, split="valid")
     test = album(6, 200, split="TEST")

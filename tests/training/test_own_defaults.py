@@ -9,6 +9,7 @@ from featcache.errors import CacheError
 from tests.pictures import write_dataset
 from trainer import TrainSettings
 from trainer.config.resolver import resolve
+from trainer.runs.folder import RunFolder
 
 
 def lengths(**flags):
@@ -55,6 +56,12 @@ def test_a_run_of_the_default_length_is_repeated_as_it_was(dccl, train):
     assert (Path(again["path"]).name, again["differences"]) == (run.folder.path.name, [])
 
 
+def test_a_site_is_not_warned_to_lack_unlabelled_images(shapes, tiny, caplog):
+    (write_dataset(Path("more"), seed=1) / "blue/bar").rename(shapes / "blue/unlabelled")
+    resolve(TrainSettings(dataset=shapes, algorithm="erm", test_domain="red", **tiny))
+    assert not [record.message for record in caplog.records if record.levelname == "WARNING"]
+
+
 def test_a_folder_called_unlabelled_is_that(shapes, tiny):
     for domain, name in (("blue", "Unlabeled"), ("green", "unlabelled")):
         (shapes / domain / "post").rename(shapes / domain / name)
@@ -88,4 +95,32 @@ def test_a_teachers_name_means_its_current_cache(dccl, shapes, tiny):
         teacher("test_resnet")
     new = build()
     assert teacher("test_resnet") == new.resolve() != teacher(old)
-    assert "the backbone's name" in dccl("train", "--teacher", old, new, fails=True).err
+
+
+@pytest.mark.slow
+def test_a_wildcard_over_an_old_and_a_new_cache_means_the_current(dccl, shapes, tiny, brief):
+    def build(**flags):
+        return dccl("cache", "build", "--json", dataset=shapes, views=0, **flags).json["path"]
+
+    old = build(**tiny)
+    shutil.rmtree(shapes / "blue" / "bar")
+    new = build(**tiny)
+    flags = tiny | brief | {"dataset": shapes, "algorithm": "erm", "test_domain": "red"}
+    trained = dccl("train", "--teacher", old, new, "--json", **flags)
+    assert "the current one" in " ".join(trained.err.split())
+    assert RunFolder(Path(trained.json[0]["path"])).read_settings()["given"]["teacher"] == new
+    probed = dccl("probe", "--cache", new, old, "--json", test_domain="red", device="cpu")
+    assert probed.json[0]["cache"]["path"] == new
+    other = build(**tiny | {"image_size": 48})
+    refusal = dccl("train", "--teacher", old, other, fails=True).err
+    assert "the backbone's name" in " ".join(refusal.split())
+
+
+def test_annealing_keeps_its_share_of_a_shorter_run(shapes, tiny):
+    def annealing(**flags):
+        flags = {"dataset": shapes, "algorithm": "vrex", "test_domain": "red"} | tiny | flags
+        (spec,) = resolve(TrainSettings(**flags))
+        return spec.objective.recipe.config.anneal_steps
+
+    assert (annealing(), annealing(steps=1000), annealing(anneal_steps=500)) == (10, 100, 500)
+    assert annealing(steps=100, split="domainbed") == 500

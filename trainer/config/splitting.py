@@ -19,6 +19,7 @@ from trainer.config.memo import Memo
 from trainer.config.objective import Objective
 from trainer.config.settings import TrainSettings
 from trainer.data.grouped import GroupedSplits
+from trainer.data.labels import NO_LABEL, without_label
 from trainer.data.splits import (
     ALL_DOMAINS,
     GROUPED,
@@ -59,7 +60,9 @@ def protocol_for(listing: Listing, settings: TrainSettings, memo: Memo) -> str:
     """The user's own test is the default, as an official one is."""
     if not is_grouped(listing, settings):
         return choose_protocol(listing, settings.protocol)
-    marks = _marks(listing, memo)
+    # Images without a label, as in a competition's test folder, make no test and no site.
+    has_label = without_label(listing, settings.unlabelled).labels != NO_LABEL
+    marks, domains = _marks(listing, memo)[has_label], listing.domain_ids[has_label]
     has_test = (marks == TEST).any()
     if settings.protocol:
         is_own_official = settings.protocol == OFFICIAL and has_test
@@ -69,7 +72,7 @@ def protocol_for(listing: Listing, settings: TrainSettings, memo: Memo) -> str:
         return LEAVE_ONE_OUT
     if has_test:
         return OFFICIAL if tests in ((), (OFFICIAL_TEST,)) else LEAVE_ONE_OUT
-    is_one_site = len(np.unique(listing.domain_ids[marks != VALIDATION])) < 2
+    is_one_site = len(np.unique(domains[marks != VALIDATION])) < 2
     return ALL_DOMAINS if is_one_site and tests in ((), (NO_TEST,)) else LEAVE_ONE_OUT
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from featcache.backbones.description import may_mean
 from featcache.backbones.sources import given_name
 from featcache.datasets.catalogue import DIGITS, bare, benchmark_named
-from featcache.datasets.index import Index, Listing
+from featcache.datasets.index import Index, Listing, says_unlabelled
 from featcache.errors import SettingsError, one_line
 from featcache.settings import flag
 from trainer.config.memo import Memo
@@ -113,7 +113,7 @@ def with_classes_of(start: Model, index: Index) -> Index:
     matched = {class_number(name, start.classes) for name in index.classes}
     lacking = [name for number, name in enumerate(start.classes) if number not in matched]
     # An older model may have learnt such a folder as a class.
-    lacking = [name for name in lacking if not unlabelled_name([name])]
+    lacking = [name for name in lacking if not says_unlabelled(name)]
     if not lacking or matched == {-1}:  # with no class in common, it is another task
         return index
     return dataclasses.replace(index, classes=(*index.classes, *lacking))

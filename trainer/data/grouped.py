@@ -131,8 +131,18 @@ class GroupedSplits:
         is_own[rows] = True
         is_other = is_held_out & self._has_label & ~is_own
         usable = is_own & ~self._whole_groups(is_other | (self._marks == TEST))
-        larger, smaller = map(np.flatnonzero, self._divided(usable))
-        return (larger, smaller) if len(larger) else (rows, rows[:0])
+        trains, validates = self._divided(usable)
+        if not trains.any():
+            return rows, rows[:0]
+        return np.flatnonzero(trains), np.flatnonzero(validates & self._never_dropped())
+
+    def _never_dropped(self) -> Mask:
+        """The rows whose labels a run may read, where their domain is a source."""
+        if self._is_own_validation(self._has_label):
+            validates = self._marks == VALIDATION
+        else:
+            validates = self._draws[self._groups] < VALIDATION_SHARE
+        return (validates & ~self._was_trained) | (self._row_draws < self._label_ratio)
 
     def _keeping_labels(self, labelled: Mask) -> Mask:
         """Each image by its own draw, but a class keeps at least one in each domain."""

@@ -6,26 +6,25 @@ from typing import TypeVar
 
 import numpy as np
 
-from featcache.datasets.index import Listing
+from featcache.datasets.index import Listing, says_unlabelled
 from featcache.errors import SettingsError, one_line
 from featcache.settings import nearest
 from featcache.text import some
 
 NO_LABEL = -1
-_SPELLINGS = ("unlabelled", "unlabeled")
 
 Images = TypeVar("Images", bound=Listing)
 
 
 def unlabelled_name(classes: Sequence[str]) -> str | None:
     """The class whose name says that it is none, if there is one."""
-    return next((name for name in classes if name.casefold() in _SPELLINGS), None)
+    return next(filter(says_unlabelled, classes), None)
 
 
 def unlabelled_classes(classes: Sequence[str], name: str) -> list[str]:
     """Those that --unlabelled means. One spelling of the word itself stands for all."""
-    if name.casefold() in _SPELLINGS:
-        return [other for other in classes if other.casefold() in _SPELLINGS]
+    if says_unlabelled(name):
+        return list(filter(says_unlabelled, classes))
     return [other for other in classes if other == name]
 
 

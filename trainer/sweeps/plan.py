@@ -165,8 +165,6 @@ def _resolve_rows(sweep: Sweep, native_precision: NativePrecision) -> list[_Reso
 
     # All rows settle the defaults, so that a picked one has the runs that it has among them.
     rows = [portable(row) for row in picked_rows(fitted(completed(sweep.combinations)), sweep.rows)]
-    if any(row.settings.protocol == ALL_DOMAINS for row in rows):
-        raise SettingsError(f"--protocol {ALL_DOMAINS} has no test to compare. Use `dccl train`.")
     readers = [cache_readers(row) for row in rows]
     every_reader = [reader for of_row in readers for reader in of_row.values()]
     chosen = choose_caches(every_reader, _earlier_caches(absolute(sweep.out)))
@@ -177,6 +175,9 @@ def _resolve_rows(sweep: Sweep, native_precision: NativePrecision) -> list[_Reso
         for settings in _for_each_source(under_rule(row.settings, sweep.rule), caches):
             variant = dataclasses.replace(row, settings=settings)
             resolved.append(_ResolvedRow(variant, caches, caches.resolve(settings)))
+    # Also the default of one site with training and validation folders.
+    if any(not len(spec.split.test) for entry in resolved for spec in entry.specs):
+        raise SettingsError(f"--protocol {ALL_DOMAINS} has no test to compare. Use `dccl train`.")
     return resolved
 
 

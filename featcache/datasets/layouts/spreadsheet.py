@@ -10,7 +10,7 @@ from featcache.datasets.folders import subfolders
 from featcache.datasets.layouts.csv_rows import CsvContent, read_csv
 from featcache.datasets.layouts.file_names import PathResolver
 from featcache.datasets.layouts.found import FoundImages, LabelledPath
-from featcache.datasets.layouts.table_columns import SPLIT_COLUMN, Columns
+from featcache.datasets.layouts.table_columns import GROUP_COLUMNS, SPLIT_COLUMN, Columns
 from featcache.datasets.own_split import TEST, is_split, parts_named
 from featcache.errors import DatasetError
 from featcache.text import counted, some
@@ -29,7 +29,7 @@ def read(source: Path, unlabelled: str | None = None) -> FoundImages | None:
     numbered = {line: _relative(row, root) for line, row in numbered.items()}
     found = FoundImages(root, [])
     numbered = _with_files(source, numbered, found)
-    numbered = _with_domains(source, numbered, found)
+    numbered = _with_domains(source, numbered, table, found)
     if table.unclear:
         _take_as_one_site(source, numbered, table.unclear, found)
     if not table.has_header and all(row.label.isdecimal() for row in numbered.values()):
@@ -113,9 +113,9 @@ def _elsewhere(source: Path, paths: list[str], root: Path) -> PathResolver:
 
 
 def _with_domains(
-    source: Path, numbered: dict[int, LabelledPath], found: FoundImages
+    source: Path, numbered: dict[int, LabelledPath], table: CsvContent, found: FoundImages
 ) -> dict[int, LabelledPath]:
-    """A domain is the first folder in which paths differ, unless that is a split or a class."""
+    """A domain is the first folder in which paths differ, but for a split, a group or a class."""
     rows = numbered.values()
     if all(row.domain for row in rows):
         return numbered
@@ -127,6 +127,8 @@ def _with_domains(
         distinct = set(names.values())
         if len(distinct) == 1 or all(map(is_split, distinct)):
             continue
+        if _are_groups(names, table):
+            break  # a patient's own folders are visits, and no domains
         pairs = {(names[line], row.label) for line, row in numbered.items()}
         if level == depth - 1 and len(pairs) == len(distinct):
             break
@@ -144,6 +146,16 @@ def _with_domains(
         )
         return {line: row._replace(domain=names[line]) for line, row in numbered.items()}
     return {line: row._replace(domain=domain) for line, row in numbered.items()}
+
+
+def _are_groups(folders: dict[int, str], table: CsvContent) -> bool:
+    """Whether each of these folders, by line, holds the rows of one group, patient or subject."""
+    for name, cells in table.columns.items():
+        if bare(name) in GROUP_COLUMNS:
+            pairs = {(folders[line], cell) for line, cell in cells.items()}
+            if len(pairs) == len(dict(pairs)) == len(set(folders.values())):
+                return True
+    return False
 
 
 def _take_as_one_site(

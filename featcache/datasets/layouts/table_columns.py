@@ -1,5 +1,6 @@
 """A table's columns beside path, domain and label: the user's split, and what may group rows."""
 
+import re
 import unicodedata
 from collections.abc import Mapping
 
@@ -13,6 +14,7 @@ from featcache.datasets.own_split import UNCLEAR, UNMARKED, parts_named
 GROUP_COLUMNS = [name + ending for name in ("group", "patient", "subject") for ending in ("", "id")]
 SPLIT_COLUMN = "split"
 EMPTY = 0
+_WHOLE_NUMBER = re.compile(r"0*(\d+?)(\.0+)?")
 
 Columns = Mapping[str, Mapping[str, str]]  # by name, then by path; an empty cell has no entry
 
@@ -38,4 +40,7 @@ def marked(columns: Columns, paths: list[str]) -> NDArray[np.int8] | None:
 
 
 def _hash(cell: str) -> int:
-    return xxhash.xxh3_64_intdigest(unicodedata.normalize("NFKC", cell).casefold().encode())
+    text = unicodedata.normalize("NFKC", cell).casefold()
+    if number := _WHOLE_NUMBER.fullmatch(text):  # Excel saves 007 as 7, and pandas 7 as 7.0
+        text = number[1]
+    return xxhash.xxh3_64_intdigest(text.encode())
