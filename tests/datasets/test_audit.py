@@ -58,12 +58,15 @@ def test_planted_labels_come_first_and_copies_do_not_vouch(monkeypatch, most):
 
 def test_an_audit_finds_each_fault_and_its_page_keeps_text_as_text(dccl, table):
     found = dccl("data", "audit", "--json", dataset=table, out="audit.html", device="cpu").json
-    first = {one["path"]: one["label"] for one in found["suspects"][:4]}
-    assert first[str(Path("shapes/red/bar/003.png").absolute())] == "post"
-    copies = found["copies"][0]
+    copy, planted = found["suspects"][:2]
+    assert copy["path"] == str(Path("shapes/blue/bar/099.bmp").absolute())
+    assert (copy["label"], copy["suggested"]) == ("bar", "disc")
+    assert planted["path"] == str(Path("shapes/red/bar/003.png").absolute())
+    assert planted["label"] == "post" != planted["suggested"]
+    (copies,) = found["copies"]
     assert copies["labels_differ"]
     assert copies["domains_differ"]
-    assert {"099.bmp", "001.png"} <= {Path(one["path"]).name for one in copies["images"]}
+    assert [Path(image["path"]).name for image in copies["images"]] == ["099.bmp", "001.png"]
     assert found["rare_classes"] == [{"name": ODD, "images": 1, "groups": 1}]
     page = Path("audit.html").read_text()
     assert page.count("</script>") == 2
