@@ -103,7 +103,7 @@ class Leaks:
         return replace(seen, hashes=hashes, inherited=self.never_validate)
 
     def _leaked(self, origin: Origin, split: Split) -> Rows:
-        tests = np.concatenate([split.test, split.source_test])
+        tests: Rows = np.concatenate([split.test, split.source_test])
         is_seen = self._among(origin.seen.hashes or frozenset())
         if split.groups is not None:
             return tests[np.isin(split.groups[tests], split.groups[is_seen])]

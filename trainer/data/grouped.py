@@ -138,11 +138,13 @@ class GroupedSplits:
 
     def _never_dropped(self) -> Mask:
         """The rows whose labels a run may read, where their domain is a source."""
+        validates: Mask
         if self._is_own_validation(self._has_label):
             validates = self._marks == VALIDATION
         else:
             validates = self._draws[self._groups] < VALIDATION_SHARE
-        return (validates & ~self._was_trained) | (self._row_draws < self._label_ratio)
+        keeps_label: Mask = self._row_draws < self._label_ratio
+        return (validates & ~self._was_trained) | keeps_label
 
     def _keeping_labels(self, labelled: Mask) -> Mask:
         """Each image by its own draw, but a class keeps at least one in each domain."""
