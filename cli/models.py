@@ -159,9 +159,10 @@ def soup(
 def _print_shares(made: dict[str, Any]) -> None:
     metric, rows = made["metric"], []
     for tried in made["shares"]:
+        loss = tried.get("val_balanced_loss", tried["val_loss"])  # which breaks a tie
         chosen = ["yes", marked_test_score(made)]
         rows.append(
-            [f"{tried['share']:.1f}", percent(tried[f"val_{metric}"]), f"{tried['val_loss']:.3f}"]
+            [f"{tried['share']:.1f}", percent(tried[f"val_{metric}"]), f"{loss:.3f}"]
             + (chosen if tried["share"] == made["share"] else ["", ""])
         )
     validation, test = score_titles(made)

@@ -126,7 +126,10 @@ def mixed(tuned, start, share):
 def test_towards_start_mixes_the_backbone_by_the_share_that_validates_best(dccl, trained, tiny):
     run = trained(lr=0.05, algorithm="erm")
     made = dccl("soup", run["path"], "--towards-start", "--json").json
-    best = max(made["shares"], key=lambda tried: (tried["val_accuracy"], -tried["val_loss"]))
+    best = max(
+        made["shares"],
+        key=lambda tried: (tried["val_balanced_accuracy"], -tried["val_balanced_loss"]),
+    )
     assert (made["kind"], made["val_accuracy"]) == ("towards-start", best["val_accuracy"])
     assert made["share"] == best["share"] > 0
     assert made["shares"][0]["val_loss"] == pytest.approx(run["val_loss"], rel=1e-4)

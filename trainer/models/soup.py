@@ -74,6 +74,10 @@ class _Validation(NamedTuple):
     def mean(self, metric: str) -> float:
         return float(getattr(self.scores, metric))
 
+    def record(self, *names: str) -> Record:
+        """The accuracy, and these further scores."""
+        return {f"val_{name}": self.mean(name) for name in ("accuracy", *names)}
+
 
 def make_soup(
     runs: Sequence[Path], out: Path, settings: UseSettings, *, ensemble: bool, uniform: bool = False
@@ -101,7 +105,7 @@ def make_soup(
 
     validate = _validator(models, images, ensemble)
     chosen = list(range(len(models)))
-    alone = [validate([number]).mean(metric) for number in chosen]
+    alone = [validate([number]) for number in chosen]
     chosen, best = (chosen, validate(chosen)) if uniform else _greedy(alone, validate, metric)
     if len(chosen) == 1:
         log.warning(
@@ -113,7 +117,7 @@ def make_soup(
         "algorithm": "ensemble" if ensemble else "soup",
         "kind": "uniform" if uniform else "greedy",
         "runs": [
-            {"path": str(run), f"val_{metric}": alone[number], "chosen": number in chosen}
+            {"path": str(run), **alone[number].record(metric), "chosen": number in chosen}
             for number, run in enumerate(runs)
         ],
     }
@@ -147,10 +151,10 @@ def towards_start(
         "given": given,
         "algorithm": "soup",
         "kind": "towards-start",
-        "runs": [{"path": str(run), f"val_{metric}": tried[0].mean(metric), "chosen": True}],
+        "runs": [{"path": str(run), **tried[0].record(metric), "chosen": True}],
         "share": best,
         "shares": [
-            {"share": share, f"val_{metric}": scores.mean(metric), "val_loss": scores.mean("loss")}
+            {"share": share, **scores.record(metric, "loss", loss)}
             for share, scores in tried.items()
         ],
     }
@@ -158,9 +162,9 @@ def towards_start(
 
 
 def _greedy(
-    alone: list[float], validate: Callable[[list[int]], _Validation], metric: str
+    alone: list[_Validation], validate: Callable[[list[int]], _Validation], metric: str
 ) -> tuple[list[int], _Validation]:
-    first, *others = sorted(range(len(alone)), key=lambda number: -alone[number])
+    first, *others = sorted(range(len(alone)), key=lambda number: -alone[number].mean(metric))
     chosen, best = [first], validate([first])
     for number in others:
         candidate = validate([*chosen, number])
@@ -278,8 +282,7 @@ def _test_and_save(
         **({"seen_test_domains": sorted(seen_tests)} if seen_tests else {}),
         **({"tokens": _shared_tokens(members)} if images.tokens else {}),
         **({"adapts": True} if any(member.adapts for member in members) else {}),
-        "val_accuracy": validation.mean("accuracy"),
-        f"val_{metric}": validation.mean(metric),
+        **validation.record(metric),
         **test_scores,
         **class_record(images.split, soup.classes, validation.groups, tests),
         **({"folds": folds} if folds else {}),
