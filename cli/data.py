@@ -237,7 +237,7 @@ def _print_findings(checkup: "Checkup") -> None:
         if leak and is_known(checkup.readable):
             title += f", a leak into {leak}"
         elif leak:
-            remedy = "The grouped split keeps them on one side."
+            remedy = "The grouped split keeps those of one class on one side."
         _print_finding(f"Identical images {title}", [" = ".join(one) for one in groups], remedy)
     decoding = checkup.readable.decoding
     if is_partial_range(decoding):
