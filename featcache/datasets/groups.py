@@ -17,6 +17,7 @@ from featcache.settings import nearest
 from featcache.text import some
 
 _THRESHOLDS = (0.95, 0.98, 0.99, 0.995, 0.999)
+_SHAKEN = 0.85  # frames that lie a few percent apart, as from a hand-held camera
 _RESAVED = 0.998
 _LONGEST_BURST = 10  # a longer one that is most of its class is taken for a fixed camera
 
@@ -123,8 +124,17 @@ def _frames(thumbnails: Thumbnails, groups: Numbers, burst: int) -> tuple[Number
     most = max(len(groups) // 2, burst - 1 + int(np.bincount(groups).max()))
     for threshold in _THRESHOLDS:
         if (frames := join_frames(thumbnails, groups, threshold, most)) is not None:
-            return frames, threshold
+            is_varied = threshold == _THRESHOLDS[0]
+            return _with_shaken(thumbnails, frames) if is_varied else frames, threshold
     return groups, None
+
+
+def _with_shaken(thumbnails: Thumbnails, frames: Numbers) -> Numbers:
+    """The looser threshold joins look-alikes too, so it counts only where it makes a burst."""
+    joined = join_frames(thumbnails, frames, _SHAKEN, most=len(frames))
+    assert joined is not None
+    is_burst = np.bincount(joined)[joined] <= min(_LONGEST_BURST, len(frames) // 2)
+    return np.unique(np.where(is_burst, joined, frames + len(frames)), return_inverse=True)[1]
 
 
 def _resaved(thumbnails: Thumbnails, groups: Numbers) -> Numbers:
