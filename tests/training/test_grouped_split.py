@@ -223,6 +223,15 @@ def test_a_fixed_camera_tightens_the_threshold_and_flat_images_join_nothing():
     assert "day/b" not in groups.warnings[0]
 
 
+@pytest.mark.parametrize(("alike", "groups"), [(4, 37), (12, 40)])
+def test_a_few_loosely_alike_images_are_a_shaken_burst_and_many_are_not(alike, groups):
+    photos, background = [Photo(scene) for scene in range(40)], Photo(999).thumbnail
+    thumbnails = [photo.thumbnail for photo in photos]
+    thumbnails[:alike] = [background + 0.33 * (own - 125) for own in thumbnails[:alike]]
+    found = groups_of(index_of(photos, thumbnails))
+    assert (len(found.keys), found.warnings) == (groups, [])
+
+
 def test_across_domains_only_a_picture_saved_anew_is_a_copy():
     photos = [*album(10), *album(3, domain="night", frame=1)]
     thumbnails = [photo.thumbnail for photo in photos]
