@@ -43,7 +43,8 @@ def test_each_layout_builds_and_trains(build, train, tmp_path, make):
     assert (result["benchmark"], result["anchors"]) == (benchmark, "cache")
     assert result["test_domain"] == held_out
     assert result["protocol"] == ("official" if is_wilds else "leave-one-out")
-    assert result["metric"] == ("macro_f1" if benchmark == "iWildCam" else "accuracy")
+    metrics = {"iWildCam": "macro_f1", None: "balanced_accuracy"}
+    assert result["metric"] == metrics.get(benchmark, "accuracy")
 
 
 @pytest.mark.slow

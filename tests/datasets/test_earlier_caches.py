@@ -40,7 +40,8 @@ def test_a_released_cache_beside_images_that_it_left_out_trains_only_if_named(dc
     for path in ("red/bar/a.mpo", "red/ring/0a1b2c", "grey/bar/0a1b2c"):
         put(Path("shapes"), path, encoded(noise(path), "JPEG"))
 
-    trained = dccl("train", "--json", cache=cache["path"], **network, **pins["run"])
+    flags = network | pins["run"] | {"split": "domainbed"}
+    trained = dccl("train", "--json", cache=cache["path"], **flags)
     assert Path(trained.json[0]["path"]).name == pins["runs"][0]["folder"]
     assert "red/bar/a.mpo" in trained.err
     assert "added: red/bar/a.mpo" in dccl("train", "--use-cache", fails=True, **network).err

@@ -15,6 +15,8 @@ from featcache.datasets.images import read_canvas
 from featcache.datasets.indexer import dark_images, index_dataset
 from tests.datasets.miniatures import encoded, folders, listed, put
 
+UNGROUPED = {"split": "domainbed"}  # the scans are all one picture
+
 
 def ramp(low, high, dtype=np.uint16, format="TIFF"):
     values = np.linspace(low, high, 64).reshape(8, 8).astype(dtype)
@@ -67,12 +69,12 @@ def test_a_dark_cache_of_the_release_is_named_and_gives_way_to_its_rebuild(
     with monkeypatch.context() as release:
         release.setattr("featcache.datasets.indexer.fitted_decoding", lambda usual, _: usual)
         dark = dccl("cache", "build", "--json", dataset=root, views=2, **tiny).json["path"]
-    flags = brief | {"steps": 1, "algorithm": algorithm, "test_domain": "a"}
+    flags = brief | {"steps": 1, "algorithm": algorithm, "test_domain": "a", **UNGROUPED}
     assert "come out dark" in dccl("cache", "verify", dark, sample=0).err
     assert "come out dark" in dccl("train", cache=dark, **flags).err
     said = dccl("train", "--use-cache", fails=True, **flags).err
     assert "come out dark" in said
-    planned = dccl("sweep", "main", "--dry-run", "--json", **tiny).json["caches"]
+    planned = dccl("sweep", "main", "--dry-run", "--json", **tiny, **UNGROUPED).json["caches"]
     assert str(Path(dark).absolute()) not in [cache["path"] for cache in planned]
     remedy = next(line for line in said.splitlines() if line.startswith("  dccl cache build"))
     bright = dccl(*shlex.split(remedy)[1:], "--json", views=1, device="cpu").json["path"]
@@ -87,7 +89,8 @@ def test_a_model_of_a_dark_cache_is_scored_on_what_it_saw(dccl, tiny, brief, tmp
     with monkeypatch.context() as release:
         release.setattr("featcache.datasets.indexer.fitted_decoding", lambda usual, _: usual)
         dark = dccl("cache", "build", "--json", dataset=root, views=1, **tiny).json["path"]
-    dccl("train", cache=dark, **brief | {"steps": 1, "algorithm": "erm", "test_domain": "a"})
+    flags = brief | {"steps": 1, "algorithm": "erm", "test_domain": "a", **UNGROUPED}
+    dccl("train", cache=dark, **flags)
     (run,) = Path("runs").glob("scans-*")
     dccl("evaluate", run, predictions="cached.csv")
     assert "come out dark" in dccl("evaluate", run, dataset=root, predictions="files.csv").err

@@ -11,7 +11,7 @@ from tests.models.loading import load
 
 @pytest.fixture
 def twins(trained, learnt):
-    return [learnt, trained(steps=40, eval_every=20, lr=0.99e-3)]
+    return [learnt, trained(steps=40, eval_every=20, lr=0.999e-3)]
 
 
 def weights(folder):

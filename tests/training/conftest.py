@@ -4,6 +4,7 @@ import pytest
 import safetensors.torch
 
 from trainer.engine.learner import Learner
+from trainer.models.files import read_file
 from trainer.runs.folder import RunFolder
 
 
@@ -14,6 +15,13 @@ class Run:
         self.metrics = self.folder.read_metrics()
         self.model_bytes = self.folder.model.read_bytes()
         self.weights = safetensors.torch.load(self.model_bytes)
+
+    @property
+    def learnt(self):
+        """All of the model's file but its list of test images."""
+        description, tensors = read_file(self.folder.model)
+        del description["seen"]["tested"]
+        return description, safetensors.torch.save(tensors)
 
 
 @pytest.fixture

@@ -76,7 +76,7 @@ def test_it_resumes_exactly_ignores_the_held_out_domain_and_predicts_as_it_repor
     resumed = Run(*train(other))
     assert resumed.result["resumed_from"] == 2
     assert resumed.result["images_hash"] != unbroken.result["images_hash"]
-    assert (resumed.model_bytes, resumed.metrics) == (unbroken.model_bytes, unbroken.metrics)
+    assert (resumed.learnt, resumed.metrics) == (unbroken.learnt, unbroken.metrics)
     if name in TERMS:
         assert list(unbroken.metrics[0]["losses"]) == TERMS[name].split()
     pretrained = safetensors.torch.load_file(flags["weights"])

@@ -108,7 +108,7 @@ def test_the_held_out_domain_changes_no_trained_weight(dccl, train, shapes, tiny
     shutil.copytree(write_dataset(Path("other"), per_class=9, seed=1) / "red", shapes / "blue")
     after = trained()
     assert before.folder != after.folder
-    assert before.model_bytes == after.model_bytes
+    assert before.learnt == after.learnt
 
 
 @pytest.mark.slow

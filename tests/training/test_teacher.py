@@ -161,7 +161,7 @@ def test_rows_are_matched_by_content(dccl, train, teach, teacher, shared_cache, 
     (renamed / "blue").rename(renamed / "violet")
     flags = {"algorithm": "erm", "steps": 2}
     same = train(teacher=teach(renamed), out="other", **flags)
-    assert same.model_bytes == train(teacher=teacher, **flags).model_bytes
+    assert same.learnt == train(teacher=teacher, **flags).learnt
     shutil.rmtree(renamed / "green")
     error = train(teacher=teach(renamed), fails=True)
     assert "a cache of other images" in error
