@@ -93,7 +93,7 @@ def test_a_method_keeps_its_hashed_recipe_on_every_benchmark(algorithm):
 @pytest.mark.parametrize("preset", NAMES["presets"])
 def test_a_preset_keeps_its_rows_and_their_names(dccl, preset):
     pinned = NAMES["presets"][preset]
-    flags = PINS["network"] | pinned["flags"]
+    flags = NETWORK | pinned["flags"]
     jobs = dccl("sweep", preset, "--dry-run", "--json", seed=0, **flags).json["jobs"]
     planned = [[job["label"], job["name"]] for job in jobs]
     assert [job for job in planned if job in pinned["jobs"]] == pinned["jobs"]  # rows may be added

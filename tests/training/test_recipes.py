@@ -95,6 +95,7 @@ def test_a_step_too_large_is_refused_with_a_remedy_that_works(train, tiny, tmp_p
     for number in range(9):
         (photos / f"site{number}").symlink_to(photos / "blue")
     flags = tiny | {"cache": None, "dataset": photos, "algorithm": "erm", "steps": 1}
+    flags["split"] = "domainbed"  # under which a step draws from every source
     error = train(**flags, batch_size=10**6, fails=True)
     assert "may not fit in memory" in error
     assert re.search("needs about .* --domains-per-step 4", error)
