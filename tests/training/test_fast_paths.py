@@ -124,8 +124,11 @@ def test_a_second_backward_pass_through_the_backbone_goes_on_uncompiled(train, m
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
     monkeypatch.setattr(assembly, "compiling_pays", lambda *_: True)
     unasked = train(algorithm="twice.py", out="unasked")
-    assert unasked.model_bytes == train(algorithm="twice.py", compile=False).model_bytes
+    eager = train(algorithm="twice.py", compile=False)
+    # A graph that is only retained may stay compiled, and then rounds otherwise.
+    torch.testing.assert_close(unasked.weights, eager.weights, rtol=0, atol=1e-6)
     if keep == "create_graph":
+        assert unasked.model_bytes == eager.model_bytes
         assert "goes on without it" in unasked.messages
         assert "Use --no-compile" in train(fails=True, algorithm="twice.py", compile=True, out="on")
 

@@ -23,7 +23,11 @@ _TITLES = {
     "precision": "precision",
     "hardware": "hardware",
 }
-_IN_THE_RECIPE = {"init": "model of --init", "teacher_hash": "teacher's embeddings"}
+_IN_THE_RECIPE = {
+    "init": "model of --init",
+    "teacher_hash": "teacher's embeddings",
+    "groups_hash": "groups and marked splits",
+}
 
 
 class Difference(NamedTuple):
@@ -41,8 +45,11 @@ def _compared(then: Record, now: Record) -> Iterator[Difference]:
     for key, title in _TITLES.items():
         if key in then:
             yield Difference(title, _shown(key, then[key]), _shown(key, now[key]))
+    told = set(_TITLES)
+    if then["images_hash"] != now["images_hash"]:
+        told.add("groups_hash")  # other images have other groups
     for key in then["recipe"] | now["recipe"]:
-        if key not in _TITLES:
+        if key not in told:
             values = then["recipe"].get(key), now["recipe"].get(key)
             yield Difference(_IN_THE_RECIPE.get(key, key), *values)
     for name, version in then.get("versions", {}).items():
