@@ -102,9 +102,9 @@ def _is_run(word: str) -> bool:
 
 
 def _collapsed(words: list[str], places: list[int]) -> list[str]:
-    if len(places) < 2:
-        return words
     runs = [Path(words[place]) for place in places]
+    if len(set(runs)) < 2:  # no glob gives one folder twice
+        return words
     if apart := [run for run in runs if run.absolute().parent != runs[0].absolute().parent]:
         raise SettingsError(
             f"{runs[0]} and {apart[0]} are both runs, and this takes one model. Name one run, or "

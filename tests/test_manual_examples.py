@@ -28,6 +28,7 @@ def _tiny_pacs_and_short_runs(monkeypatch):
     for name in ("photos", "other_photos"):
         shutil.copytree(pacs, name)
     shutil.copytree(pacs / "photo" / "bar", "new_photos")
+    shutil.copytree(pacs / "sketch" / "bar", "new_site")
     for name, value in {"steps": 2, "eval_every": 1, "batch_size": 4}.items():
         monkeypatch.setitem(RECIPE_DEFAULTS, name, value)
 
@@ -81,7 +82,7 @@ def test_every_example_has_a_test():
         ("docs/claims.md", "python"): 1,
         ("docs/claims.md", "toml"): 1,
         ("docs/extending.md", "python"): 3,
-        ("docs/models.md", "python"): 5,
+        ("docs/models.md", "python"): 6,
         ("docs/sweeps.md", "toml"): 2,
         ("docs/training.md", "toml"): 1,
     }

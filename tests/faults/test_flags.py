@@ -24,7 +24,7 @@ def test_two_things_are_refused_by_every_command_and_a_later_number_overrides(ca
             continue
         tried.add(flag)
         arguments = [*words, flag, "15", f"{flag}=30"]
-        if flag in _NUMBERS:
+        if flag in _NUMBERS and (*words, flag) != ("evaluate", "--sample"):  # which is a file
             root.make_context("dccl", arguments)
             assert capsys.readouterr().err == f"{flag} 30 overrides {flag} 15.\n"
         else:

@@ -83,7 +83,8 @@ def test_a_model_remembers_what_its_start_trained_on(dccl, trained, learnt):
     later = trained(**flags, init=learnt["path"])["path"]
     seen = load(later).seen
     assert (seen.domains, seen.hashes) == ({"blue", "green"}, load(learnt["path"]).seen.hashes)
-    assert "different models" in dccl("soup", later, trained(**flags)["path"], fails=True).err
+    other = trained(**flags, init=trained(steps=2)["path"])["path"]  # of the same images
+    assert "different models" in dccl("soup", later, other, fails=True).err
 
 
 def test_a_context_is_a_shuffled_batch_of_one_domain():

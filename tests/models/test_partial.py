@@ -6,7 +6,6 @@ import signal
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import pytest
 import safetensors.torch
 import timm
@@ -242,6 +241,8 @@ def test_an_export_is_a_plain_model_with_the_same_answers(dccl, run):
     plain = timm.create_model("sample_vit", num_classes=3).eval()
     plain.load_state_dict(safetensors.torch.load_file("exported/model.safetensors"))
     normalised = (IMAGES - 0.5) / 0.25
+    import onnxruntime  # which a borrowed GPU may lack
+
     session = onnxruntime.InferenceSession("exported/model.onnx")
     by_onnx = torch.from_numpy(session.run(["logits"], {"images": normalised.numpy()})[0])
     for logits in (plain(normalised), by_onnx, load("exported")(IMAGES).logits):

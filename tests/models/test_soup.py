@@ -10,8 +10,9 @@ from tests.models.loading import load
 
 
 @pytest.fixture
-def twins(trained, learnt):
-    return [learnt, trained(steps=40, eval_every=20, lr=0.999e-3)]
+def twins(trained):
+    """On a split whose sources validate equally many images, and on which both runs help."""
+    return [trained(steps=40, eval_every=20, lr=lr, split="domainbed") for lr in (1e-3, 0.99e-3)]
 
 
 def weights(folder):

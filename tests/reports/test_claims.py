@@ -18,7 +18,7 @@ def test_from_a_method_file_to_a_table_a_test_and_a_plot(dccl, tiny, brief):
     for name, language in {"compact.py": "python", "sweep.toml": "toml"}.items():
         Path(name).write_text(*blocks(PAGE, language))
     dccl("cache", "build", dataset="PACS", views=1, **tiny)
-    small = tiny | brief | {"steps": 2, "test_domain": "red"}
+    small = tiny | brief | {"steps": 2, "test_domain": "red", "split": "domainbed"}
     for words in commands(PAGE):
         if words[0] == "sweep":
             # Trained in this process, since a job's own takes seconds to start.

@@ -56,7 +56,7 @@ def test_the_same_sweep_finds_its_runs_and_its_winners(dccl, search, rule):
     shutil.copytree(PINNED / "shapes", "shapes")
     shutil.copy(PINNED / "weights.safetensors", ".")
     before = contents(search)
-    flags = {"choose": rule} if rule else {}
+    flags = {"split": "domainbed"} | ({"choose": rule} if rule else {})
     # A dry run first, so that a run whose name has moved fails here and starts no cluster.
     planned = dccl("sweep", f"{search}.toml", "--dry-run", "--json", **flags).json["jobs"]
     assert all(job["finished"] for job in planned)

@@ -215,6 +215,7 @@ def test_a_draw_that_another_folder_has_too_is_in_the_search_and_has_its_own_row
     dccl, flags, sweep_file
 ):
     path = sweep_file("algorithm = 'erm'\ntest_domain = 'red'")
+    flags["split"] = "domainbed"
     for more in ({"out": "runs/main"}, {"out": "runs/search", "draws": 2}):
         pretend_finished(path, lambda record: (0.9 - draw_of(record) / 2, 0.5), **flags | more)
         dccl("sweep", path, **flags | more)
@@ -257,6 +258,7 @@ def test_without_draws_the_rows_compete_under_the_rule(dccl, flags, sweep_file):
 @pytest.mark.parametrize("algorithm", ["erm", "swad"])
 def test_the_rules_read_what_real_runs_log(dccl, flags, brief, sweep_file, algorithm):
     path = sweep_file(f"draws = 1\nalgorithm = '{algorithm}'\ntest_domain = 'red'")
+    flags["split"] = "domainbed"  # which tests a saved model on the in split too
     job, *_ = carry_out_here(path, choose="leave-one-out", **flags | brief).runs
     for rule in ("leave-one-out", "oracle"):
         (pick,) = dccl("sweep", path, "--json", choose=rule, **flags | brief).json["chosen"]

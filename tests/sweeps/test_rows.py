@@ -86,6 +86,7 @@ def test_a_variant_whose_method_is_overridden_lends_its_name_to_none(dccl, swept
 
 def test_the_mean_is_over_the_domains_that_were_swept(dccl, flags, sweep_file):
     del flags["test_domain"]
+    flags["split"] = "domainbed"
     path = sweep_file("algorithm = 'erm'\ntest_domain = ['green', 'red']")
     scores = {"green": 0.25, "red": 0.75}
     green, _ = pretend_finished(path, lambda record: (0.5, scores[record["test_domain"]]), **flags)

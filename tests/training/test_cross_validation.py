@@ -10,8 +10,6 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import balanced_accuracy_score, recall_score
 
 from featcache.cache.reader import open_cache
 from featcache.datasets.index import FILE_FACTS, Index
@@ -61,6 +59,8 @@ def test_folds_keep_groups_whole_and_score_only_classes_that_train(images):
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 3)), min_size=1, max_size=40))
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_balanced_accuracy_and_the_worst_class_are_sklearns(pairs):
+    from sklearn.metrics import balanced_accuracy_score, recall_score  # a borrowed GPU may lack it
+
     labels, predictions = map(np.array, zip(*pairs, strict=True))
     expected = balanced_accuracy_score(labels, predictions)
     assert balanced_accuracy(labels, predictions) == pytest.approx(expected)
@@ -69,6 +69,8 @@ def test_balanced_accuracy_and_the_worst_class_are_sklearns(pairs):
 
 
 def test_each_fold_is_a_balanced_logistic_regression_on_the_others():
+    from sklearn.linear_model import LogisticRegression
+
     labels, rows = np.repeat([0, 1, 2], [40, 30, 5]), np.arange(75)
     values = np.random.default_rng(0).normal(size=(75, 6)) + np.eye(6)[labels]
     examples = Examples(values.__getitem__, index_of(labels), CPU)

@@ -4,6 +4,8 @@ A group validates by a draw of its own, which no other group changes. Only a cla
 train, or not validate, overrules a draw.
 """
 
+from itertools import pairwise
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -110,9 +112,11 @@ class GroupedSplits:
         pairs = np.unique(needs.astype(np.int64) * len(draws) + np.tile(groups, 2))
         needs, members = np.divmod(pairs, len(draws))
         present, starts = np.unique(needs, return_index=True)
-        members_of = dict(zip(present.tolist(), np.split(members, starts[1:]), strict=False))
-        for own in members_of.values():
-            if validates[own].all():
+        members_of = dict(zip(present.tolist(), _runs(members, starts), strict=True))
+        untrained = np.bincount(needs, weights=~validates[members])[present] == 0
+        for need in present[untrained].tolist():
+            own = members_of[need]
+            if validates[own].all():  # unless an earlier need has mended it
                 validates[own[draws[own].argmax()]] = False
 
         for need, own in members_of.items():
@@ -160,7 +164,7 @@ class GroupedSplits:
         rows = self._shuffled[chosen[self._shuffled]]
         numbers, starts = np.unique(self._index.domain_ids[rows], return_index=True)
         names = [self._index.domains[number] for number in numbers]
-        return dict(zip(names, np.split(rows, starts[1:]), strict=True))
+        return dict(zip(names, _runs(rows, starts), strict=True))
 
     def _in_domains(self, names: tuple[str, ...]) -> Mask:
         return np.isin(self._index.domain_ids, [self._index.domains.index(name) for name in names])
@@ -192,6 +196,12 @@ class GroupedSplits:
             f"{what}{lost}. {why}. A group is copies, near-identical frames, or the rows of one "
             "group, patient or subject, and --group-by names another column."
         )
+
+
+def _runs(values: Rows, starts: Rows) -> list[Rows]:
+    """As `np.split`, which is too slow to cut hundreds of domains for each held-out one."""
+    bounds = [*starts.tolist(), len(values)]
+    return [values[start:end] for start, end in pairwise(bounds)]
 
 
 def _uniform(keys: NDArray[np.uint64], salt: int) -> NDArray[np.float64]:

@@ -330,9 +330,9 @@ def _check_same_task(first: Model, model: Model) -> None:
     keys = dict(_SAME_FOR_ANY)
     if first.record["protocol"] == OFFICIAL:  # one split for every seed
         del keys["seed"]
-    _check_same(first, model, keys)
-    if model.unlabelled != first.unlabelled:
+    if model.unlabelled != first.unlabelled:  # first, since it changes the split too
         raise RunError(f"{first.path} and {model.path} differ in --unlabelled, and so in classes.")
+    _check_same(first, model, keys)
     if model.classes != first.classes:
         raise RunError(
             f"{first.path} and {model.path} differ in the classes that they kept from --init."
