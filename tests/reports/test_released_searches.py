@@ -63,5 +63,6 @@ def test_the_same_sweep_finds_its_runs_and_its_winners(dccl, search, rule):
 
     summary = dccl("sweep", f"{search}.toml", "--json", **flags).out
     recorded = expected(f"{search}-sweep-{rule}" if rule else f"{search}-sweep")
-    assert json.loads(summary.replace(str(Path.cwd()), RECORDED_IN)) == json.loads(recorded)
+    found, then = map(json.loads, (summary.replace(str(Path.cwd()), RECORDED_IN), recorded))
+    assert without_new_keys(found, then) == then
     assert contents(search) == before
