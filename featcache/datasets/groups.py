@@ -29,12 +29,13 @@ class Groups:
     warnings: list[str]
 
 
-def groups_of(index: Index, group_by: str | None = None, *, by_table: bool = True) -> Groups:
+def groups_of(index: Index, group_by: str | None = None, *, copies_only: bool = False) -> Groups:
     """Identical files, near-identical frames of one class and site, and a table's groups.
 
-    Without `by_table`, the near-copies alone. Give a cache's index as `current_index` has it.
+    `copies_only` leaves out the table's groups, and shaken frames, which may be mere look-alikes.
+    Give a cache's index as `current_index` has it.
     """
-    columns = _group_columns(index, group_by) if by_table else []
+    columns = [] if copies_only else _group_columns(index, group_by)
     contents = content_keys(index)
     numbers = np.unique(contents, return_inverse=True)[1]
     names = np.full(len(index), EMPTY, np.uint64)
@@ -50,7 +51,7 @@ def groups_of(index: Index, group_by: str | None = None, *, by_table: bool = Tru
             "split. Name their place with --dataset."
         ]
     else:
-        numbers, warnings = _with_frames(index, thumbnails, numbers)
+        numbers, warnings = _with_frames(index, thumbnails, numbers, shaken=not copies_only)
 
     # A patient's name outlasts any of the photos. Else the lowest hash stands for the group.
     keys = np.where(names == EMPTY, contents, names)
@@ -90,13 +91,13 @@ def _joined_by(numbers: Numbers, rows: Numbers, values: NDArray[Any]) -> Numbers
 
 
 def _with_frames(
-    index: Index, thumbnails: Thumbnails, numbers: Numbers
+    index: Index, thumbnails: Thumbnails, numbers: Numbers, *, shaken: bool
 ) -> tuple[Numbers, list[str]]:
     sites = sites_of(index)
     cells = _rows_by(index, index.labels, sites)
-    found = [_frames(thumbnails[rows], numbers[rows], _LONGEST_BURST) for rows in cells]
+    found = [_frames(thumbnails[rows], numbers[rows], _LONGEST_BURST, shaken) for rows in cells]
     if not any(frames.max() for frames, _ in found):  # each class is one group, however small
-        found = [_frames(thumbnails[rows], numbers[rows], 1) for rows in cells]
+        found = [_frames(thumbnails[rows], numbers[rows], 1, shaken) for rows in cells]
     numbers = _joined_within(numbers, cells, [frames for frames, _ in found])
     if (sites != sites[0]).any():
         classes = _rows_by(index, index.labels)
@@ -118,14 +119,16 @@ def _with_frames(
     ]
 
 
-def _frames(thumbnails: Thumbnails, groups: Numbers, burst: int) -> tuple[Numbers, float | None]:
+def _frames(
+    thumbnails: Thumbnails, groups: Numbers, burst: int, shaken: bool
+) -> tuple[Numbers, float | None]:
     """The groups of one class and site, at the first threshold at which none swallows it."""
     groups = np.unique(groups, return_inverse=True)[1]
     most = max(len(groups) // 2, burst - 1 + int(np.bincount(groups).max()))
     for threshold in _THRESHOLDS:
         if (frames := join_frames(thumbnails, groups, threshold, most)) is not None:
             is_varied = threshold == _THRESHOLDS[0]
-            return _with_shaken(thumbnails, frames) if is_varied else frames, threshold
+            return _with_shaken(thumbnails, frames) if shaken and is_varied else frames, threshold
     return groups, None
 
 

@@ -20,7 +20,7 @@ Vectors = NDArray[np.float32]
 
 def near_copies(index: Index, embeddings: Embeddings) -> Numbers:
     """A group's number for each row."""
-    groups = groups_of(index, by_table=False).numbers
+    groups = groups_of(index, copies_only=True).numbers
     vectors = _projected(embeddings, len(index))
     threshold = max(_LEAST_SIMILARITY, 1 - _usual_distance(vectors, groups) / _CLOSER)
     joined = join_frames(vectors, groups, threshold, most=len(index))
