@@ -16,7 +16,7 @@ class Defaults(NamedTuple):
 
 
 LAST_BLOCKS = Defaults(lr=5e-5, classifier_rate=10, probe_init=True)
-LORA = Defaults(lr=5e-4, classifier_rate=10, probe_init=True)
+LORA = Defaults(lr=5e-4, classifier_rate=1, probe_init=True)
 
 
 def partial_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
