@@ -15,7 +15,8 @@ from featcache.backbones.backbone import Backbone
 from featcache.cache.freshness import check_anchors, network_of
 from featcache.cache.outputs import dequantized
 from featcache.cache.pixels import ReadCanvases, cache_pixels
-from featcache.cache.select import CacheRequest, named_cache
+from featcache.cache.request import CacheRequest
+from featcache.cache.select import named_cache
 from featcache.device.runtime import Runtime, upload
 from featcache.settings import SharedSettings, nearest
 from featcache.stores.reader import numbers_below

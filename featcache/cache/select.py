@@ -1,113 +1,37 @@
 """Which cache a run takes: the one named, or the one that fits what was asked for."""
 
 import dataclasses
-import functools
 import logging
-import shlex
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from featcache.backbones.backbone import load_backbone
-from featcache.backbones.description import CORRECTED, full_name, may_mean
-from featcache.cache.format.identity import Identity
+from featcache.backbones.description import CORRECTED
 from featcache.cache.format.manifest import Manifest
 from featcache.cache.freshness import refuse_if_dark, source_changes, stale, warn_if_dark
 from featcache.cache.library import readable_manifests, survey
 from featcache.cache.newest import without_outdated
 from featcache.cache.reader import Cache, finished_cache, open_cache
+from featcache.cache.request import (
+    NO_VIEWS,
+    RESTRAINTS,
+    CacheRequest,
+    gives_tokens,
+    imposed,
+    is_of_dataset,
+    misfits_of,
+    unlike,
+)
 from featcache.datasets.index import Listing
 from featcache.datasets.levels import heeds_min_is_white
-from featcache.datasets.listings import Use
-from featcache.datasets.sources import absolute, find_dataset, list_dataset
-from featcache.errors import CacheError, SettingsError, first_few
-from featcache.settings import flag
+from featcache.errors import CacheError, first_few
 from featcache.text import some
 
 log = logging.getLogger(__name__)
 
-_NO_VIEWS = "it was made with --views 0"
-# These say that mirroring or colour changes the label, which holds for every method.
-RESTRAINTS: dict[str, Any] = {"augment": "none", "flip": False}
-
 
 class SeveralCachesError(CacheError):
     """Caches that would give different results all fit."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class CacheRequest:
-    """What a cache must be. None takes whatever it has."""
-
-    dataset: str | None = None
-    data_dir: Path
-    cache_dir: Path
-    backbone: str | None = None
-    weights: Path | None = None
-    image_size: int | None = None
-    augment: str | None = None  # None also says that the run takes no anchors
-    flip: bool | None = None
-    views: int | None = None  # at least; 0 asks for the plain embeddings, which every cache has
-    tune_last: int | None = None  # a cache with these tokens is preferred, but not needed
-    unsaid: tuple[str, ...] = ()  # those of `RESTRAINTS` and `tune_last` that the cache may impose
-    # The jitter and flips that were given. Even without anchors, they choose among tokens.
-    of_views: tuple[tuple[str, Any], ...] = ()
-    needs_probes: bool = False  # GT does. Without, it is another loss, so the cache must be named
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        """The fields that are flags of a build too."""
-        values = dataclasses.asdict(self)
-        del values["unsaid"], values["of_views"], values["needs_probes"]
-        if self.tune_last is None:  # jobs store a hash of these, which must stay
-            del values["tune_last"]
-        return values
-
-    @functools.cached_property
-    def listing(self) -> Listing | None:
-        """The images asked for, where they are on this machine."""
-        if self.dataset is None or find_dataset(self.dataset, self.data_dir) is None:
-            return None
-        return list_dataset(self.dataset, self.data_dir, use=Use.DEPLOY, quiet=True)
-
-    @property
-    def build_command(self) -> str:
-        values = self.settings | {"dataset": self.dataset or "NAME_OR_FOLDER"}
-        defaults = {
-            "cache_dir": Path("caches"),
-            "data_dir": Path("data"),
-            "augment": "aggressive",
-            "flip": True,
-        }
-        words = [
-            word
-            for name, value in values.items()
-            if value not in (None, defaults.get(name))
-            for word in ([flag(f"no_{name}")] if value is False else [flag(name), str(value)])
-        ]
-        return shlex.join(["dccl", "cache", "build", *words])
-
-
-def imposed(identity: Identity, unsaid: Collection[str]) -> dict[str, Any]:
-    """The settings that a run takes from this cache, of those that were not given."""
-    taken = {
-        name: value
-        for name, value in RESTRAINTS.items()
-        if name in unsaid and identity.views and getattr(identity, name) == value
-    }
-    if identity.tune_last and "tune_last" in unsaid:
-        taken["tune_last"] = identity.tune_last
-    return taken
-
-
-def _gives_tokens(identity: Identity, request: CacheRequest) -> bool:
-    """Whether the run would train from this cache's tokens."""
-    if request.views == 0:
-        return False
-    if request.tune_last:
-        return identity.tune_last == request.tune_last
-    return "tune_last" in imposed(identity, request.unsaid)
 
 
 def least_imposing(caches: Sequence[Cache], unsaid: Collection[str]) -> list[Cache]:
@@ -132,8 +56,8 @@ def _several(caches: Sequence[Cache], remedy: str) -> SeveralCachesError:
 
 def named_cache(path: Path, request: CacheRequest) -> Cache:
     cache = open_cache(path)
-    problems = _misfits(cache.manifest, request)
-    if request.listing is None and not _is_of_dataset(cache.manifest, request):
+    problems = misfits_of(cache.manifest, request)
+    if request.listing is None and not is_of_dataset(cache.manifest, request):
         problems.append(f"it is of {cache.manifest.origin.name}, not {request.dataset}")
     if problems:
         raise CacheError(
@@ -198,7 +122,7 @@ def select_cache(
 
 def _by_tokens(caches: list[Cache], request: CacheRequest) -> list[Cache]:
     """Tokens win if they are asked for. If not, they change no run that another cache serves."""
-    giving = [cache for cache in caches if _gives_tokens(cache.identity, request)]
+    giving = [cache for cache in caches if gives_tokens(cache.identity, request)]
     if request.tune_last and giving:
         served = {cache.identity.images for cache in giving}
         caches = giving + [cache for cache in caches if cache.identity.images not in served]
@@ -230,7 +154,7 @@ def _by_views(caches: list[Cache], request: CacheRequest) -> list[Cache]:
 
     def is_unsuited(cache: Cache) -> bool:
         differs = any(getattr(cache.identity, name) != value for name, value in request.of_views)
-        return differs and _gives_tokens(cache.identity, request)
+        return differs and gives_tokens(cache.identity, request)
 
     suited = {_subject(cache) for cache in caches if not is_unsuited(cache)}
     return [cache for cache in caches if not (is_unsuited(cache) and _subject(cache) in suited)]
@@ -241,7 +165,7 @@ def _build_command(request: CacheRequest, others: Iterable[Manifest]) -> str:
     each = [
         set(imposed(other.identity, request.unsaid).items())
         for other in others
-        if other.identity.views and _is_of_dataset(other, request)
+        if other.identity.views and is_of_dataset(other, request)
     ]
     shared = dict(set.intersection(*each)) if each else {}
     return dataclasses.replace(request, **shared).build_command
@@ -258,22 +182,22 @@ def _sort_out(
         if isinstance(manifest, CacheError):
             misfits += (line.strip() for line in str(manifest).splitlines())
             continue
-        is_meant = _is_of_dataset(manifest, request)
+        is_meant = is_of_dataset(manifest, request)
         # A dataset that moved under another name is known by its content alone.
         may_have_moved = request.listing and request.listing.domains == tuple(manifest.domains)
         if not (is_meant or may_have_moved):
             misfits.append(f"{folder.name}: it is of {manifest.origin.name}")
-        elif problems := _unlike(manifest, stored) or _misfits(manifest, request):
+        elif problems := unlike(manifest, stored) or misfits_of(manifest, request):
             misfits.append(f"{folder.name}: {'; '.join(problems)}")
         elif not (
             manifest.identity.views
             or request.views == 0
-            or _gives_tokens(manifest.identity, request)
+            or gives_tokens(manifest.identity, request)
         ):
             # It is often of a large teacher, which nobody means to tune without saying so.
             stored_for = manifest.identity.tune_last
             unless = f" or with --tune-last {stored_for}" if stored_for else ""
-            misfits.append(f"{folder.name}: {_NO_VIEWS}, so a run takes it only by --cache{unless}")
+            misfits.append(f"{folder.name}: {NO_VIEWS}, so a run takes it only by --cache{unless}")
         elif request.needs_probes and not manifest.identity.probes and "probes" not in stored:
             datasets.add(manifest.origin.name)
             misfits.append(
@@ -321,58 +245,6 @@ def _without_dark(caches: list[Cache], refusals: list[CacheError]) -> list[Cache
     return bright
 
 
-def _is_of_dataset(manifest: Manifest, request: CacheRequest) -> bool:
-    if request.dataset is None:
-        return True
-    origin, listing = manifest.origin, request.listing
-    name = listing.name if listing else request.dataset
-    source = listing.source if listing else absolute(request.dataset)
-    return name.casefold() == origin.name.casefold() or str(source) == origin.source
-
-
-def _misfits(manifest: Manifest, request: CacheRequest) -> list[str]:
-    identity = manifest.identity
-    taken = imposed(identity, request.unsaid)
-    is_named = request.backbone is None or may_mean(request.backbone, identity.backbone)
-    wanted = {
-        "backbone": None if is_named else full_name(str(request.backbone)),
-        "image_size": request.image_size,
-        "augment": request.augment if identity.views and "augment" not in taken else None,
-    }
-    problems = [
-        f"it was made with {flag(name)} {getattr(identity, name)}, not {value}"
-        for name, value in wanted.items()
-        if value not in (None, getattr(identity, name))
-    ]
-    if request.augment and not identity.views:
-        problems.append(f"{_NO_VIEWS}, so it holds no anchors")
-    elif request.flip not in (None, identity.flip) and identity.views and "flip" not in taken:
-        has_it = "without --no-flip" if identity.flip else "with --no-flip"
-        problems.append(f"it was made {has_it}")
-    if identity.views < (request.views or 0):
-        problems.append(f"it was made with --views {identity.views}, not {request.views}")
-    if request.weights and not problems and not _has_weights(manifest, request.weights):
-        problems.append(f"it was made with other weights than {request.weights}")
-    return problems
-
-
-def _unlike(manifest: Manifest, stored: Mapping[str, Any]) -> list[str]:
-    has = vars(manifest.identity) | vars(manifest.origin) | {"format": manifest.format}
-    has["pixels"] = manifest.has_pixels and stored.get("pixels")  # unasked ones do no harm
-    return [f"it has {name} {has[name]}" for name, value in stored.items() if has[name] != value]
-
-
-def _has_weights(manifest: Manifest, weights: Path) -> bool:
-    identity = manifest.identity
-    try:
-        backbone = load_backbone(identity.backbone, identity.image_size, weights, quiet=True)
-    except SettingsError:
-        if not weights.is_file():
-            raise
-        return False
-    return backbone.pretrained_hash == identity.weights
-
-
 def _subject(cache: Cache) -> object:
     identity = cache.identity
     return identity.images, identity.backbone, identity.weights, identity.image_size
@@ -381,7 +253,7 @@ def _subject(cache: Cache) -> object:
 def _kind(cache: Cache, request: CacheRequest) -> object:
     """Caches of one kind stand in for each other."""
     identity = dataclasses.replace(cache.identity, views=0)
-    if _gives_tokens(identity, request):
+    if gives_tokens(identity, request):
         return identity.hash
     if request.augment is None:
         return _subject(cache)
@@ -390,7 +262,7 @@ def _kind(cache: Cache, request: CacheRequest) -> object:
 
 def _merit(cache: Cache, request: CacheRequest) -> tuple[int, bool, bool]:
     identity = cache.identity
-    views = identity.views if request.augment or _gives_tokens(identity, request) else 0
+    views = identity.views if request.augment or gives_tokens(identity, request) else 0
     return views, cache.manifest.has_pixels, not identity.tune_last
 
 

@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 from featcache import CacheError
-from featcache.cache.select import CacheRequest, SeveralCachesError, imposed, select_cache
+from featcache.cache.request import CacheRequest, imposed
+from featcache.cache.select import SeveralCachesError, select_cache
 
 PROBE = {"views": 0}
 ONE_VIEW = {"unsaid": ("augment", "flip", "tune_last")}

@@ -9,7 +9,8 @@ import torch
 
 from featcache import CachedDataset, CacheError
 from featcache.cache.reader import open_cache
-from featcache.cache.select import CacheRequest, select_cache
+from featcache.cache.request import CacheRequest
+from featcache.cache.select import select_cache
 from tests.caches.files import remedy, values
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from featcache.cache.freshness import warn_if_dark
 from featcache.cache.library import known_indexes
 from featcache.cache.reader import Cache
-from featcache.cache.select import RESTRAINTS, CacheRequest, imposed
+from featcache.cache.request import RESTRAINTS, CacheRequest, imposed
 from featcache.datasets.index import Index, Listing
 from featcache.datasets.indexer import index_dataset
 from featcache.datasets.listings import Use

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from featcache.backbones.backbone import Backbone
 from featcache.cache.reader import Cache
-from featcache.cache.select import RESTRAINTS, imposed
+from featcache.cache.request import RESTRAINTS, imposed
 from featcache.datasets.catalogue import CATALOGUE
 from featcache.datasets.index import Index
 from featcache.datasets.sources import absolute

@@ -14,7 +14,8 @@ from featcache.backbones.sources import blueprint
 from featcache.cache.format.manifest import Manifest
 from featcache.cache.library import readable_manifests
 from featcache.cache.reader import Cache, open_cache
-from featcache.cache.select import CacheRequest, SeveralCachesError, select_cache
+from featcache.cache.request import CacheRequest
+from featcache.cache.select import SeveralCachesError, select_cache
 from featcache.datasets.index import Index
 from featcache.errors import CacheError, SettingsError, first_few
 from featcache.hashing import digest

@@ -7,7 +7,8 @@ from contextlib import suppress
 from typing import Any
 
 from featcache.cache.reader import Cache
-from featcache.cache.select import CacheRequest, imposed, select_cache
+from featcache.cache.request import CacheRequest, imposed
+from featcache.cache.select import select_cache
 from featcache.errors import CacheError, SettingsError
 from featcache.settings import flag
 from trainer.config.settings import TrainSettings, is_probe

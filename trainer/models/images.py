@@ -15,7 +15,8 @@ from torch import Tensor
 from featcache.cache.freshness import has_source, source_changes
 from featcache.cache.pixels import ReadCanvases, cache_pixels, is_reachable, source_pixels
 from featcache.cache.reader import Cache, open_cache
-from featcache.cache.select import CacheRequest, named_cache
+from featcache.cache.request import CacheRequest
+from featcache.cache.select import named_cache
 from featcache.datasets.index import Index
 from featcache.datasets.indexer import index_dataset
 from featcache.datasets.levels import heeds_min_is_white, is_partial_range, range_of

@@ -11,36 +11,44 @@ import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import nn
 
 from featcache.durable import is_vacant, placed_whole
 from featcache.errors import SettingsError
 from featcache.stores.table import Rows
-from trainer.data.labels import without_label
-from trainer.data.splits import OFFICIAL
 from trainer.data.stored_split import read_split, write_split
 from trainer.method_table import METHODS, PROBE
 from trainer.methods.registry import find_method
 from trainer.models.files import Tensors, save_model
-from trainer.models.images import Images, images_for, seen_by
+from trainer.models.images import Images, seen_by
 from trainer.models.loader import load_start
 from trainer.models.model import Answers, Model, Network, pooled
 from trainer.models.out_of_fold import OutOfFold
 from trainer.models.scores import (
     GroupScores,
-    Scores,
     add_details_by_domain,
     calibrate,
     class_record,
     score_held_out,
     scores_of,
-    validation_scores,
 )
 from trainer.models.settings import UseSettings
+from trainer.models.soup_checks import (
+    SAME_FOR_ANY,
+    check_has_start,
+    check_same_task,
+    check_weights_average,
+)
+from trainer.models.soup_validation import (
+    Validation,
+    own_images,
+    shared_tokens,
+    validation_answers,
+    validation_groups,
+    validation_of,
+)
 from trainer.models.start import starting_state
 from trainer.runs.copies import keep_method
 from trainer.runs.folder import Record, RunError, RunFolder
@@ -48,35 +56,8 @@ from trainer.runs.newest import runs_in
 
 log = logging.getLogger(__name__)
 
-# Else one run would have trained on what another validates or tests on, or read other pixels.
-_SAME_FOR_ANY = {
-    "images_hash": "images",
-    "decoding": "decoding",
-    "protocol": "protocol",
-    "test_domain": "held-out domain",
-    "test_domains": "held-out domains",
-    "train_domains": "source domains",
-    "seed": "seed, which draws the split",
-    "split": "kind of split",
-    "split_hash": "validation or test images",
-    "image_size": "image size",
-}
-_SAME_TO_AVERAGE = {"backbone": "backbone", "weights_hash": "pre-trained weights"}
-_INHERITED = (*_SAME_FOR_ANY, "dataset", "domains", "metric", "cache")
+_INHERITED = (*SAME_FOR_ANY, "dataset", "domains", "metric", "cache")
 _SHARES = [tenths / 10 for tenths in range(11)]  # of the start
-
-
-class _Validation(NamedTuple):
-    groups: list[GroupScores]
-    answers: Answers
-    scores: Scores
-
-    def mean(self, metric: str) -> float:
-        return float(getattr(self.scores, metric))
-
-    def record(self, *names: str) -> Record:
-        """The accuracy, and these further scores."""
-        return {f"val_{name}": self.mean(name) for name in ("accuracy", *names)}
 
 
 def make_soup(
@@ -95,13 +76,13 @@ def make_soup(
         )
     models = [_whole_if_probe(model) for model in models]
     for model in models:
-        _check_same_task(models[0], model)
+        check_same_task(models[0], model)
         if not ensemble:
-            _check_weights_average(models[0], model)
+            check_weights_average(models[0], model)
     given = RunFolder(runs[0]).read_settings()["given"]
     # One precision chooses, tests and is recorded, or the soup would not give its own scores.
     models = [replace(model, runtime=models[0].runtime) for model in models]
-    images, metric = _own_images(models, settings), models[0].record["metric"]
+    images, metric = own_images(models, settings), models[0].record["metric"]
 
     validate = _validator(models, images, ensemble)
     chosen = list(range(len(models)))
@@ -131,16 +112,16 @@ def towards_start(
     """WiSE-FT (Wortsman et al. 2022). `settings.weights` or `init` is a start that has moved."""
     _refuse_unless_vacant(out)
     model = _member(run, settings)
-    _check_has_start(model)
+    check_has_start(model)
     given = RunFolder(run).read_settings()["given"]
     start = starting_state(model, weights=settings.weights, init=init)
-    images, metric = _own_images([model], settings), model.record["metric"]
+    images, metric = own_images([model], settings), model.record["metric"]
 
     def mixed(share: float) -> Model:
         return replace(model, networks=[_interpolated(model.network, start, share)])
 
     tried = {
-        share: _validation(images, _validation_answers(mixed(share), images)) for share in _SHARES
+        share: validation_of(images, validation_answers(mixed(share), images)) for share in _SHARES
     }
     # Few validation images give many ties, which the loss breaks.
     loss = "balanced_loss" if metric == "balanced_accuracy" else "loss"
@@ -162,8 +143,8 @@ def towards_start(
 
 
 def _greedy(
-    alone: list[_Validation], validate: Callable[[list[int]], _Validation], metric: str
-) -> tuple[list[int], _Validation]:
+    alone: list[Validation], validate: Callable[[list[int]], Validation], metric: str
+) -> tuple[list[int], Validation]:
     first, *others = sorted(range(len(alone)), key=lambda number: -alone[number].mean(metric))
     chosen, best = [first], validate([first])
     for number in others:
@@ -192,58 +173,6 @@ def _whole_if_probe(model: Model) -> Model:
     return replace(model, networks=[replace(model.network, pretrained=None)])
 
 
-def _own_images(models: list[Model], settings: UseSettings) -> Images:
-    model = models[0]
-    images = images_for(model, settings)
-    if _shared_tokens(models) is None:
-        images = replace(images, tokens=None)
-    if images.split is None:
-        raise RunError("Those are not the images that the runs trained on. Leave --dataset out.")
-    validation = _out_of_fold_in_all(models, images) or _not_trained_on(models, images)
-    split = replace(images.split, validation=validation)
-    return replace(images, index=without_label(images.index, model.unlabelled), split=split)
-
-
-def _shared_tokens(models: list[Model]) -> Record | None:
-    """Runs from the same tokens have the same frozen blocks, and so has any mix of them."""
-    tokens = models[0].tokens
-    return tokens if all(model.tokens == tokens for model in models) else None
-
-
-def _out_of_fold_in_all(models: list[Model], images: Images) -> list[Rows]:
-    """If all are cross-validated probes, the images that each of them was scored on."""
-    assert images.split is not None
-    rows = np.concatenate([*images.split.labelled, *images.split.validation])
-    for model in models:
-        out_of_fold = OutOfFold.of(model)
-        if out_of_fold is None:
-            return []
-        rows = rows[out_of_fold.has(images.index)[rows]]
-    return [rows] if len(rows) else []
-
-
-def _not_trained_on(models: list[Model], images: Images) -> list[Rows]:
-    """The validation groups, less what a run has learnt and has no out-of-fold answer for."""
-    trained_on: set[bytes] = set()
-    for model in models:
-        recipe = model.record["recipe"]
-        if "init" in recipe or recipe.get("split") == "grouped":  # a benchmark keeps its copies
-            out_of_fold = OutOfFold.of(model)
-            answered = map(bytes, out_of_fold.hashes) if out_of_fold else ()
-            trained_on |= set(model.seen.hashes or ()).difference(answered)
-    hashes, groups = images.index.files["hash"], []
-    for rows in _validation_groups(images):
-        unseen = [row for row in rows if bytes(hashes[row]) not in trained_on]
-        if unseen:
-            groups.append(np.array(unseen))
-    if not groups:
-        raise RunError(
-            "These runs have trained on every validation image, so none is left to choose by. "
-            "Name runs that held out a domain, or fine-tuned ones."
-        )
-    return groups
-
-
 def _inherited(model: Model) -> Record:
     return {key: value for key, value in model.record.items() if key in _INHERITED}
 
@@ -252,7 +181,7 @@ def _test_and_save(
     soup: Model,
     members: list[Model],
     images: Images,
-    validation: _Validation,
+    validation: Validation,
     record: Record,
     out: Path,
     settings: UseSettings,
@@ -280,7 +209,7 @@ def _test_and_save(
         "networks": len(soup.networks),
         **({"kept": members[0].kept} if members[0].kept else {}),
         **({"seen_test_domains": sorted(seen_tests)} if seen_tests else {}),
-        **({"tokens": _shared_tokens(members)} if images.tokens else {}),
+        **({"tokens": shared_tokens(members)} if images.tokens else {}),
         **({"adapts": True} if any(member.adapts for member in members) else {}),
         **validation.record(metric),
         **test_scores,
@@ -295,7 +224,7 @@ def _test_and_save(
         if images.split.is_grouped:
             write_split(partial, images.index, read_split(members[0].path, images.index))
         if folds:
-            rows = np.concatenate(_validation_groups(images))
+            rows = np.concatenate(validation_groups(images))
             OutOfFold(images.index.files["hash"][rows], validation.answers).save(folder)
         folder.write_soup(record)
     return record | {"path": str(out)}
@@ -308,113 +237,23 @@ def _keep_named_method(soup: Model, folder: RunFolder, algorithm: str | None) ->
         keep_method(folder, files.copy)
 
 
-def _check_has_start(model: Model) -> None:
-    _check_is_run(model)
-    if model.record["algorithm"] == PROBE:
-        raise RunError(f"{model.path} is a probe, whose backbone never left its start.")
-    if not isinstance(model.plain_network("--towards-start").classifier, nn.Linear):
-        raise RunError(
-            f"The classifier of {model.path} has batch statistics, which other weights would not "
-            "fit. --towards-start takes a run with a linear one."
-        )
-
-
-def _check_is_run(model: Model) -> None:
-    if model.kind != "run":
-        kind = "an export" if model.kind == "export" else "a soup itself"
-        raise RunError(f"{model.path} is {kind}. Name the runs that it was made of.")
-
-
-def _check_same_task(first: Model, model: Model) -> None:
-    _check_is_run(model)
-    keys = dict(_SAME_FOR_ANY)
-    if first.record["protocol"] == OFFICIAL:  # one split for every seed
-        del keys["seed"]
-    if model.unlabelled != first.unlabelled:  # first, since it changes the split too
-        raise RunError(f"{first.path} and {model.path} differ in --unlabelled, and so in classes.")
-    _check_same(first, model, keys)
-    if model.classes != first.classes:
-        raise RunError(
-            f"{first.path} and {model.path} differ in the classes that they kept from --init."
-        )
-
-
-def _check_weights_average(first: Model, model: Model) -> None:
-    _check_same(first, model, _SAME_TO_AVERAGE, " --ensemble can combine them.")
-    if model.record["recipe"].get("init") != first.record["recipe"].get("init"):
-        raise RunError(
-            f"{first.path} and {model.path} were warm-started from different models. Use "
-            "--ensemble."
-        )
-    if model.network.method:
-        raise RunError(f"{model.path} predicts in its own way. Use --ensemble.")
-    has_folds = first.record.get("folds") or model.record.get("folds")
-    if has_folds and first.record["algorithm"] != model.record["algorithm"]:
-        raise RunError(
-            f"One of {first.path} and {model.path} is a cross-validated probe, so no image is left "
-            "to validate their averaged weights on. Use --ensemble."
-        )
-    classifier = model.network.classifier
-    if not isinstance(classifier, nn.Linear):
-        raise RunError(
-            f"The classifier of {model.path} has batch statistics, which averaged weights would "
-            "not fit. Use --ensemble."
-        )
-    if classifier.state_dict().keys() != first.network.classifier.state_dict().keys():
-        raise RunError(
-            f"Of the classifiers of {first.path} and {model.path}, only one has a bias. Use "
-            "--ensemble."
-        )
-
-
-def _check_same(first: Model, model: Model, meanings: dict[str, str], remedy: str = "") -> None:
-    for key, meaning in meanings.items():
-        if model.record.get(key) != first.record.get(key):
-            raise RunError(
-                f"{first.path} and {model.path} do not belong together: they differ in their "
-                f"{meaning}.{remedy}"
-            )
-
-
 def _validator(
     models: list[Model], images: Images, ensemble: bool
-) -> Callable[[list[int]], _Validation]:
+) -> Callable[[list[int]], Validation]:
     """Scores a choice of the models. An ensemble runs each network over the images only once."""
-    by_model = [_validation_answers(model, images) for model in models]
+    by_model = [validation_answers(model, images) for model in models]
 
-    def validate(chosen: list[int]) -> _Validation:
+    def validate(chosen: list[int]) -> Validation:
         if ensemble or len(chosen) == 1:
-            return _validation(images, pooled([by_model[number] for number in chosen]))
+            return validation_of(images, pooled([by_model[number] for number in chosen]))
         if any(models[number].record.get("folds") for number in chosen):
             # Of probes on one network, the mean weights give the mean logits.
             logits = torch.stack([by_model[number].logits for number in chosen]).mean(dim=0)
-            return _validation(images, Answers(logits, logits.amax(dim=1)))
+            return validation_of(images, Answers(logits, logits.amax(dim=1)))
         soup = _combined([models[number] for number in chosen], ensemble=False)
-        return _validation(images, _validation_answers(soup, images))
+        return validation_of(images, validation_answers(soup, images))
 
     return validate
-
-
-def _validation_groups(images: Images) -> list[Rows]:
-    assert images.split is not None
-    return [np.sort(rows) for rows in images.split.validation]
-
-
-def _validation_answers(model: Model, images: Images) -> Answers:
-    if out_of_fold := OutOfFold.of(model):
-        return out_of_fold.answers(images.index, np.concatenate(_validation_groups(images)))
-    by_group = (images.answers(model, rows) for rows in _validation_groups(images))
-    return Answers(*map(torch.cat, zip(*by_group, strict=True)))
-
-
-def _validation(images: Images, answers: Answers) -> _Validation:
-    groups = _validation_groups(images)
-    by_group = answers.logits.split([len(rows) for rows in groups])
-    scores = [
-        scores_of(logits, images.index, rows) for logits, rows in zip(by_group, groups, strict=True)
-    ]
-    assert images.split is not None
-    return _Validation(scores, answers, validation_scores(images.split, scores))
 
 
 def _combined(models: list[Model], ensemble: bool) -> Model:

@@ -10,7 +10,8 @@ from featcache.backbones.description import full_name
 from featcache.backbones.sources import stored_name
 from featcache.cache.build.plan import BuildPlan, plan_build, plan_cache
 from featcache.cache.reader import Cache
-from featcache.cache.select import RESTRAINTS, CacheRequest, SeveralCachesError, select_cache
+from featcache.cache.request import RESTRAINTS, CacheRequest
+from featcache.cache.select import SeveralCachesError, select_cache
 from featcache.errors import CacheError, SettingsError
 from featcache.hashing import digest
 from featcache.settings import BuildSettings

@@ -13,7 +13,8 @@ from featcache.cache.format.manifest import read_manifest
 from featcache.cache.freshness import source_changes
 from featcache.cache.library import readable_manifests
 from featcache.cache.reader import Cache
-from featcache.cache.select import RESTRAINTS, imposed, least_imposing
+from featcache.cache.request import RESTRAINTS, imposed
+from featcache.cache.select import least_imposing
 from featcache.datasets.sources import find_dataset
 from featcache.errors import CacheError, SettingsError
 from featcache.settings import DEFAULT_BACKBONE, DEFAULT_IMAGE_SIZE, flag
