@@ -36,6 +36,7 @@ class Recipe:
     clip_gradients: float | None = None
     tune_last: int | None = None
     lora: int | None = None
+    drop_patches: float = 0.0
     config: Any = None  # the method's options, as its `Config`
 
     @property

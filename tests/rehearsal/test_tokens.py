@@ -28,6 +28,7 @@ def tokens(images, vit):
         {"precision": "bf16", "resident": False, "loader_threads": 1},
         {"precision": "fp16", "algorithm": "swad", "lora": 2},
         {"precision": "bf16", "grad_checkpointing": True, "batch_size": 1},
+        {"precision": "fp32", "algorithm": "swad", "drop_patches": 0.4},
     ],
     ids=str,
 )

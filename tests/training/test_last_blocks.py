@@ -5,6 +5,7 @@ import signal
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from timm.models.vision_transformer import Block
@@ -25,6 +26,8 @@ from trainer.config.memo import Memo
 from trainer.config.resolver import resolve
 from trainer.config.trial import why_not_from_tokens
 from trainer.engine.assembly import assemble
+from trainer.engine.linear import Examples, best_probe
+from trainer.engine.probe import fitted_probe
 from trainer.methods.base import Anchored
 
 REFUSED = {"mixup", "eisnet", "arm", "mixstyle", "padain", "dmg", "dson", "comen"}
@@ -248,6 +251,27 @@ def test_a_cache_without_views_takes_a_method_of_one(train, plain_tokens):
         assert "such as --views 4" in train(fails=True, **found, **flags)
 
 
+def test_plain_tokens_refuse_a_jitter_that_they_lack(spec_of, plain_tokens):
+    plain = {"cache": plain_tokens, "algorithm": "swad"}
+    with pytest.raises(SettingsError, match="--augment aggressive would have no effect"):
+        spec_of(**plain, augment="aggressive")
+    assert spec_of(**plain, augment="standard").folder.path == spec_of(**plain).folder.path
+    assert spec_of(**plain, augment="none").objective.recipe.augment == "none"
+
+
+@pytest.mark.parametrize("split", ["grouped", "domainbed"])
+def test_the_start_is_a_softer_probe_than_the_best(spec_of, split):
+    spec = spec_of(algorithm="swad", split=split)
+    labels = spec.index.labels
+    values = np.random.default_rng(0).normal(size=(len(labels), 16)) + 6 * np.eye(16)[labels]
+    examples = Examples(values.__getitem__, spec.index, spec.runtime.device)
+    best = best_probe(examples, spec.split, lambda scores: -scores.loss).classifier
+    start = fitted_probe(spec, values.__getitem__)
+    rows = np.concatenate(spec.split.validation)
+    assert 0.005 < examples.score(start, rows).loss - examples.score(best, rows).loss < 0.05
+    assert examples.score(start, rows).accuracy == 1
+
+
 @pytest.mark.slow
 def test_flips_choose_among_caches_of_tokens_for_a_method_of_one_view(spec_of, images, tiny):
     flags = tiny | {"views": 1, "tune_last": 1, "image_size": 16}
@@ -282,12 +306,14 @@ def test_defaults_give_way_to_flags_and_to_the_method(spec_of):
     def recipe(**flags):
         return spec_of(**flags).objective.recipe
 
-    assert (recipe().probe_init, recipe().lr, recipe(lora=2).lr) == (True, 5e-5, 5e-4)
+    assert (recipe().probe_init, recipe().lr, recipe(lora=2).lr) == (True, 3e-5, 5e-4)
     assert recipe(lora=2, lr=0.1).lr == 0.1
     assert not recipe(probe_init=False).probe_init
     assert not recipe(algorithm="pcl").probe_init
     assert recipe(algorithm="swad").augment == "aggressive"  # as the tokens are
-    assert assemble(spec_of(algorithm="swad"))[0].method.rate_factors == {"classifier": 10}
+    for probe_init, factors in [(True, {}), (False, {"classifier": 10})]:
+        learner, _ = assemble(spec_of(algorithm="swad", probe_init=probe_init))
+        assert learner.method.rate_factors == factors
     for flags, problem in [
         ({"algorithm": "pcl", "probe_init": True}, "one linear layer"),
         ({"algorithm": "swad", "augment": "none"}, "cannot be augmented anew"),

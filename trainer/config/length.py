@@ -31,7 +31,7 @@ class _Length(NamedTuple):
 
 
 _WHOLE_NETWORK = _Length(passes=20, fewest_steps=100, largest_batch=32, validations=10)
-_FROM_A_PROBE = _Length(passes=2, fewest_steps=60, largest_batch=16, validations=5)
+_FROM_A_PROBE = _Length(passes=5, fewest_steps=60, largest_batch=16, validations=5)
 
 
 def with_fitted_length(

@@ -42,6 +42,8 @@ def recorded_settings(inputs: RunInputs, flags: Record) -> TrainSettings:
     # The recipe holds the defaults of its day, which may have changed since.
     recipe = {name: value for name, value in record["recipe"].items() if name not in _FACTS}
     recipe.setdefault("flip", True)  # which a recipe leaves out, and a cache would then decide
+    if "stored_views" in record["recipe"]:
+        recipe.setdefault("drop_patches", 0.0)  # likewise
     if "group_by" not in flags:
         recipe.setdefault("split", DOMAINBED)
     values = {name: value for name, value in (given | recipe).items() if name not in _PLACES}

@@ -23,6 +23,7 @@ from trainer.config.memo import Memo
 from trainer.config.networks import Networks
 from trainer.config.objective import Objective, resolve_objective, unused_settings
 from trainer.config.origins import origins_of
+from trainer.config.partial import with_dropped_patches
 from trainer.config.settings import TEACHER_WEIGHT, TrainSettings, is_probe
 from trainer.config.spec import Machine, RunSpec, images_a_step
 from trainer.config.splitting import cached_images, draw_splits, is_grouped, protocol_for
@@ -80,14 +81,16 @@ def resolve(
     if taught_by:
         given["teacher"] = str(taught_by.cache.path)
     settings = with_fitted_length(settings, index, cache, is_own_data=is_own_data)
+    objective = resolve_objective(settings, index.benchmark)
+    networks = _networks(settings, objective, cache, start)
+    networks = memo.once(networks, lambda: networks)
+    settings = with_dropped_patches(settings, objective.needs, networks)
     objective = resolve_objective(settings, index.benchmark).with_facts(
         unlabelled=settings.unlabelled,
         init=start and start_hash(start),
         **(taught_by.facts if taught_by else {}),
+        stored_views=networks.stored_views,
     )
-    networks = _networks(settings, objective, cache, start)
-    networks = memo.once(networks, lambda: networks)
-    objective = objective.with_facts(stored_views=networks.stored_views)
 
     leaks = memo.once(
         ("leaks", networks, index, settings.teacher),

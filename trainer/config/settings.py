@@ -114,6 +114,13 @@ class TrainSettings(SharedSettings):
         minimum=1,
         maximum=1024,
     )
+    drop_patches: float | None = setting(
+        None,
+        "The share of a ViT's stored tokens that a step leaves out, at random.",
+        minimum=0,
+        maximum=0.95,
+        shown_default="0.5 with a cache of --views 0",
+    )
     domains_per_step: int | None = setting(
         None, "Draw each step from so many of the sources.", minimum=1, shown_default="all"
     )
@@ -197,7 +204,7 @@ class TrainSettings(SharedSettings):
 
     @classmethod
     def shown_default(cls, name: str) -> str | None:
-        if name == "augment" or RECIPE_DEFAULTS.get(name) is None:
+        if name in ("augment", "drop_patches") or RECIPE_DEFAULTS.get(name) is None:
             return super().shown_default(name)
         default = str(RECIPE_DEFAULTS[name]).lower()
         if name in _BY_BENCHMARK:

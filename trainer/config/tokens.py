@@ -11,6 +11,7 @@ from featcache.cache.request import CacheRequest, imposed
 from featcache.cache.select import select_cache
 from featcache.errors import CacheError, SettingsError
 from featcache.settings import flag
+from trainer.config.objective import resolve_objective
 from trainer.config.settings import TrainSettings, is_probe
 
 log = logging.getLogger(__name__)
@@ -51,7 +52,10 @@ def with_its_cache(
 
 def like_the_tokens(settings: TrainSettings, cache: Cache | None) -> TrainSettings:
     """Stored tokens have the jitter and the flips of their build, and the run's record says so."""
-    if not (cache and cache.identity.views and has_tokens_for(cache, settings)):
+    if not (cache and has_tokens_for(cache, settings)):
+        return settings
+    if not cache.identity.views:
+        _refuse_jitter(settings, cache)
         return settings
     stored = {"augment": cache.identity.augment, "flip": cache.identity.flip}
     for name, value in stored.items():
@@ -64,6 +68,16 @@ def like_the_tokens(settings: TrainSettings, cache: Cache | None) -> TrainSettin
                 f"augmented anew. Leave {flag(name)} out, or build a cache with yours."
             )
     return dataclasses.replace(settings, augment=cache.identity.augment, flip=cache.identity.flip)
+
+
+def _refuse_jitter(settings: TrainSettings, cache: Cache) -> None:
+    """The method's own passes, since a run's record and a sweep's job may spell it out."""
+    usual = resolve_objective(dataclasses.replace(settings, augment=None), cache.index.benchmark)
+    if settings.augment not in (None, "none", usual.recipe.augment):
+        raise SettingsError(
+            f"--augment {settings.augment} would have no effect: the tokens in {cache.path} are "
+            "of the plain images alone. Leave it out, or build the cache with it and --views 4."
+        )
 
 
 def too_few_views(cache: Cache, method: str, needed: str) -> SettingsError:

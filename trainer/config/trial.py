@@ -9,9 +9,11 @@ from torch import Tensor
 
 from featcache.anchors.interface import Anchors
 from featcache.backbones.backbone import Backbone, Features
+from featcache.backbones.patches import free_patches
 from featcache.backbones.sealed import NotPixelsError, sealed
 from featcache.backbones.sources import first_line
 from featcache.errors import SettingsError
+from trainer.config.networks import Networks
 from trainer.config.spec import RunSpec
 from trainer.methods.base import Anchored, Batch, Method, built, edits_backbone, optimizers_of
 from trainer.methods.optimizers import Optimizers
@@ -25,28 +27,35 @@ class _FrozenLayersError(SettingsError):
 
 
 def why_not_from_tokens(spec: RunSpec) -> str | None:
+    dropped = spec.objective.recipe.drop_patches
     try:
-        _try_steps(spec, spec.networks.for_checks)
+        _try_steps(spec, spec.networks.for_checks, dropped)
     except NotPixelsError as error:
         return f"it treats a view as pixels, with `{error.operation}`"
     except _FrozenLayersError as error:
         return str(error)
     except Exception as error:  # a user's code may raise anything
-        if _works_on_images(spec):
-            return f"it needs pixels or lower layers ({type(error).__name__}: {first_line(error)})"
+        failure = f"{type(error).__name__}: {first_line(error)}"
+        if dropped and _works(spec, spec.networks):
+            raise SettingsError(
+                f"{spec.objective.recipe.algorithm} needs every patch of a map ({failure}), and a "
+                f"step leaves out {dropped:.0%}. Give --drop-patches 0."
+            ) from error
+        if _works(spec, dataclasses.replace(spec.networks, tune_last=None)):
+            return f"it needs pixels or lower layers ({failure})"
     return None
 
 
-def _works_on_images(spec: RunSpec) -> bool:
+def _works(spec: RunSpec, networks: Networks) -> bool:
     """Or else the failure has another cause, which the run will show if it is real."""
     try:
-        _try_steps(spec, dataclasses.replace(spec.networks, tune_last=None).for_checks)
+        _try_steps(spec, networks.for_checks)
     except Exception:
         return False
     return True
 
 
-def _try_steps(spec: RunSpec, original: Backbone) -> None:
+def _try_steps(spec: RunSpec, original: Backbone, dropped: float = 0.0) -> None:
     objective, sizes = spec.objective, spec.sizes(original)
     recipe = dataclasses.replace(objective.recipe, batch_size=max(2, objective.needs.batch_size))
     frozen = _frozen_layers(original.unfolded() if edits_backbone(objective.method) else original)
@@ -55,7 +64,8 @@ def _try_steps(spec: RunSpec, original: Backbone) -> None:
     optimizers = Optimizers(optimizers_of(method, backbone), torch.GradScaler(enabled=False))
     for number in range(_STEPS):
         torch.default_generator.manual_seed(number)
-        batch = _batch(spec, method, original, number * (recipe.steps - 1) // (_STEPS - 1))
+        step = number * (recipe.steps - 1) // (_STEPS - 1)
+        batch = _batch(spec, method, original, step, dropped)
         method.train_step(encode, batch, optimizers)
     with torch.no_grad():
         method.eval().predict_logits(encode, _view(original, len(batch.labels)))
@@ -100,12 +110,14 @@ def _frozen_layers(backbone: Backbone) -> dict[str, object]:
     }
 
 
-def _view(backbone: Backbone, count: int) -> Tensor:
+def _view(backbone: Backbone, count: int, dropped: float = 0.0) -> Tensor:
     view = torch.rand_like(backbone.blank_input(count))
+    if dropped and (patches := free_patches(backbone)):
+        view = view[:, : patches.first + patches.kept(dropped)]
     return sealed(view) if backbone.cut else view
 
 
-def _batch(spec: RunSpec, method: Method, original: Backbone, step: int) -> Batch:
+def _batch(spec: RunSpec, method: Method, original: Backbone, step: int, dropped: float) -> Batch:
     needs, sizes = spec.objective.needs, spec.sizes(original)
     sources = spec.images_a_step // spec.objective.recipe.batch_size
     rows = torch.arange(sources * method.recipe.batch_size)
@@ -115,6 +127,6 @@ def _batch(spec: RunSpec, method: Method, original: Backbone, step: int) -> Batc
         with torch.no_grad():
             maps = original(view).maps
         anchored = Anchored(view, Anchors(torch.rand(len(rows), sizes.anchors.width), maps))
-    fresh = [_view(original, len(rows)) for _ in range(needs.fresh_views)]
+    fresh = [_view(original, len(rows), dropped) for _ in range(needs.fresh_views)]
     domains = rows // method.recipe.batch_size
     return Batch(rows % sizes.classes, domains, fresh, anchored, step, sources, rows)

@@ -5,14 +5,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from featcache.anchors.interface import Fetched
 from featcache.backbones.backbone import Backbone
+from featcache.backbones.patches import Patches
 from featcache.backbones.sealed import sealed
 from featcache.cache.outputs import dequantized
 from featcache.cache.reader import Cache
-from featcache.device.runtime import Runtime
+from featcache.device.runtime import Runtime, upload
 from featcache.device.transfer import ReadOnDevice, TablePlacement
 from featcache.stores.table import Rows
 from trainer.data.batches import Batches, Words
@@ -53,12 +55,21 @@ def as_view(tokens: Quantized) -> Tensor:
     return sealed(dequantized(*tokens))
 
 
+def _only(tokens: Quantized, places: Tensor | None) -> Quantized:
+    if places is None:
+        return tokens
+    values, scales = tokens
+    images = torch.arange(len(places), device=places.device)[:, None]
+    return values[images, places], scales[images, places]
+
+
 @dataclass(frozen=True, kw_only=True)
 class StoredTokenBatches(Batches):
     """An image's views in a step are all different. Without stored views, it is the plain one."""
 
     tokens: StoredTokens
     layers: int  # that have maps, above the cut
+    patches: Patches | None  # that the recipe may drop
 
     def read_plain(self, rows: Rows) -> Any:
         return self.tokens.plain(rows)
@@ -67,6 +78,19 @@ class StoredTokenBatches(Batches):
         return as_view(read)
 
     def _read_views(self, rows: Rows, words: Words) -> tuple[Any, Fetched | None]:
+        views, fetched = self._read_tokens(rows, words)
+        return [(tokens, self._kept_places(rows, words)) for tokens in views], fetched
+
+    def _kept_places(self, rows: Rows, words: Words) -> Tensor | None:
+        """(B, tokens kept), in their order."""
+        if not (self.patches and (share := self.recipe.drop_patches)):
+            return None
+        first, total = self.patches
+        drawn = words((len(rows), total)).argsort(axis=1)[:, : self.patches.kept(share)]
+        always = np.tile(np.arange(first), (len(rows), 1))
+        return upload(np.hstack([always, first + np.sort(drawn)]), self.device)
+
+    def _read_tokens(self, rows: Rows, words: Words) -> tuple[list[Quantized], Fetched | None]:
         if not (stored := self.tokens.views):
             return [self.tokens.plain(rows) for _ in range(self.fresh_views)], None
         count = self.fresh_views + (self.anchors is not None)
@@ -78,7 +102,7 @@ class StoredTokenBatches(Batches):
     def _render_views(
         self, views: Any, fetched: Fetched | None
     ) -> tuple[list[Tensor], Anchored | None]:
-        fresh = [as_view(tokens) for tokens in views]
+        fresh = [as_view(_only(tokens, places)) for tokens, places in views]
         if not (self.anchors and fetched):
             return fresh, None
         anchors = self.anchors.anchors(fetched, fresh[-1])

@@ -8,6 +8,7 @@ from featcache.anchors.cached import CachedAnchors
 from featcache.anchors.interface import AnchorSource
 from featcache.anchors.live import LiveAnchors
 from featcache.backbones.backbone import Backbone
+from featcache.backbones.patches import free_patches
 from featcache.cache.pixels import cache_pixels, source_pixels
 from featcache.datasets.images import canvas_size
 from featcache.device.transfer import ReadOnDevice, TablePlacement
@@ -101,7 +102,8 @@ def _batches(spec: RunSpec, inputs: Inputs, backbone: Backbone, compiler: Compil
         return Batches(**common)
     layers = len(backbone.shapes.taps)
     if inputs.tokens:
-        return StoredTokenBatches(**common, tokens=inputs.tokens, layers=layers)
+        patches = free_patches(spec.networks.tuned)
+        return StoredTokenBatches(**common, tokens=inputs.tokens, layers=layers, patches=patches)
     return LiveTokenBatches(
         **common,
         backbone=backbone,

@@ -134,14 +134,20 @@ class FittedProbe(NamedTuple):
 
 
 def best_probe(
-    examples: Examples, split: Split, criterion: Callable[[Scores], float], *, bias: bool = True
+    examples: Examples,
+    split: Split,
+    criterion: Callable[[Scores], float],
+    *,
+    bias: bool = True,
+    slack: float = 0.0,
 ) -> FittedProbe:
-    """Fitted to the labelled training images, with the penalty that validates best.
+    """Fitted to the labelled training images, with the strongest penalty that validates within
+    `slack` of the best.
 
     On own data the classes weigh the same, and their balanced loss is the criterion.
     """
     if split.is_grouped:
-        return balanced_probe(examples, folds_of(examples.index, split), bias=bias)
+        return balanced_probe(examples, folds_of(examples.index, split), bias=bias, slack=slack)
     regression = Regression(examples, np.concatenate(split.labelled), centred=bias)
     standardised = regression.zeros(len(examples.index.classes), bias=bias)
     fitted, validation = {}, {}
@@ -150,12 +156,14 @@ def best_probe(
         validation[penalty] = mean_scores(
             [examples.score(classifier, group) for group in split.validation]
         )
-    best = max(PENALTIES, key=lambda penalty: criterion(validation[penalty]))
+    best = _strongest(validation, criterion, slack)
     return FittedProbe(fitted[best], best, validation)
 
 
-def balanced_probe(examples: Examples, folds: Folds, *, bias: bool = True) -> FittedProbe:
-    stacked, penalty, validation = fit_folds(examples, folds, bias=bias)
+def balanced_probe(
+    examples: Examples, folds: Folds, *, bias: bool = True, slack: float = 0.0
+) -> FittedProbe:
+    stacked, penalty, validation = fit_folds(examples, folds, bias=bias, slack=slack)
     logits = fold_logits(examples, stacked, folds.scored, folds.scored_by)
     classes = len(examples.index.classes)
     classifier = nn.Linear(stacked.in_features, classes, bias, device=examples.device)
@@ -164,7 +172,12 @@ def balanced_probe(examples: Examples, folds: Folds, *, bias: bool = True) -> Fi
 
 
 def fit_folds(
-    examples: Examples, folds: Folds, penalties: Sequence[float] = PENALTIES, *, bias: bool = True
+    examples: Examples,
+    folds: Folds,
+    penalties: Sequence[float] = PENALTIES,
+    *,
+    bias: bool = True,
+    slack: float = 0.0,
 ) -> tuple[nn.Linear, float, dict[float, Scores]]:
     """The folds' classifiers, stacked, at the best penalty, and the scores of each penalty."""
     index = examples.index
@@ -176,8 +189,15 @@ def fit_folds(
         logits = fold_logits(examples, stacked, folds.scored, folds.scored_by)
         validation[penalty] = scores_of(logits, index, folds.scored)
     # Accuracy ties on few images, and the loss does not.
-    best = min(penalties, key=lambda penalty: validation[penalty].balanced_loss)
+    best = _strongest(validation, lambda scores: -scores.balanced_loss, slack)
     return fitted[best], best, validation
+
+
+def _strongest(
+    validation: dict[float, Scores], criterion: Callable[[Scores], float], slack: float
+) -> float:
+    least = max(map(criterion, validation.values())) - slack
+    return max(penalty for penalty, scores in validation.items() if not criterion(scores) < least)
 
 
 def fold_logits(

@@ -30,6 +30,8 @@ from trainer.models.scores import scores_of
 from trainer.runs.folder import Record
 
 _START_PENALTY = 1e-3
+# In validation loss. Blocks learn little behind a probe that is already sure of its images.
+_START_SLACK = 0.05
 
 
 def run_probe(spec: RunSpec) -> None:
@@ -98,7 +100,11 @@ def _tried(spec: RunSpec, fitted: FittedProbe) -> list[Record]:
 def fitted_probe(spec: RunSpec, embeddings: Embeddings, *, bias: bool = True) -> nn.Linear:
     """Fitted to the labelled training images. It reads those and the validation images alone."""
     examples = Examples(embeddings, spec.index, spec.runtime.device)
-    return _best_probe(spec, examples, bias=bias).classifier
+    if not spec.objective.recipe.is_partial:
+        return _best_probe(spec, examples, bias=bias).classifier
+    return best_probe(
+        examples, spec.split, lambda scores: -scores.loss, bias=bias, slack=_START_SLACK
+    ).classifier
 
 
 def start_classifier(
@@ -108,7 +114,7 @@ def start_classifier(
     recipe = spec.objective.recipe
     if embeddings is None:
         assert spec.cache is not None
-        if not (spec.is_own_data or recipe.tune_last or recipe.lora):
+        if not (spec.is_own_data or recipe.is_partial):
             start_from_probe(classifier, spec.cache, spec.split.labelled, spec.index)
             return
         embeddings = spec.cache.embeddings

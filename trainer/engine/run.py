@@ -79,7 +79,9 @@ def _check_anchors(spec: RunSpec) -> None:
 
 def _origin_of_tokens(spec: RunSpec) -> str:
     if (views := spec.networks.stored_views) == 0:
-        return ", from the stored tokens of the plain images, without augmentation."
+        share = spec.objective.recipe.drop_patches
+        variety = f"less a random {share:.0%} of them" if share else "without augmentation"
+        return f", from the stored tokens of the plain images, {variety}."
     if views:
         return f", from the stored tokens of {counted(views, 'view')} of each image."
     if spec.cache and spec.start and spec.cache.identity.tune_last == spec.networks.tune_last:

@@ -43,6 +43,7 @@ _PHRASES = {
     "model_labelled": "with unlabelled, model-labelled images",
     "tune_last": "last {} blocks tuned",
     "stored_views": "from stored tokens",
+    "drop_patches": "{:.0%} of patches dropped",
     "lora": "LoRA of rank {}",
     "group_by": "grouped by {}",
     "init": "started from the model {:.6}",
