@@ -86,7 +86,8 @@ def main() -> None:
     fresh = draw(whole, photos)
     like = {name: getattr(whole.identity, name) for name in ("backbone", "image_size", "tune_last")}
     place = {"dataset": str(photos), "cache_dir": given.work / "caches", "device": "cpu"}
-    cache = build_cache(BuildSettings(**place, **like, views=0)).path
+    weights = whole.manifest.origin.weights_file
+    cache = build_cache(BuildSettings(**place, **like, weights=weights, views=0)).path
     figures: Record = dict(like)
     for algorithm in ("probe", "swad"):
         runs = train(

@@ -67,7 +67,7 @@ def test_only_many_plain_patches_are_dropped_by_default(spec_of, many_patches, p
 @pytest.mark.slow
 def test_it_is_refused_where_it_cannot_act(spec_of, resnet_tokens, shared_cache):
     for flags, reason in [
-        ({"algorithm": "dccl"}, "anchors are of whole images"),
+        ({"algorithm": "dccl"}, "no effect on dccl"),
         ({"cache": resnet_tokens}, "needs every position"),
         ({"cache": shared_cache}, "reads none"),
     ]:
@@ -83,6 +83,17 @@ def test_a_method_that_needs_the_grid_is_told_the_flag(spec_of, many_patches):
     with pytest.raises(SettingsError, match="Give --drop-patches 0"):
         spec_of(**flags)
     assert first_view(spec_of(**flags, drop_patches=0)).shape[1] == 197
+    own = METHOD.format(edit="pass", line=line) + '    recipe_defaults = {"drop_patches": 0.0}\n'
+    Path("whole.py").write_text(own)
+    assert first_view(spec_of(**flags | {"algorithm": "whole.py"})).shape[1] == 197
+
+
+@pytest.mark.slow
+def test_a_sweep_gives_it_to_the_rows_that_can_take_it(dccl, images, vit):
+    flags = vit | {"dataset": images, "drop_patches": 0.5, "test_domain": "red"}
+    plan = dccl("sweep", "large", "--dry-run", "--json", **flags).json
+    dropping = {job["label"] for job in plan["jobs"] if "drop_patches" in job["settings"]}
+    assert dropping == {"Last blocks"}
 
 
 @pytest.mark.slow

@@ -251,11 +251,10 @@ def test_a_cache_without_views_takes_a_method_of_one(train, plain_tokens):
         assert "such as --views 4" in train(fails=True, **found, **flags)
 
 
-def test_plain_tokens_refuse_a_jitter_that_they_lack(spec_of, plain_tokens):
+def test_a_jitter_that_plain_tokens_lack_names_no_other_run(spec_of, plain_tokens, caplog):
     plain = {"cache": plain_tokens, "algorithm": "swad"}
-    with pytest.raises(SettingsError, match="--augment aggressive would have no effect"):
-        spec_of(**plain, augment="aggressive")
-    assert spec_of(**plain, augment="standard").folder.path == spec_of(**plain).folder.path
+    assert spec_of(**plain, augment="aggressive").folder.path == spec_of(**plain).folder.path
+    assert "--augment aggressive is left out" in caplog.text
     assert spec_of(**plain, augment="none").objective.recipe.augment == "none"
 
 

@@ -168,9 +168,10 @@ def _recipe(found: FoundMethod, given: Mapping[str, Any], benchmark: str | None)
 
 
 def _in_effect(method: type[Method], recipe: Recipe) -> set[str]:
-    return (_OF_THE_METHOD | _declared_options(method).keys()) - method.settings_without_effect(
-        recipe
-    )
+    idle = method.settings_without_effect(recipe)
+    if recipe.drop_patches and method.needs(recipe).anchors:  # which are of whole images
+        idle = {*idle, "drop_patches"}
+    return (_OF_THE_METHOD | _declared_options(method).keys()) - idle
 
 
 def _declared_options(method: type[Method]) -> dict[str, Option]:

@@ -23,13 +23,17 @@ from trainer.config.memo import Memo
 from trainer.config.networks import Networks
 from trainer.config.objective import Objective, resolve_objective, unused_settings
 from trainer.config.origins import origins_of
-from trainer.config.partial import with_dropped_patches
 from trainer.config.settings import TEACHER_WEIGHT, TrainSettings, is_probe
 from trainer.config.spec import Machine, RunSpec, images_a_step
 from trainer.config.splitting import cached_images, draw_splits, is_grouped, protocol_for
 from trainer.config.start import like_the_start, load_init, with_classes_of, with_unlabelled
 from trainer.config.teacher import Teacher, teacher_cache
-from trainer.config.tokens import like_the_tokens, may_take_tokens, with_its_cache
+from trainer.config.tokens import (
+    like_the_tokens,
+    may_take_tokens,
+    with_its_cache,
+    with_plain_tokens,
+)
 from trainer.data.labels import without_label
 from trainer.data.splits import ALL_DOMAINS, Split, holdouts
 from trainer.models.model import Model
@@ -84,7 +88,7 @@ def resolve(
     objective = resolve_objective(settings, index.benchmark)
     networks = _networks(settings, objective, cache, start)
     networks = memo.once(networks, lambda: networks)
-    settings = with_dropped_patches(settings, objective.needs, networks)
+    settings = with_plain_tokens(settings, objective, networks, memo)
     objective = resolve_objective(settings, index.benchmark).with_facts(
         unlabelled=settings.unlabelled,
         init=start and start_hash(start),

@@ -119,7 +119,7 @@ class TrainSettings(SharedSettings):
         "The share of a ViT's stored tokens that a step leaves out, at random.",
         minimum=0,
         maximum=0.95,
-        shown_default="0.5 with a cache of --views 0",
+        shown_default="0.5 with --views 0 and 196 patches or more",
     )
     domains_per_step: int | None = setting(
         None, "Draw each step from so many of the sources.", minimum=1, shown_default="all"
@@ -245,6 +245,8 @@ def conflicts(values: Mapping[str, Any]) -> dict[str, str]:
         problems["steps"] = "--epochs and --steps both say how long to train. Give one."
     if "w_teacher" in given and "teacher" not in given:
         problems["w_teacher"] = "--w-teacher has no effect without --teacher."
+    if "drop_patches" in given and not takes_cache(values):
+        problems["drop_patches"] = "--drop-patches has no effect without a cache of tokens."
     if "anchor_weights" in given and "anchor_backbone" not in given:
         problems["anchor_weights"] = "--anchor-weights has no effect without --anchor-backbone."
     if {"anchor_backbone", "gt"} <= given:

@@ -6,17 +6,22 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
+from featcache.backbones.patches import free_patches
 from featcache.cache.reader import Cache
 from featcache.cache.request import CacheRequest, imposed
 from featcache.cache.select import select_cache
 from featcache.errors import CacheError, SettingsError
 from featcache.settings import flag
-from trainer.config.objective import resolve_objective
+from trainer.config.memo import Memo
+from trainer.config.networks import Networks
+from trainer.config.objective import Objective, resolve_objective
 from trainer.config.settings import TrainSettings, is_probe
 
 log = logging.getLogger(__name__)
 
 _OF_ONE_VIEW = "swad"
+_DROPPED_SHARE = 0.5
+_FEWEST_PATCHES = 196  # to drop any by default: 224 px in patches of 16
 
 
 def may_take_tokens(values: Mapping[str, Any]) -> bool:
@@ -52,10 +57,7 @@ def with_its_cache(
 
 def like_the_tokens(settings: TrainSettings, cache: Cache | None) -> TrainSettings:
     """Stored tokens have the jitter and the flips of their build, and the run's record says so."""
-    if not (cache and has_tokens_for(cache, settings)):
-        return settings
-    if not cache.identity.views:
-        _refuse_jitter(settings, cache)
+    if not (cache and cache.identity.views and has_tokens_for(cache, settings)):
         return settings
     stored = {"augment": cache.identity.augment, "flip": cache.identity.flip}
     for name, value in stored.items():
@@ -70,14 +72,39 @@ def like_the_tokens(settings: TrainSettings, cache: Cache | None) -> TrainSettin
     return dataclasses.replace(settings, augment=cache.identity.augment, flip=cache.identity.flip)
 
 
-def _refuse_jitter(settings: TrainSettings, cache: Cache) -> None:
-    """The method's own passes, since a run's record and a sweep's job may spell it out."""
-    usual = resolve_objective(dataclasses.replace(settings, augment=None), cache.index.benchmark)
-    if settings.augment not in (None, "none", usual.recipe.augment):
-        raise SettingsError(
-            f"--augment {settings.augment} would have no effect: the tokens in {cache.path} are "
-            "of the plain images alone. Leave it out, or build the cache with it and --views 4."
+def with_plain_tokens(
+    settings: TrainSettings, objective: Objective, networks: Networks, memo: Memo
+) -> TrainSettings:
+    """The plain images' tokens can take no jitter, so dropping patches is their augmentation."""
+    if objective.recipe.drop_patches:
+        _check_can_drop(objective, networks)
+    if networks.stored_views != 0 or objective.needs.anchors:
+        return settings
+    unjittered = dataclasses.replace(settings, augment=None)
+    # A record or a job may spell out the method's own, and `none` is true of these tokens.
+    if settings.augment not in (None, "none", resolve_objective(unjittered).recipe.augment):
+        memo.warn(
+            f"--augment {settings.augment} is left out: this cache has only the plain images' "
+            "tokens. For jitter, build one with --views 4."
         )
+        settings = unjittered
+    if settings.drop_patches is None and "drop_patches" not in objective.method.recipe_defaults:
+        patches = free_patches(networks.for_checks)
+        if patches and patches.total >= _FEWEST_PATCHES:
+            return dataclasses.replace(settings, drop_patches=_DROPPED_SHARE)
+    return settings
+
+
+def _check_can_drop(objective: Objective, networks: Networks) -> None:
+    if not networks.reads_tokens:
+        reason = "it acts on stored tokens, and this run reads none"
+    elif objective.needs.anchors:
+        reason = "the method's anchors are of whole images"
+    elif free_patches(networks.for_checks) is None:
+        reason = f"it takes a plain ViT, and {networks.for_checks.name} needs every position"
+    else:
+        return
+    raise SettingsError(f"--drop-patches must be 0: {reason}.")
 
 
 def too_few_views(cache: Cache, method: str, needed: str) -> SettingsError:

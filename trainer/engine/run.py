@@ -4,6 +4,7 @@ import copy
 import logging
 import statistics
 import time
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -164,6 +165,7 @@ def _refresh_norms(learner: Learner, batches: Batches) -> None:
     steps = range(1, min(_NORM_BATCHES, batches.recipe.steps) + 1)
     seed_generators(batches.recipe.seed, 0, batches.device)
     frozen = Frozen(learner.backbone, learner.runtime)
+    batches = replace(batches, recipe=replace(batches.recipe, drop_patches=0))  # as in prediction
     embeddings = (
         frozen(batch.anchored.images if batch.anchored else batch.fresh[0]).embedding
         for batch in batches.stream(steps)
