@@ -61,7 +61,7 @@ def test_only_many_plain_patches_are_dropped_by_default(spec_of, many_patches, p
     assert spec_of(**many_patches | {"algorithm": "coral"}).objective.recipe.drop_patches == 0.5
     assert not spec_of(algorithm="swad", cache=plain_tokens).objective.recipe.drop_patches
     assert not spec_of(algorithm="swad").objective.recipe.drop_patches
-    assert first_view(spec_of(algorithm="swad", drop_patches=0.4)).shape[1] == 3
+    assert first_view(spec_of(drop_patches=0.4)).shape[1] == 3
 
 
 @pytest.mark.slow

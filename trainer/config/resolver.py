@@ -31,6 +31,7 @@ from trainer.config.teacher import Teacher, teacher_cache
 from trainer.config.tokens import (
     like_the_tokens,
     may_take_tokens,
+    with_dropping_method,
     with_its_cache,
     with_plain_tokens,
 )
@@ -54,6 +55,7 @@ def resolve(
     memo = memo or Memo()
     runtime = Runtime.choose(settings.device, settings.precision)
     given, start = settings.as_mapping(), load_init(settings, memo)
+    settings = with_dropping_method(settings)
     if start:
         settings, given["init"] = like_the_start(settings, start, memo), str(start.path)
     unsaid = cache_request(settings).unsaid  # which refuses bad settings before images are read

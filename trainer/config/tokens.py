@@ -72,6 +72,14 @@ def like_the_tokens(settings: TrainSettings, cache: Cache | None) -> TrainSettin
     return dataclasses.replace(settings, augment=cache.identity.augment, flip=cache.identity.flip)
 
 
+def with_dropping_method(settings: TrainSettings) -> TrainSettings:
+    """DCCL, the default, could not take --drop-patches."""
+    if not settings.drop_patches or settings.algorithm or settings.options:
+        return settings
+    log.info(f"The method is {_OF_ONE_VIEW}: DCCL needs every patch.")
+    return dataclasses.replace(settings, algorithm=_OF_ONE_VIEW)
+
+
 def with_plain_tokens(
     settings: TrainSettings, objective: Objective, networks: Networks, memo: Memo
 ) -> TrainSettings:
